@@ -1,0 +1,38 @@
+"""LLM kernel designs that run, check and cost themselves. `docs/api.md` lists the public names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kernelbook.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelbook.designs import plan, run
+    from kernelbook.designs.explanation import explain
+    from kernelbook.models.gguf_file import load_weight
+    from kernelbook.ops.mul_mat import mul_mat
+    from kernelbook.ops.weights import dequantize, quantize
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "dequantize", "explain", "load_weight", "mul_mat", "plan", "quantize", "run"]
+
+# Imported on first use, because JAX alone takes seconds.
+_HOMES = {
+    "dequantize": "ops.weights",
+    "explain": "designs.explanation",
+    "load_weight": "models.gguf_file",
+    "mul_mat": "ops.mul_mat",
+    "plan": "designs",
+    "quantize": "ops.weights",
+    "run": "designs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kernelbook' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"kernelbook.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,159 @@
+"""The `kernelbook` command. It only parses and prints; each command imports what it needs, to start fast."""
+
+import json
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelbook import __version__, files
+from kernelbook.errors import InputError
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(version)s")
+def app() -> None:
+    """LLM kernel designs that run, check and cost themselves."""
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in [header, *rows]:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@app.command()
+@click.argument("notebooks", nargs=-1)
+@click.option(
+    "-p", "--parameter", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
+)
+@click.option("--out", default="reports", show_default=True, metavar="DIR", help="The folder to write into.")
+@_json_option
+def report(
+    notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, as_json: bool
+) -> None:
+    """Run notebooks, and write each as .html, .ipynb and .json.
+
+    A notebook is a number, a name or a path. The default is all of them.
+    """
+    from kernelbook import reports
+
+    try:
+        written = reports.write(notebooks, dict(parameters), Path(out).expanduser(), _progress)
+    except reports.Stopped as error:
+        _progress(f"error: {error}")
+        sys.exit(error.exit_code)
+    if as_json:
+        _print_json([str(path) for path in written])
+    else:
+        print(*written, sep="\n")
+
+
+@app.command()
+@click.argument("op")
+@click.option("--device", required=True, metavar="D", help="A bundled device, or a TOML file.")
+@click.option("--design", help="Default: the device's own.")
+@click.option("--variant", default="after", show_default=True, help="before or after the pull request.")
+@click.option(
+    "--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a choice or a device figure."
+)
+@click.option("--trace", metavar="FILE", help="Write the timeline here, for Perfetto.")
+@_json_option
+def explain(
+    op: str,
+    device: str,
+    design: str | None,
+    variant: str,
+    settings: tuple[str, ...],
+    trace: str | None,
+    as_json: bool,
+) -> None:
+    """Plan, time and check one op.
+
+    OP is spelt as test-backend-ops spells it: 'MUL_MAT(m=8192,n=100,k=2048)'.
+    """
+    from kernelbook.designs import plan_with
+
+    overrides = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
+        overrides[name.strip()] = value.strip()
+    plan = plan_with(op, device, design, variant, overrides)
+
+    from kernelbook.designs import explanation
+
+    result = explanation.explain(plan)
+    if trace:
+        files.write_texts({Path(trace).expanduser(): json.dumps(result.trace())})
+    if as_json:
+        _print_json(result.as_dict())
+    else:
+        print(result)
+    if result.findings:
+        _progress("warning: this plan fails the check, so it can give a wrong answer")
+
+
+@app.command()
+@click.argument("device", required=False)
+@_json_option
+def devices(device: str | None, as_json: bool) -> None:
+    """List the devices, or check one and print it as TOML."""
+    from kernelbook.cost.device import device_file
+    from kernelbook.designs import load_device
+
+    if device is not None:
+        loaded = load_device(device)
+        if as_json:
+            _print_json(loaded.model_dump(exclude_none=True))
+        else:
+            print(files.read_text(device_file(device)), end="")
+        return
+    header = ["name", "title", "design"]
+    rows = [
+        [getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")
+    ]
+    if as_json:
+        _print_json([dict(zip(header, row, strict=True)) for row in rows])
+    else:
+        _print_table(header, rows)
+
+
+@app.command()
+@_json_option
+def validate(as_json: bool) -> None:
+    """Score the cost models on left-out published measurements."""
+    from kernelbook.studies.scorecard import scorecard
+
+    scores = scorecard()
+    if as_json:
+        _print_json(scores)
+        return
+    header = list(scores[0])
+    rows = [[f"{v:.1%}" if isinstance(v, float) else str(v) for v in score.values()] for score in scores]
+    _print_table([name.replace("_", " ") for name in header], rows)
+    print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _progress(f"warning: {message}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        app()
+    except InputError as error:
+        _progress(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,185 @@
+"""A device: named figures, each with its unit, status and source. `docs/devices.md` gives the file format."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, field_validator, model_validator
+
+from kernelbook import files
+from kernelbook.errors import InputError, describe, unknown
+
+FORMAT = 1
+
+
+class Unit(NamedTuple):
+    measures: str
+    scale: float  # to bytes, seconds, cycles or operations
+    power: int  # time grows as the value to this power; 0 for a figure that shapes the plan
+    clocked: bool = False
+
+
+def _family(measures: str, power: int, scales: Mapping[str, float]) -> dict[str, Unit]:
+    return {name: Unit(measures, scale, power, "cycle" in name) for name, scale in scales.items()}
+
+
+UNITS = {
+    **_family("count", 0, {"count": 1}),
+    **_family("size", 0, {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "GB": 1e9}),
+    **_family("frequency", -1, {"MHz": 1e6, "GHz": 1e9}),
+    **_family("time", 1, {"cycles": 1, "ns": 1e-9, "us": 1e-6, "ms": 1e-3}),
+    **_family("bandwidth", -1, {"B/cycle": 1, "MB/s": 1e6, "GB/s": 1e9, "TB/s": 1e12}),
+    **_family("rate", -1, {"FLOP/cycle": 1, "GFLOP/s": 1e9, "TFLOP/s": 1e12}),
+}
+
+Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_misspelt_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", key, cls.model_fields)
+        return table
+
+
+class Figure(_Table):
+    value: Positive
+    unit: str
+    status: Literal["documented", "derived", "assumed", "fitted"] = "documented"
+    range: tuple[Positive, Positive] | None = None
+    source: str = ""
+
+    @field_validator("unit")
+    @classmethod
+    def _known_unit(cls, unit: str) -> str:
+        if unit not in UNITS:  # letter case matters here: Gb/s is not GB/s
+            raise unknown("unit", unit, UNITS)
+        return unit
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.range is None and self.status in ("assumed", "fitted"):
+            raise ValueError(f"a figure that is {self.status} needs range = [low, high]")
+        if self.range and not self.range[0] <= self.value <= self.range[1]:
+            raise ValueError(f"the value {self.value:g} is outside its range {list(self.range)}")
+        if UNITS[self.unit].power == 0 and (self.base < 1 or (self.unit == "count" and self.value % 1)):
+            raise ValueError(f"{self.value:g} {self.unit} is not a whole number")
+        return self
+
+    @property
+    def base(self) -> float:
+        return self.value * UNITS[self.unit].scale
+
+
+class Fit(_Table):
+    """What fitting left uncertain: the model's own error, and the covariance of the figures' logarithms."""
+
+    error: Annotated[Number, Field(ge=0)]  # root mean square of the logarithm, over all left-out cells
+    errors: dict[str, Annotated[Number, Field(ge=0)]] = {}  # the same for each kind of cell
+    figures: tuple[str, ...] = ()
+    covariance: tuple[tuple[Number, ...], ...] = ()
+
+    @model_validator(mode="after")
+    def _square(self) -> Self:
+        count = len(self.figures)
+        if [len(row) for row in self.covariance] != [count] * count:
+            raise ValueError(f"the covariance must be {count} x {count}, one row and column for each figure")
+        if count and np.linalg.eigvalsh(self.covariance).min() <= 0:
+            raise ValueError("the covariance must be positive definite")
+        return self
+
+
+class Device(_Table):
+    format: Literal[1] = 1
+    name: str
+    title: str = ""
+    design: str
+    sources: dict[str, str] = {}
+    figures: dict[str, Figure]
+    fit: Fit = Fit(error=0.0)
+
+    def __hash__(self) -> int:
+        return hash(tuple(figure.value for figure in self.figures.values()))
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+    def size(self, name: str) -> int:
+        """A count, or a size in bytes."""
+        return int(self.figures[name].base)
+
+    @cached_property
+    def timed(self) -> tuple[str, ...]:
+        """The figures that set times and leave the plan alone. Vectors over figures are in this order."""
+        return tuple(name for name, figure in self.figures.items() if UNITS[figure.unit].power)
+
+    def log_values(self) -> np.ndarray:
+        return np.log([self.figures[name].base for name in self.timed])
+
+    def exponents(self) -> np.ndarray:
+        """The matrix that takes `log_values` to the logarithm of each figure's seconds per unit of work."""
+        units = [UNITS[self.figures[name].unit] for name in self.timed]
+        matrix = np.diag([float(unit.power) for unit in units])
+        matrix[[unit.clocked for unit in units], self.timed.index("clock")] = -1
+        return matrix
+
+    def costs(self) -> np.ndarray:
+        return np.exp(self.exponents() @ self.log_values())
+
+    def cost(self, name: str) -> float:
+        """Seconds per byte, operation or occurrence."""
+        return float(self.costs()[self.timed.index(name)])
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy in which these figures, in their own units, are taken as exact."""
+        figures = dict(self.figures)
+        for name, value in values.items():
+            try:
+                number = float(value) if isinstance(value, str | np.number) else value
+                figures[name] = Figure(value=number, unit=figures[name].unit, source="set by the user")
+            except ValidationError as error:
+                raise InputError(f"{name}: {describe(error)}") from None
+            except ValueError:
+                raise InputError(f"{name} must be a number of {figures[name].unit}, not {value!r}") from None
+        return self.model_copy(update={"figures": figures})
+
+    def require(self, needs: Mapping[str, str]) -> None:
+        """Refuse a device that lacks one of `needs` (figure -> what it measures) or has a stray figure."""
+        for name in [*self.figures, *self.fit.figures]:
+            if name not in needs:
+                raise unknown("figure", name, [need for need in needs if need not in self.figures] or needs)
+        for name, measures in needs.items():
+            units = " or ".join(unit for unit in UNITS if UNITS[unit].measures == measures)
+            if name not in self.figures:
+                raise InputError(f"the figure {name!r} is missing: add [figures.{name}], in {units}")
+            if UNITS[self.figures[name].unit].measures != measures:
+                raise InputError(f"figures.{name} must be in {units}, not {self.figures[name].unit}")
+
+
+def device_file(name: str | os.PathLike[str]) -> Path:
+    return files.locate("device", name, files.bundled("data/devices", ".toml"), ".toml")
+
+
+def read_device(path: Path) -> Device:
+    try:
+        table = tomllib.loads(files.read_text(path))
+        version = table.get("format", FORMAT)
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(
+                f"{path} has format {version}, and this kernelbook reads up to {FORMAT}: upgrade it"
+            )
+        return Device.model_validate({"name": path.stem} | table)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe(error)}") from None

@@ -1,0 +1,137 @@
+"""One simulator for all designs: time as a JAX function of each figure's seconds per unit of work.
+
+Inside, costs are (figures, samples) and times (steps, samples). With the samples last, each step is one
+vector operation, which is several times faster than the layout that `vmap` picks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernelbook.cost.steps import Pipeline, Work
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A pipeline as arrays, padded so that few sizes are ever compiled. Vectors are over figures."""
+
+    work: np.ndarray  # (costs, figures): steps that cost the same share a row
+    traffic: np.ndarray  # (costs, figures)
+    length: int  # of real steps
+    row: np.ndarray  # (steps,)
+    after: np.ndarray  # (steps, waits), padded with the number of a last, empty step
+    repeats: np.ndarray  # (repeats, 3)
+    overhead: np.ndarray
+    load: np.ndarray  # all the traffic on each shared resource
+
+
+def _padded(count: int, least: int) -> int:
+    while least < count:
+        least *= 8
+    return least
+
+
+def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
+    def vector(work: Work) -> np.ndarray:
+        amounts = np.zeros(len(figures))
+        amounts[[figures.index(name) for name in work]] = list(work.values())
+        return amounts
+
+    steps = pipeline.steps
+    size = _padded(len(steps) + 1, 80)
+    waits = max(3, *(len(step.after) for step in steps))
+    rows: dict[tuple[Any, Any], int] = {((), ()): 0}
+    row, after = np.zeros(size, np.int32), np.full((size, waits), size - 1, np.int32)
+    for number, step in enumerate(steps):
+        row[number] = rows.setdefault((tuple(step.work.items()), tuple(step.traffic.items())), len(rows))
+        after[number, : len(step.after)] = step.after
+    work, traffic = np.zeros((2, _padded(len(rows), 32), len(figures)))
+    for (own, shared), index in rows.items():
+        work[index], traffic[index] = vector(dict(own)), vector(dict(shared))
+    repeats, times = np.zeros((_padded(len(pipeline.repeats), 32), 3), np.int64), np.ones(size)
+    for index, repeat in enumerate(pipeline.repeats):
+        repeats[index] = repeat
+        times[repeat.first : repeat.stop] += repeat.times
+    load = np.bincount(row, times, len(traffic)) @ traffic + vector(pipeline.background)
+    return Packed(work, traffic, len(steps), row, after, repeats, vector(pipeline.overhead), load)
+
+
+@jax.custom_vjp
+def _ends(durations: jax.Array, after: jax.Array, length: jax.Array) -> jax.Array:
+    def place(step: jax.Array, ends: jax.Array) -> jax.Array:
+        return ends.at[step].set(reduce(jnp.maximum, ends[after[step]]) + durations[step])
+
+    return jax.lax.fori_loop(0, length, place, jnp.zeros_like(durations))
+
+
+def _ends_forward(durations: jax.Array, after: jax.Array, length: jax.Array) -> tuple[jax.Array, Any]:
+    ends = _ends(durations, after, length)
+    return ends, (after[jnp.arange(len(after)), ends[after, 0].argmax(axis=1)], length)
+
+
+def _ends_backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None, None]:
+    """Each step hands its weight to the one that held it up. JAX's own rule takes time in steps squared."""
+    held_up_by, length = saved
+
+    def hand_back(done: jax.Array, weights: jax.Array) -> jax.Array:
+        step = length - 1 - done
+        return weights.at[held_up_by[step]].add(weights[step])
+
+    return jax.lax.fori_loop(0, length, hand_back, weights), None, None
+
+
+_ends.defvjp(_ends_forward, _ends_backward)
+
+
+def _schedule(packed: Packed, costs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    traffic = (packed.traffic[:, :, None] * costs).max(axis=1)
+    durations = jnp.maximum(packed.work @ costs, traffic)[packed.row]
+    ends = _ends(durations, jnp.asarray(packed.after), jnp.asarray(packed.length))
+    return ends - durations, ends
+
+
+def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
+    _, ends = _schedule(packed, costs)
+    first, stop, times = packed.repeats.T
+    # A round's period runs from the last step of the round before it to its own last step.
+    worker = ends.max(axis=0) + times @ (ends[stop - 1] - ends[first - 1])
+    # Engines overlap, but they cannot each have all of a resource that they share.
+    return packed.overhead @ costs + jnp.maximum(worker, (packed.load[:, None] * costs).max(axis=0))
+
+
+def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.ndarray], Any]:
+    """Thousands of small sums need the digits, and a loop this narrow is slow on a GPU."""
+    compiled = jax.jit(function)
+
+    def call(packed: Packed, costs: np.ndarray) -> Any:
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            return jax.device_get(compiled(packed, costs))
+
+    return call
+
+
+_compiled_schedule = _on_cpu_in_float64(_schedule)
+_compiled_seconds = _on_cpu_in_float64(_seconds)
+_gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, costs)[0], argnums=1))
+
+
+def schedule(packed: Packed, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's start and end, counted from the end of the overhead."""
+    starts, ends = _compiled_schedule(packed, costs[:, None])
+    return starts[: packed.length, 0], ends[: packed.length, 0]
+
+
+def sampled_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:
+    """The time for each row of `costs`."""
+    return _compiled_seconds(packed, costs.T)
+
+
+def seconds_by_figure(packed: Packed, costs: np.ndarray) -> np.ndarray:
+    """The time owed to each figure. Doubling every cost doubles the time, so these add up to it."""
+    return _gradient(packed, costs[:, None])[:, 0] * costs

@@ -1,0 +1,128 @@
+"""A pipeline: the steps of one representative worker, which are run, timed and checked alike."""
+
+import heapq
+import random
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from kernelbook.errors import InputError
+
+# Amounts by device figure: bytes for a bandwidth, operations for a rate, occurrences for a time.
+Work = Mapping[str, float]
+NO_WORK: Work = {}
+
+MOST_STEPS = 1_000_000
+
+
+class Buffer(NamedTuple):
+    name: str
+    memory: str
+    offset: int
+    size: int
+
+    def part(self, start: int, size: int) -> "Range":
+        return Range(self, self.offset + start, self.offset + start + size)
+
+    def whole(self) -> "Range":
+        return self.part(0, self.size)
+
+
+class Range(NamedTuple):
+    """Bytes start..stop of a memory, reached through one of its buffers."""
+
+    buffer: Buffer
+    start: int
+    stop: int
+
+
+class Step(NamedTuple):
+    """It starts once `after` has ended, and lasts the longer of its own work and its slowest traffic."""
+
+    kind: str
+    engine: str
+    work: Work  # this worker's, one item after another
+    traffic: Work  # what all workers together move in this step, over each resource that they share
+    reads: tuple[Range, ...]
+    writes: tuple[Range, ...]
+    after: tuple[int, ...]  # its waits, and the step before it on its engine
+    at: tuple[int, ...]  # where in the op it is, for its arithmetic
+
+
+class Repeat(NamedTuple):
+    """Steps first..stop are a round in steady state, and stand for `times` more that were left out."""
+
+    first: int
+    stop: int
+    times: int
+
+
+@dataclass
+class Pipeline:
+    """Built step by step. Unless `whole` is set, long loops keep only enough rounds to reach steady state."""
+
+    whole: bool = True
+    overhead: Work = field(default_factory=dict)  # paid once, before the first step
+    background: Work = field(default_factory=dict)  # shared traffic that no step waits for
+    steps: list[Step] = field(default_factory=list)
+    repeats: list[Repeat] = field(default_factory=list)
+    last_on: dict[str, int] = field(default_factory=dict)
+
+    def add(
+        self,
+        kind: str,
+        engine: str,
+        work: Work = NO_WORK,
+        *,
+        traffic: Work = NO_WORK,
+        reads: Iterable[Range] = (),
+        writes: Iterable[Range] = (),
+        after: Iterable[int | None] = (),
+        at: tuple[int, ...] = (),
+    ) -> int:
+        """Append a step, and return its number for later steps to wait on."""
+        if len(self.steps) >= MOST_STEPS:
+            raise InputError(
+                f"this plan takes more than {MOST_STEPS:,} steps on one worker; try a smaller op"
+            )
+        waits = tuple({step for step in (*after, self.last_on.get(engine)) if step is not None})
+        self.last_on[engine] = len(self.steps)
+        self.steps.append(Step(kind, engine, work, traffic, tuple(reads), tuple(writes), waits, at))
+        return len(self.steps) - 1
+
+    def rounds(self, kinds: Sequence[Hashable], keep: int = 3) -> Iterator[int]:
+        """The rounds to add steps for. Neighbours of equal kind cost the same, so `keep` of them will do."""
+        start = 0
+        for _, run in groupby(kinds):
+            count = sum(1 for _ in run)
+            kept = count if self.whole else min(count, keep)
+            for number in range(start, start + kept):
+                first = len(self.steps)
+                yield number
+            if kept < count:
+                self.repeats.append(Repeat(first, len(self.steps), count - kept))
+            start += count
+
+    def legal_order(self, seed: int | None = None) -> Iterator[Step]:
+        """The steps in an order that honours every wait and nothing else.
+
+        By default the latest step that may run goes first, which is the order most likely to expose a
+        missing wait. A seed picks an order at random.
+        """
+        rank = list(range(len(self.steps), 0, -1))
+        if seed is not None:
+            random.Random(seed).shuffle(rank)
+        waiting = [len(step.after) for step in self.steps]
+        followers: list[list[int]] = [[] for _ in self.steps]
+        for number, step in enumerate(self.steps):
+            for earlier in step.after:
+                followers[earlier].append(number)
+        ready = sorted((rank[number], number) for number, count in enumerate(waiting) if not count)
+        while ready:
+            _, number = heapq.heappop(ready)
+            yield self.steps[number]
+            for later in followers[number]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, (rank[later], later))

@@ -1,0 +1,112 @@
+"""Pipelines run one after another: their time, what it is owed to, and its interval."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from kernelbook.cost import simulator
+from kernelbook.cost.device import UNITS, Device
+
+SAMPLES = 256
+_EDGES = 0.1, 0.9  # of an 80% interval
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    calls: list[tuple[simulator.Packed, int]]  # each with its count
+
+    def seconds(self, device: Device) -> float:
+        return float(self.seconds_by_figure(device).sum())
+
+    def seconds_by_figure(self, device: Device) -> np.ndarray:
+        return np.sum([count * _seconds_by_figure(packed, device) for packed, count in self.calls], axis=0)
+
+    def shares(self, device: Device) -> dict[str, float]:
+        """The fraction of the time owed to each figure, largest first."""
+        owed = self.seconds_by_figure(device)
+        shares = zip(device.timed, (owed / owed.sum()).tolist(), strict=True)
+        return dict(sorted(((name, share) for name, share in shares if share > 1e-9), key=lambda s: -s[1]))
+
+    def samples(self, device: Device) -> np.ndarray:
+        """The time on each of the devices that the uncertain figures allow."""
+        return np.sum([count * _samples(packed, device) for packed, count in self.calls], axis=0)
+
+
+# The prompts of a sweep share most of their ops.
+@lru_cache(maxsize=1024)
+def _seconds_by_figure(packed: simulator.Packed, device: Device) -> np.ndarray:
+    return simulator.seconds_by_figure(packed, device.costs())
+
+
+@lru_cache(maxsize=1024)
+def _samples(packed: simulator.Packed, device: Device) -> np.ndarray:
+    return simulator.sampled_seconds(packed, _sampled_costs(device))
+
+
+def _quantiles(seed: int) -> np.ndarray:
+    """Evenly spread probabilities in a repeatable order: steadier than as many random draws."""
+    return (np.random.RandomState(seed).permutation(SAMPLES) + 0.5) / SAMPLES
+
+
+@lru_cache(maxsize=32)
+def _sampled_costs(device: Device) -> np.ndarray:
+    names = sorted(device.timed)
+    draws = {name: _quantiles(1 + names.index(name)) for name in names}
+    fitted = {}
+    if device.fit.figures:
+        normal = ndtri([draws[name] for name in device.fit.figures])
+        fitted = dict(
+            zip(device.fit.figures, np.linalg.cholesky(device.fit.covariance) @ normal, strict=True)
+        )
+    logs = np.tile(device.log_values(), (SAMPLES, 1))
+    for column, name in zip(logs.T, device.timed, strict=True):
+        figure = device.figures[name]
+        if figure.range:
+            low, high = np.log(np.multiply(figure.range, UNITS[figure.unit].scale))
+            if name in fitted and figure.status == "fitted":
+                # Time is linear in the costs, so figures that trade off in the fit do so in their costs.
+                power = UNITS[figure.unit].power
+                shift = power * np.log(np.maximum(1 + power * fitted[name], 1e-9))
+                column[:] = np.clip(column + shift, low, high)
+            else:  # half on each side of the stated value
+                column[:] = np.interp(draws[name], [0, 0.5, 1], [low, column[0], high])
+    return np.exp(logs @ device.exponents().T)
+
+
+def model_error(device: Device, kind: str, weight: float = 1) -> np.ndarray:
+    """A factor for each sample, spread as the model's errors on left-out cells of this kind are."""
+    return np.exp(weight * device.fit.errors.get(kind, device.fit.error) * ndtri(_quantiles(0)))
+
+
+def interval(value: float, samples: np.ndarray) -> Interval:
+    low, high = np.quantile(samples, _EDGES, method="nearest")
+    return Interval(value, min(float(low), value), max(float(high), value))
+
+
+def time_of(workload: Workload, device: Device, kind: str = "op") -> Interval:
+    return interval(workload.seconds(device), workload.samples(device) * model_error(device, kind))
+
+
+def speedup(
+    before: Workload, after: Workload, device: Device, kind: str = "op", changed: Device | None = None
+) -> Interval:
+    """How many times faster `after` is. `changed` is its device, if that differs.
+
+    Both sides see the same draws of the figures. The model's own error cancels on the time that they owe
+    alike to the same figures, and counts on the rest.
+    """
+    changed = changed or device
+    old, new = before.seconds_by_figure(device), after.seconds_by_figure(changed)
+    common = np.minimum(old, new).sum()
+    unshared = (1 - common / old.sum()) + (1 - common / new.sum())
+    ratios = before.samples(device) / after.samples(changed)
+    return interval(float(old.sum() / new.sum()), ratios * model_error(device, kind, np.sqrt(unshared)))

@@ -1,0 +1,50 @@
+"""Which of the four kernels runs an op."""
+
+from dataclasses import replace
+
+from kernelbook.cost.device import Device
+from kernelbook.designs.base import Plan
+from kernelbook.designs.et import gemm_plan, gemv_plan
+from kernelbook.designs.et.hardware import LINE
+from kernelbook.designs.et.overrides import Overrides
+from kernelbook.errors import InputError
+from kernelbook.shapes import MulMat, Op
+
+
+def refusal(op: Op) -> str | None:
+    if not isinstance(op, MulMat):
+        return "the ET design models MUL_MAT only"
+    if (op.weight_type, op.activation_type) != ("f32", "f32"):
+        return f"the ET design models f32 only, not {op.weight_type} x {op.activation_type}"
+    return "the ET design does not model batched products" if op.slices > 1 else None
+
+
+def choose_kernel(op: MulMat, variant: str, o: Overrides) -> tuple[str, str]:
+    """The kernel, and the reason for it."""
+    before = variant == "before"
+    vector, matrix = ("chunked", "serial") if before else ("striped", "pipelined")
+    threshold = (1 if before else 2) if o.gemv_max_tokens is None else o.gemv_max_tokens
+    slip = before if o.slip is None else o.slip
+    tested = op.k if slip else op.tokens  # ne[0] is k; ne[1], which was meant, is the tokens
+    if op.rows % LINE or op.k % LINE:
+        return vector, f"the matrix engine needs rows and k in multiples of {LINE}"
+    if tested <= threshold:
+        return vector, f"the GEMV takes up to {threshold} token(s)"
+    if op.tokens <= threshold:
+        return matrix, f"the check for decode reads ne[0], which is k={op.k}, and not the tokens"
+    if op.tokens <= o.serial_max_tokens:
+        return "serial", f"the serial matrix kernel takes up to {o.serial_max_tokens} tokens"
+    return matrix, f"the matrix engine takes more than {threshold} token(s)"
+
+
+def plan(op: MulMat, device: Device, variant: str, overrides: Overrides) -> Plan:
+    kernel, reason = choose_kernel(op, variant, overrides)
+    if overrides.kernel:
+        kernel, reason = overrides.kernel, "chosen by an override"
+    family = gemv_plan if kernel in ("chunked", "striped") else gemm_plan
+    if family is gemm_plan and (op.rows % LINE or op.k % LINE):
+        raise InputError(
+            f"the {kernel} kernel needs rows and k in multiples of {LINE}, not {op.rows} and {op.k}"
+        )
+    made: Plan = family.plan(op, device, variant, kernel, reason, overrides)
+    return replace(made, unused=overrides.unused(set(made.choices())))

@@ -1,0 +1,149 @@
+"""`kb.explain`: a plan's time, what limits it, and whether it is right."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import pandas as pd
+
+from kernelbook.cost import simulator
+from kernelbook.cost.checker import Finding
+from kernelbook.cost.roofline import Roofline
+from kernelbook.cost.steps import Buffer
+from kernelbook.cost.workload import Interval, Workload, speedup, time_of
+from kernelbook.designs import fallback, require_plan
+from kernelbook.designs.base import Plan
+from kernelbook.display import Displayed, Section, duration
+
+
+@lru_cache(maxsize=1024)
+def packed(plan: Plan) -> simulator.Packed:
+    return simulator.pack(plan.pipeline(), plan.device.timed)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Displayed):
+    """Every time here is modelled. `low` and `high` bound an 80% interval."""
+
+    plan: Plan
+    kernel: str
+    seconds: float
+    low: float
+    high: float
+    roofline_seconds: float
+    flops: int
+    bytes: int
+    bound: str  # the figure with the largest share
+    shares: dict[str, float]  # of the time, by device figure
+    local_bytes: int
+    buffers: list[Buffer]
+    findings: list[Finding]
+    speedup: Interval | None  # over the plan without its overrides
+
+    @cached_property
+    def timeline(self) -> pd.DataFrame:
+        """Every step of the busiest worker: its engine, kind, start and end in seconds."""
+        device, pipeline = self.plan.device, self.plan.pipeline(whole=True)
+        arrays, costs = simulator.pack(pipeline, device.timed), device.costs()
+        launch, loads = float(arrays.overhead @ costs), arrays.load * costs
+        starts, ends = (times + launch for times in simulator.schedule(arrays, costs))
+        rows = [("host", "launch", 0.0, launch)]
+        rows += [(s.engine, s.kind, *times) for s, *times in zip(pipeline.steps, starts, ends, strict=True)]
+        if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
+            rows.append(("shared by all", device.timed[loads.argmax()], launch, launch + loads.max()))
+        return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
+
+    def sections(self) -> list[Section]:
+        roofline = Roofline.of(self.plan.device).bound(self.plan.op)
+        span = f"{duration(self.low)} to {duration(self.high)}"
+        rows = [
+            *self.plan.sections(),
+            ("Time", f"{duration(self.seconds)} modelled (80% interval {span})"),
+            (
+                "Roofline",
+                f"{duration(self.roofline_seconds)}, set by {roofline}: {self.flops:,} FLOP, {self.bytes:,} B",
+            ),
+            (
+                "Owed to",
+                ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items() if share >= 0.01),
+            ),
+        ]
+        if gain := self.speedup:
+            text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
+            rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
+        if self.kernel == fallback.KERNEL:
+            return [
+                *rows,
+                ("Check", "none: all of this time is a roofline at assumed rates, with no steps to check"),
+            ]
+        failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
+        return rows + (failed or [("Check", "passed: every access is in bounds and ordered by a wait")])
+
+    def as_dict(self) -> dict[str, Any]:
+        plan = self.plan
+        numbers = [
+            "seconds",
+            "low",
+            "high",
+            "roofline_seconds",
+            "flops",
+            "bytes",
+            "bound",
+            "shares",
+            "local_bytes",
+        ]
+        return {
+            "op": str(plan.op),
+            "device": plan.device.name,
+            "variant": plan.variant,
+            "kernel": self.kernel,
+            "reason": plan.reason,
+            "choices": plan.choices(),
+            "unused": list(plan.unused),
+            "provenance": "modelled",
+            **{name: getattr(self, name) for name in numbers},
+            "buffers": [{"name": b.name, "offset": b.offset, "size": b.size} for b in self.buffers],
+            "findings": [finding._asdict() for finding in self.findings],
+            "speedup": self.speedup._asdict() if self.speedup else None,
+        }
+
+    def trace(self) -> dict[str, Any]:
+        """The timeline in the Trace Event format, which Perfetto opens."""
+        tracks = {engine: number for number, engine in enumerate(self.timeline["engine"].unique(), 1)}
+        title = f"{self.plan.op} on {self.plan.device.name}, modelled"
+        events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
+        events += [
+            {"ph": "M", "pid": 1, "tid": n, "name": "thread_name", "args": {"name": e}}
+            for e, n in tracks.items()
+        ]
+        for engine, kind, *times in self.timeline.itertuples(index=False):
+            # Whole nanoseconds, so that rounding never makes neighbours overlap.
+            start, end = (round(time * 1e9) for time in times)
+            place = {"pid": 1, "tid": tracks[engine], "ts": start / 1e3, "dur": (end - start) / 1e3}
+            events.append({"ph": "X", "name": kind, **place})
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+
+def explain(plan: Plan) -> Explanation:
+    """Time and check a plan. If it has overrides, say too what they gain."""
+    require_plan(plan)
+    op, device, stock, work = plan.op, plan.device, plan.stock, Workload([(packed(plan), 1)])
+    time, shares = time_of(work, device), work.shares(device)
+    return Explanation(
+        plan=plan,
+        kernel=plan.kernel,
+        seconds=time.value,
+        low=time.low,
+        high=time.high,
+        roofline_seconds=Roofline.of(device).seconds(op),
+        flops=op.flops,
+        bytes=op.bytes,
+        bound=next(iter(shares)),
+        shares=shares,
+        local_bytes=plan.local_bytes,
+        buffers=plan.local_buffers,
+        findings=plan.check(),
+        speedup=speedup(Workload([(packed(stock), 1)]), work, stock.device, changed=device)
+        if stock
+        else None,
+    )

@@ -1,0 +1,43 @@
+"""An op that no design models: a roofline at the rates that the device file gives for such ops."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.designs.base import Plan
+from kernelbook.errors import InputError
+from kernelbook.shapes import FlashAttn, MulMat, SmallOp
+
+KERNEL = "roofline"
+
+# Every device file has these.
+FIGURES = {
+    "clock": "frequency",
+    "peak_rate": "rate",
+    "dram_bandwidth": "bandwidth",
+    "dram_size": "size",
+    "launch": "time",
+    "small_op_bandwidth": "bandwidth",
+    "attention_rate": "rate",
+    "fallback_bandwidth": "bandwidth",
+    "fallback_rate": "rate",
+}
+_LIMITS = {
+    MulMat: ("fallback_bandwidth", "fallback_rate"),
+    FlashAttn: ("small_op_bandwidth", "attention_rate"),
+    SmallOp: ("small_op_bandwidth", "peak_rate"),
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class FallbackPlan(Plan):
+    kernel: str = KERNEL
+
+    def add_steps(self, pipeline: Pipeline) -> None:
+        bandwidth, rate = _LIMITS[type(self.op)]
+        traffic = {"dram_bandwidth": self.op.bytes, "peak_rate": self.op.flops}
+        pipeline.add("op", "chip", traffic=traffic | {bandwidth: self.op.bytes, rate: self.op.flops})
+
+    def execute(self, steps: Iterable[Step], *arrays: Any) -> Any:
+        raise InputError(f"there is no device kernel to run: {self.reason}")

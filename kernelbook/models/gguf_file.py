@@ -1,0 +1,61 @@
+"""A GGUF model in one file or several, and `kb.load_weight`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gguf
+import numpy as np
+
+from kernelbook import files
+from kernelbook.errors import InputError, near_matches, unknown
+from kernelbook.models.gguf_header import Header, read_header
+
+if TYPE_CHECKING:
+    from kernelbook.ops.weights import Weight
+
+
+def open_gguf(path: Path) -> Header:
+    """The keys and all the tensors. One part of a split file alone would pass for a smaller model."""
+    header = read_header(path)
+    count = header.keys.get("split.count", 1)
+    if not isinstance(count, int) or count <= 1:
+        return header
+    named = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
+    if not named:
+        raise InputError(
+            f"{path} is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf"
+        )
+    parts = []
+    for number in range(1, count + 1):
+        part = path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
+        if not part.is_file():
+            raise InputError(f"{path} is one of {count} parts, and {part.name} is missing")
+        parts.append(read_header(part))
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    if len(tensors) != (expected := parts[0].keys.get("split.tensors.count", len(tensors))):
+        raise InputError(f"the parts of {path} hold {len(tensors)} tensors, and should hold {expected}")
+    return Header(parts[0].keys, tensors)
+
+
+def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
+    """One tensor of a GGUF file. A type that the ops lack is dequantised to f32, and the result says so."""
+    from kernelbook.ops.weights import DTYPES, Weight, quantize  # needs JAX, which reading shapes does not
+
+    tensors = open_gguf(files.existing_file("GGUF", gguf_path)).tensors
+    tensor = tensors.get(name) or tensors.get(f"{name}.weight")
+    if tensor is None:
+        raise unknown(
+            "tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)"
+        )
+    if len(tensor.shape) < 2:
+        raise InputError(f"{name} has shape {tensor.shape}, and a weight has shape (..., rows, k)")
+    raw, kind = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start), tensor.type.name.lower()
+    if kind in DTYPES:
+        return quantize(raw.view(DTYPES[kind]).reshape(tensor.shape), kind)
+    try:
+        values = gguf.dequantize(raw.reshape(*tensor.shape[:-1], -1), tensor.type)
+    except NotImplementedError:
+        raise InputError(f"{name} has type {kind}, which the gguf package cannot dequantise") from None
+    return Weight(quantize(values, "f32").data, "f32", f"dequantised from {kind}")

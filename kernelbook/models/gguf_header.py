@@ -1,0 +1,144 @@
+"""The header of one GGUF file.
+
+`gguf.GGUFReader` takes seconds to parse the tokenizer, which is of no use here, and trusts every count.
+"""
+
+import mmap
+import struct
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from kernelbook.errors import InputError
+
+_CODES = {
+    GGUFValueType[name]: code
+    for name, code in zip(
+        [
+            "UINT8",
+            "INT8",
+            "UINT16",
+            "INT16",
+            "UINT32",
+            "INT32",
+            "UINT64",
+            "INT64",
+            "FLOAT32",
+            "FLOAT64",
+            "BOOL",
+        ],
+        "BbHhIiQqfd?",
+        strict=True,
+    )
+}
+_LONGEST_KEPT = 4096  # arrays with one value for each layer are kept, and the tokenizer's are not
+
+
+class Tensor(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]  # in NumPy's order, the reverse of the file's
+    type: GGMLQuantizationType
+    start: int
+    size: int
+
+
+class Header(NamedTuple):
+    keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class _Cursor:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at = path, data, 0
+
+    def need(self, size: int) -> None:
+        if self.at + size > len(self.data):
+            ends = f"its header needs at least {self.at + size:,} bytes, and the file has {len(self.data):,}"
+            raise InputError(f"{self.path} is cut off or damaged: {ends}")
+
+    def skip(self, size: int) -> int:
+        self.need(size)
+        self.at += size
+        return self.at - size
+
+    def number(self, code: str) -> Any:
+        return struct.unpack_from(f"<{code}", self.data, self.skip(struct.calcsize(code)))[0]
+
+    def text(self) -> str:
+        start = self.skip(self.number("Q"))
+        return self.data[start : min(self.at, start + _LONGEST_KEPT)].decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _CODES:
+            return self.number(_CODES[GGUFValueType(kind)])
+        if kind == GGUFValueType.STRING:
+            return self.text()
+        if kind != GGUFValueType.ARRAY or depth > 8:
+            raise InputError(f"{self.path} is damaged: no value of type {kind} can stand at byte {self.at:,}")
+        kind, count = self.number("I"), self.number("Q")
+        if count <= _LONGEST_KEPT:
+            return [self.value(kind, depth + 1) for _ in range(count)]
+        if kind in _CODES:
+            self.skip(count * struct.calcsize(_CODES[kind]))
+        else:
+            self.need(8 * count)
+            for _ in range(count):
+                self.value(kind, depth + 1)
+        return None
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if (magic := file.read(4)) != b"GGUF":
+                raise InputError(f"{path} is not a GGUF file: {_instead(magic + file.read(60))}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Cursor(path, data))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _instead(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so run `git lfs pull` to fetch the model"
+    return f"it starts with {start[:8]!r}, not b'GGUF'" if start else "it is empty"
+
+
+def _parse(cursor: _Cursor) -> Header:
+    path = cursor.path
+    cursor.skip(4)
+    if (version := cursor.number("I")) not in (2, 3):
+        problem = "is big-endian" if version in (2 << 24, 3 << 24) else f"has GGUF version {version}"
+        raise InputError(f"{path} {problem}; little-endian versions 2 and 3 can be read")
+    tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
+    cursor.need(24 * tensor_count + 13 * key_count)  # the least that they could take
+    keys = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(key_count)}
+    tensors = {cursor.text(): _tensor(cursor) for _ in range(tensor_count)}
+    alignment = keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise InputError(f"{path} is damaged: general.alignment is {alignment!r}")
+    data = cursor.at + -cursor.at % alignment
+    tensors = {name: tensor._replace(start=data + tensor.start) for name, tensor in tensors.items()}
+    end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
+    if end > len(cursor.data):
+        raise InputError(
+            f"{path} is cut off: its tensors need {end:,} bytes, and the file has {len(cursor.data):,}"
+        )
+    return Header(keys, tensors)
+
+
+def _tensor(cursor: _Cursor) -> Tensor:
+    if not 1 <= (rank := cursor.number("I")) <= 4:
+        raise InputError(f"{cursor.path} is damaged: a tensor has {rank} dimensions")
+    shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
+    kind, offset = cursor.number("I"), cursor.number("Q")
+    if kind not in GGML_QUANT_SIZES:
+        raise InputError(
+            f"{cursor.path} has a tensor of type {kind}, which the installed gguf package does not know"
+        )
+    values, size = GGML_QUANT_SIZES[kind]
+    if shape[-1] % values:
+        raise InputError(f"{cursor.path} is damaged: a row of {shape[-1]} is not made of blocks of {values}")
+    return Tensor(cursor.path, shape, GGMLQuantizationType(kind), offset, prod(shape) // values * size)

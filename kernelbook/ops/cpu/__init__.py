@@ -1,0 +1,1 @@
+"""Tuned CPU kernels: Numba code that XLA calls from inside `jit`."""

@@ -1,0 +1,95 @@
+"""What C has and Numba lacks: raw pointers, atomics, indirect calls, and a cache that sees every edit."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I64 = ir.IntType(64)
+
+# Kernels must not raise or allocate: an exception in a cfunc would look like success to XLA.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, element: Any) -> Any:
+    """The memory at `address`, indexed as an array of `element`."""
+    result = types.CPointer(element.instance_type)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, element), build
+
+
+@inlined
+def words(address: int) -> Any:
+    return pointer(address, types.int64)
+
+
+@intrinsic
+def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Atomically add to the int64 at `address`, and return what it held."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], _I64.as_pointer()), args[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), build
+
+
+@intrinsic
+def call(typing: Any, function: Any, a: Any, b: Any, c: Any) -> Any:
+    """Call the C function at an address. One that takes fewer than three words ignores the rest."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], ir.FunctionType(_I64, [_I64] * 3).as_pointer())
+        return builder.call(target, args[1:])
+
+    return types.int64(*[types.int64] * 4), build
+
+
+@intrinsic(prefer_literal=True)
+def symbol(typing: Any, name: Any) -> Any:
+    """The address of a linker symbol. Unlike a number, it stays right in code loaded from the cache."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        declared = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(_I64, []), name.literal_value
+        )
+        return builder.ptrtoint(declared, _I64)
+
+    return types.int64(name), build
+
+
+@cache
+def cache_folder() -> Path | None:
+    """Numba sees edits to a function's own file only, so the folder is named after all of them."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = os.environ.get("KERNELBOOK_CACHE") or platformdirs.user_cache_dir("kernelbook")
+    folder = Path(root) / hashlib.sha256(sources).hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def compile_c(function: Callable[..., int], arguments: int) -> Any:
+    """`function` as a C function from int64 words to one, compiled now or loaded from the disk cache."""
+    folder, usual = cache_folder(), numba.config.CACHE_DIR  # type: ignore[attr-defined]
+    numba.config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+    try:
+        signature = types.int64(*[types.int64] * arguments)
+        return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = usual  # type: ignore[attr-defined]

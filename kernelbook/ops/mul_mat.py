@@ -1,0 +1,72 @@
+"""`kb.mul_mat`: checks the shapes, applies ggml's broadcasting and picks an implementation."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kernelbook.errors import InputError, choose
+from kernelbook.ops import xla
+from kernelbook.ops.weights import as_array, as_weight
+
+Kernel = Callable[[jax.Array, jax.Array], jax.Array]
+
+# Past this many tokens, XLA's packed GEMM overtakes the tuned kernel (docs/speed.md). XLA must first
+# widen a 16-bit weight, so it needs more tokens to catch up there.
+_TUNED_UP_TO = {"float32": 64, "float16": 256, "bfloat16": 256}
+
+
+def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
+    """(..., rows, k), (..., tokens, k) -> (..., tokens, rows) in f32, as ggml's MUL_MAT.
+
+    `w` is an array or the result of `quantize`. Each leading axis of `x` is a multiple of that of `w`,
+    and neighbouring slices of `x` share a slice of `w`. `implementation` is "auto", "xla", "cpu" or "gpu".
+    """
+    implementation = choose("implementation", implementation, ["auto", "xla", "cpu", "gpu"])
+    return _mul_mat(as_weight(w).data, as_array("the activation", x), implementation)
+
+
+@partial(jax.jit, static_argnums=2)
+def _mul_mat(w: jax.Array, x: jax.Array, implementation: str) -> jax.Array:
+    shared, repeats = _broadcast(w.shape, x.shape)
+    (rows, k), tokens, axes = w.shape[-2:], x.shape[-2], len(shared)
+    # Slices of x that share a weight become more tokens, so that the weight is read once.
+    split = [extent for pair in zip(shared, repeats, strict=True) for extent in pair]
+    order = [*range(0, 2 * axes, 2), *range(1, 2 * axes, 2), 2 * axes, 2 * axes + 1]
+    x = x.astype(jnp.float32).reshape(*split, tokens, k).transpose(order)
+    x = x.reshape(prod(shared), prod(repeats) * tokens, k)
+    w = w.reshape(prod(shared), rows, k)
+    y = _kernel(implementation, w, x)(w, x)
+    y = y.reshape(*shared, *repeats, tokens, rows).transpose([order.index(i) for i in range(len(order))])
+    return y.reshape(*(s * r for s, r in zip(shared, repeats, strict=True)), tokens, rows)
+
+
+def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """For each leading axis: the slices of the weight, and the slices of the activation that share each."""
+    if len(x) < 2:
+        raise InputError(f"an activation has shape (..., tokens, k), not {x}; for one token, pass x[None]")
+    if w[-1] != x[-1]:
+        raise InputError(f"the weight {w} has k={w[-1]}, but the activation {x} has k={x[-1]}")
+    rank = max(len(w), len(x))
+    shared, slices = ([1] * (rank - len(shape)) + list(shape[:-2]) for shape in (w, x))
+    repeats = [b // max(a, 1) for a, b in zip(shared, slices, strict=True)]
+    if [a * r for a, r in zip(shared, repeats, strict=True)] != slices:
+        raise InputError(f"each leading axis of the activation {x} must be a multiple of the weight's {w}")
+    return shared, repeats
+
+
+def _kernel(implementation: str, w: jax.Array, x: jax.Array) -> Kernel:
+    if implementation == "gpu":
+        raise InputError('mul_mat has no "gpu" kernel; implementation="xla" runs on a GPU')
+    if implementation == "xla" or (implementation == "auto" and x.shape[1] > _TUNED_UP_TO[w.dtype.name]):
+        return xla.mul_mat
+    from kernelbook.ops.cpu import bridge, matmul  # Numba is slow to import
+
+    if (refusal := bridge.refusal()) is None:
+        return matmul.mul_mat
+    if implementation == "cpu":
+        raise InputError(f'implementation="cpu" cannot run here: {refusal}')
+    return xla.mul_mat

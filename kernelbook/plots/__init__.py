@@ -1,0 +1,1 @@
+"""Figures, with one look throughout. They draw tables and plans, and compute nothing."""

@@ -1,0 +1,78 @@
+"""Sweeps over the number of tokens."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from kernelbook.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    LEFT_OUT,
+    PUBLISHED,
+    RED,
+    VARIANTS,
+    WIDTH,
+    log_log,
+    picture,
+)
+
+
+@picture
+def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Figure:
+    """Tokens per second before and after, and their ratio, against the length of the prompt."""
+    figure = Figure((WIDTH, 3.9))
+    rates, ratios = figure.subplots(1, 2, sharex=True)
+    for axes, column, colour in [(rates, *variant) for variant in VARIANTS.items()] + [
+        (ratios, "speedup", BLUE)
+    ]:
+        axes.plot(modelled[column], color=colour, label=column)
+        band = modelled[f"{column}_low"], modelled[f"{column}_high"]
+        axes.fill_between(modelled.index, *band, color=colour, alpha=0.15, linewidth=0)
+        if published is not None:
+            axes.plot(published[f"{column}_left_out"].rename(None), color=colour, **LEFT_OUT)
+            axes.plot(published[column].rename(None), color=colour, **PUBLISHED)
+    ratios.axhline(1, color="black", linewidth=0.8)
+    rates.set(title="Prefill rate", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
+    ratios.set(title="Speedup", xlabel="prompt, tokens", ylabel="after / before")
+    rates.legend(loc="lower right")
+    keys = [Line2D([], [], color=GREY, label="modelled"), Patch(color=GREY, alpha=0.25, label="80% interval")]
+    if published is not None:
+        keys.append(Line2D([], [], color=GREY, label="modelled, with this length left out", **LEFT_OUT))
+        keys.append(Line2D([], [], color=GREY, label="published", **PUBLISHED))
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    return figure
+
+
+@picture
+def kernel_times(seconds: pd.DataFrame, limits: Mapping[str, int]) -> Figure:
+    """Each kernel's modelled time against the number of tokens, with the range in which each should run."""
+    figure = Figure((WIDTH, 3.8))
+    axes, left, end = figure.subplots(), 0.9, seconds.index[-1] * 1.1
+    top = seconds.min(axis=1).max() * 1e3 * 4
+    for kernel, colour in zip(seconds, (GREEN, RED, BLUE), strict=False):
+        axes.plot(seconds[kernel] * 1e3, color=colour, marker=".", label=kernel)
+        right = min(limits.get(kernel, end) + 0.5, end)
+        if right > left:
+            axes.axvspan(left, right, color=colour, alpha=0.08, linewidth=0)
+            if right > 1.8 * left:
+                axes.text(
+                    (left * right) ** 0.5,
+                    1.02,
+                    f"use {kernel}",
+                    color=colour,
+                    ha="center",
+                    transform=axes.get_xaxis_transform(),
+                )
+            left = right
+    log_log(axes)
+    axes.set_xticks([2**power for power in range(10)])
+    axes.set_xticks([], minor=True)
+    axes.set_yticks([m * 10.0**e for e in range(-2, 7) for m in (1, 2, 5)])
+    axes.set(xlim=(0.9, end), ylim=(seconds.to_numpy().min() * 1e3 / 1.3, top))
+    axes.set(xlabel="tokens in the micro-batch", ylabel="all layers' products, ms (modelled)")
+    axes.legend(loc="upper left")
+    return figure

@@ -1,0 +1,88 @@
+"""The one look. Published is a black-edged diamond, modelled a line or plain fill, measured here a hatch."""
+
+import base64
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#d55e00",
+    "#56b4e9",
+    "#cc79a7",
+    "#8c8c8c",
+)
+VARIANTS = {"before": RED, "after": BLUE}
+PUBLISHED: dict[str, Any] = {
+    "marker": "D",
+    "linestyle": "",
+    "markeredgecolor": "black",
+    "markersize": 6.5,
+    "zorder": 5,
+}
+LEFT_OUT: dict[str, Any] = {
+    "marker": "o",
+    "linestyle": "",
+    "markerfacecolor": "white",
+    "markersize": 6,
+    "zorder": 4,
+}
+MEASURED: dict[str, Any] = {"hatch": "///", "edgecolor": "white", "linewidth": 0}
+WIDTH = 8.6
+
+_SETTINGS: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "figure.dpi": 104,
+    "figure.facecolor": "white",
+    "font.size": 9.5,
+    "legend.frameon": False,
+    "text.parse_math": False,
+}
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Picture:
+    figure: Figure
+    description: str
+
+    def __repr__(self) -> str:
+        return f"<Picture: {self.description}>"
+
+    def _repr_png_(self) -> tuple[str, dict[str, str]]:
+        png = io.BytesIO()
+        with matplotlib.rc_context(_SETTINGS):
+            self.figure.savefig(png, format="png", metadata={"Software": None})
+        return base64.b64encode(png.getvalue()).decode(), {"alt": self.description}
+
+
+def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
+    """Draw in the one look. The first line of the docstring describes the picture to those who cannot see it."""
+
+    @wraps(draw)
+    def drawn(*args: P.args, **kwargs: P.kwargs) -> Picture:
+        with matplotlib.rc_context(_SETTINGS):
+            return Picture(draw(*args, **kwargs), (draw.__doc__ or "").partition("\n")[0])
+
+    return drawn
+
+
+def log_log(axes: Axes) -> None:
+    axes.set(xscale="log", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        axis.set_minor_formatter(NullFormatter())

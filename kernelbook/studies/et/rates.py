@@ -1,0 +1,90 @@
+"""Whole-model rates on the ET-SoC-1, modelled and published."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from kernelbook.cost.workload import speedup, time_of
+from kernelbook.designs.base import VARIANTS
+from kernelbook.studies.et import published
+from kernelbook.studies.et.case import Case
+from kernelbook.studies.validation import measurements
+
+# Whatever is not listed is the work of the tensor and vector units, with the loads that feed them.
+_CAUSES = {
+    "transposing weights": ["panel_transpose"],
+    "weights from DRAM": ["tile_bandwidth", "row_bandwidth", "dram_bandwidth"],
+    "attention and small ops": ["attention_rate", "small_op_bandwidth"],
+    "launches": ["launch"],
+}
+_REST = "products and their loads"
+
+
+def _totals(case: Case, tokens: int) -> dict[str, int]:
+    ops = case.ops(tokens)
+    return {total: sum(n * getattr(op, total) for op, n in ops.items()) for total in ("flops", "bytes")}
+
+
+def rates(case: Case, prompts: Iterable[int] | None = None) -> pd.DataFrame:
+    """By prompt length: modelled tokens/s before and after, and speedup, each with its _low and _high."""
+    if prompts is None:
+        steps = {max(case.ubatch * i // 16, 1) for i in range(1, 33)}
+        prompts = sorted(steps | {1, case.tokens, case.ubatch + 4})
+    rows = {}
+    for tokens in prompts:
+        kind = "decode" if tokens == 1 else "prefill"
+        before, after = (case.workload(tokens, variant) for variant in VARIANTS)
+        row: dict[str, float] = {**_totals(case, tokens)}
+        for variant, work in (("before", before), ("after", after)):
+            time = time_of(work, case.device, kind)
+            row |= {
+                variant: tokens / time.value,
+                f"{variant}_low": tokens / time.high,
+                f"{variant}_high": tokens / time.low,
+            }
+        row["speedup"], row["speedup_low"], row["speedup_high"] = speedup(before, after, case.device, kind)
+        rows[tokens] = row
+    return pd.DataFrame.from_dict(rows, "index").rename_axis("tokens")
+
+
+def rate(case: Case, tokens: int, variant: str = "after", **overrides: Any) -> float:
+    """Modelled tokens/s for one prompt, with the design's `overrides` on every op."""
+    return tokens / case.workload(tokens, variant, **overrides).seconds(case.device)
+
+
+def comparison() -> pd.DataFrame:
+    """By prompt length (1 is decode): published before, after and speedup, and the same with _left_out."""
+    cells, case = published.validate().cells, Case()
+    seconds = cells.pivot(index="tokens", columns="variant", values=["published", "left_out"])
+    table = pd.DataFrame([_totals(case, tokens) for tokens in seconds.index], seconds.index)
+    for column, suffix in (("published", ""), ("left_out", "_left_out")):
+        for variant in VARIANTS:
+            table[variant + suffix] = table.index / seconds[column, variant]
+        table[f"speedup{suffix}"] = table[f"after{suffix}"] / table[f"before{suffix}"]
+    return table
+
+
+def scores() -> pd.DataFrame:
+    """The rows of `kernelbook validate` for this study, by name."""
+    return pd.DataFrame(published.validate().scores()).set_index("study")
+
+
+def causes(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
+    """By (tokens, variant): the modelled seconds on the critical path that each cause is owed."""
+    rows = {}
+    for tokens in prompts:
+        for variant in VARIANTS:
+            owed = pd.Series(case.workload(tokens, variant).seconds_by_figure(case.device), case.device.timed)
+            row = {cause: owed[figures].sum() for cause, figures in _CAUSES.items()}
+            rows[tokens, variant] = row | {_REST: owed.sum() - sum(row.values())}
+    return pd.DataFrame.from_dict(rows, "index").rename_axis(["tokens", "variant"])
+
+
+def sisters() -> pd.DataFrame:
+    """By prompt length: published seconds of the new kernel and of its sisters for other weight types."""
+    rows = measurements(published.DEVICE).query("test == 'pp' and variant == 'after' and use != 'repeat'")
+    seconds = rows.assign(seconds=rows["tokens"] / rows["tokens_per_s"])
+    return seconds.pivot(index="tokens", columns="weight_type", values="seconds")[
+        ["f32", "f16", "q8_0", "q4_0"]
+    ]

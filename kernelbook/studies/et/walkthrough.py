@@ -1,0 +1,105 @@
+"""The tables that walk through the ET design, and the check of its kernels."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from kernelbook.cost.roofline import Roofline
+from kernelbook.cost.workload import Workload, speedup
+from kernelbook.designs import run
+from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
+from kernelbook.designs.et.gemm_plan import GemmPlan
+from kernelbook.designs.et.hardware import LINE, ceil_div
+from kernelbook.designs.explanation import packed
+from kernelbook.ops import reference
+from kernelbook.ops.cpu import matmul
+from kernelbook.ops.weights import dequantize
+from kernelbook.shapes import MulMat
+from kernelbook.studies.et.case import Case
+
+# The code that the notebook shows, under names that outlive its place in the package.
+SOURCES: dict[str, list[Callable[..., Any]]] = {
+    "dispatch": [dispatch.choose_kernel],
+    "row dot": [gemv_kernel.accumulate, gemv_kernel.sum_lanes],
+    "serial": [gemm_steps.serial, gemm_kernel.multiply],
+    "pipelined": [gemm_steps.pipelined],
+    "cpu": [matmul.row_dots],
+}
+
+
+def figures(case: Case) -> pd.DataFrame:
+    """The device's figures by name: value, unit, status, low, high and source."""
+    rows = {
+        name: (figure.value, figure.unit, figure.status, *(figure.range or [figure.value] * 2), figure.source)
+        for name, figure in case.device.figures.items()
+    }
+    return pd.DataFrame.from_dict(rows, "index", columns=["value", "unit", "status", "low", "high", "source"])
+
+
+def peaks(case: Case) -> tuple[float, float]:
+    """FLOP per second, and DRAM bytes per second."""
+    roofline = Roofline.of(case.device)
+    return roofline.flops_per_s, roofline.bytes_per_s
+
+
+def products(case: Case, tokens: int) -> pd.DataFrame:
+    """The matrix products of a prompt: rows, k, tokens, calls, and the weight bytes and FLOP of all the calls."""
+    names = {shape: name for name, shape in case.shapes.items()} | {case.model.head[1:3]: "output"}
+    rows = [
+        (names.get((op.rows, op.k), "other"), op.rows, op.k, op.tokens, n, n * op.weight_bytes, n * op.flops)
+        for op, n in case.ops(tokens).items()
+        if isinstance(op, MulMat)
+    ]
+    return pd.DataFrame(rows, columns=["matrix", "rows", "k", "tokens", "calls", "bytes", "flops"])
+
+
+def splits(case: Case) -> pd.DataFrame:
+    """How the matrix kernels divide each shape that they can take."""
+    rows = []
+    for name, (height, k) in case.shapes.items():
+        if height % LINE == k % LINE == 0:
+            old, new = (case.plan(name, case.tokens, kernel=kernel) for kernel in ("serial", "pipelined"))
+            assert isinstance(old, GemmPlan) and isinstance(new, GemmPlan)
+            rows.append(
+                (name, old.k_split, new.k_split, new.rounds * new.panels, ceil_div(new.panels, new.window))
+            )
+    return pd.DataFrame(rows, columns=["matrix", "k_split_before", "k_split_after", "panels", "windows"])
+
+
+def what_if(case: Case, name: str, tokens: int, changes: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
+    """The modelled seconds and speedup of one product under each set of overrides, and the checker's verdict."""
+    stock, rows = Workload([(packed(case.plan(name, tokens)), 1)]), []
+    for label, overrides in changes.items():
+        plan = case.plan(name, tokens, **overrides)
+        work = Workload([(packed(plan), 1)])
+        gain = speedup(stock, work, case.device, changed=plan.device)
+        verdict = ", ".join(dict.fromkeys(finding.rule for finding in plan.check())) or "passes"
+        rows.append((label, work.seconds(plan.device), *gain, verdict))
+    return pd.DataFrame(rows, columns=["change", "seconds", "speedup", "low", "high", "check"])
+
+
+def error(case: Case, name: str, tokens: int, variant: str = "after", **overrides: Any) -> float:
+    """The relative error of one plan's result against float64."""
+    w, x = case.weight(name), case.activation(name, tokens)
+    result = run(case.plan(name, tokens, variant, **overrides), w, x)
+    return reference.relative_error(result, reference.mul_mat(dequantize(w), x))
+
+
+def check(case: Case) -> pd.DataFrame:
+    """Each kernel on each shape of the first layer: its error against float64, and the checker's findings."""
+    rows = []
+    for name, (height, k) in case.shapes.items():
+        w = case.weight(name)
+        runs = {1: ["chunked", "striped"]}
+        if height % LINE == k % LINE == 0:
+            runs.setdefault(case.tokens, []).extend(["serial", "pipelined"])
+        for tokens, kernels in runs.items():
+            x = case.activation(name, tokens)
+            expected = reference.mul_mat(dequantize(w), x)
+            for kernel in kernels:
+                plan = case.plan(name, tokens, kernel=kernel)
+                rows.append(
+                    (name, kernel, reference.relative_error(run(plan, w, x), expected), len(plan.check()))
+                )
+    return pd.DataFrame(rows, columns=["matrix", "kernel", "error", "findings"])

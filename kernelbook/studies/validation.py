@@ -1,0 +1,54 @@
+"""A cost model against published cells, scored only on cells left out of its fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from kernelbook import files
+from kernelbook.cost.device import Device
+
+
+def measurements(name: str) -> pd.DataFrame:
+    return pd.read_csv(files.ROOT / "data" / "measurements" / f"{name}.csv")
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`cells` has a study, and seconds that are published, left_out, roofline and naive, for each cell."""
+
+    device: Device  # fitted to every cell
+    cells: pd.DataFrame
+
+    def errors(self, column: str) -> pd.Series:
+        """In tokens per second, as the cells were published. Positive is too optimistic."""
+        return self.cells["published"] / self.cells[column] - 1
+
+    def scores(self) -> list[dict[str, object]]:
+        scores: list[dict[str, object]] = []
+        for study, cells in self.cells.groupby("study", sort=False):
+            model, roofline, naive = (
+                self.errors(c)[cells.index].abs() for c in ("left_out", "roofline", "naive")
+            )
+            scores.append(
+                {
+                    "study": study,
+                    "cells": len(cells),
+                    "fitted": len(self.device.fit.figures),
+                    "mean_error": float(model.mean()),
+                    "worst_error": float(model.max()),
+                    "roofline_error": float(roofline.mean()),
+                    "naive_error": float(naive.mean()),
+                    "naive_rule": cells["naive_rule"].iloc[0],
+                }
+            )
+        return scores
+
+
+def left_out_line(terms: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Each row's time as a linear function of its terms, fitted to the other rows' relative errors."""
+    scaled, predicted = terms / seconds[:, None], np.empty(len(seconds))
+    for row in range(len(seconds)):
+        others = np.delete(scaled, row, axis=0)
+        predicted[row] = terms[row] @ np.linalg.lstsq(others, np.ones(len(others)))[0]
+    return predicted
