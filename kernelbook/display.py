@@ -13,9 +13,7 @@ class Displayed:
 
     def __repr__(self) -> str:
         return "\n".join(
-            textwrap.fill(
-                text, 100, initial_indent=f"{label:<12}", subsequent_indent=" " * 12, break_long_words=False
-            )
+            textwrap.fill(text, 100, initial_indent=f"{label:<12}", subsequent_indent=" " * 12, break_long_words=False)
             for label, text in self.sections()
         )
 

@@ -37,9 +37,7 @@ def existing_file(what: str, name: str | os.PathLike[str]) -> Path:
         raise InputError(f"{what} {str(path)!r} is a folder, not a file")
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
     near = " or ".join(repr(str(path.with_name(n))) for n in near_matches(path.name, siblings))
-    raise InputError(
-        f"{what} file {str(path)!r} does not exist." + (f" Did you mean {near}?" if near else "")
-    )
+    raise InputError(f"{what} file {str(path)!r} does not exist." + (f" Did you mean {near}?" if near else ""))
 
 
 def read_text(path: Path) -> str:

@@ -21,9 +21,7 @@ F16 = 2
 def row_bytes(type_name: str, k: int) -> int:
     values, size = BLOCKS[type_name]
     if k % values:
-        raise InputError(
-            f"k={k} is not a whole number of {type_name} blocks, which hold {values} values each"
-        )
+        raise InputError(f"k={k} is not a whole number of {type_name} blocks, which hold {values} values each")
     return k // values * size
 
 
@@ -126,9 +124,7 @@ def parse_op(text: str) -> MulMat:
             raise unknown("op parameter", key, keys)
         # The tool gains keys every few months, so a new one must not stop a pasted line.
         if key not in keys or _PLAIN.get(key, value) != value:
-            warnings.warn(
-                f"{key}={value} is not modelled: costing one plain, contiguous product", stacklevel=2
-            )
+            warnings.warn(f"{key}={value} is not modelled: costing one plain, contiguous product", stacklevel=2)
     given = _USUAL | given
     rows, tokens, k = (_integers(key, given[key], 1)[0] for key in "mnk")
     type_a, type_b = (choose("type", given[key], BLOCKS) for key in ("type_a", "type_b"))

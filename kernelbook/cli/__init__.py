@@ -37,14 +37,10 @@ def _progress(message: str) -> None:
 
 @app.command()
 @click.argument("notebooks", nargs=-1)
-@click.option(
-    "-p", "--parameter", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
-)
+@click.option("-p", "--parameter", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("--out", default="reports", show_default=True, metavar="DIR", help="The folder to write into.")
 @_json_option
-def report(
-    notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, as_json: bool
-) -> None:
+def report(notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, as_json: bool) -> None:
     """Run notebooks, and write each as .html, .ipynb and .json.
 
     A notebook is a number, a name or a path. The default is all of them.
@@ -67,19 +63,11 @@ def report(
 @click.option("--device", required=True, metavar="D", help="A bundled device, or a TOML file.")
 @click.option("--design", help="Default: the device's own.")
 @click.option("--variant", default="after", show_default=True, help="before or after the pull request.")
-@click.option(
-    "--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a choice or a device figure."
-)
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a choice or a device figure.")
 @click.option("--trace", metavar="FILE", help="Write the timeline here, for Perfetto.")
 @_json_option
 def explain(
-    op: str,
-    device: str,
-    design: str | None,
-    variant: str,
-    settings: tuple[str, ...],
-    trace: str | None,
-    as_json: bool,
+    op: str, device: str, design: str | None, variant: str, settings: tuple[str, ...], trace: str | None, as_json: bool
 ) -> None:
     """Plan, time and check one op.
 
@@ -124,9 +112,7 @@ def devices(device: str | None, as_json: bool) -> None:
             print(files.read_text(device_file(device)), end="")
         return
     header = ["name", "title", "design"]
-    rows = [
-        [getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")
-    ]
+    rows = [[getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")]
     if as_json:
         _print_json([dict(zip(header, row, strict=True)) for row in rows])
     else:

@@ -26,9 +26,14 @@ class _Cell:
 def check(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> list[Finding]:
     """The first fault of each rule in each buffer."""
     first: dict[tuple[str, str], Finding] = {}
-    for rule, buffer, message in (*_bounds(steps, buffers, capacities), *_hazards(steps)):
+    for rule, buffer, message in (*_bounds(steps, buffers, capacities), *(f[:3] for f in _hazards(steps))):
         first.setdefault((rule, buffer.name), Finding(rule, message))
     return list(first.values())
+
+
+def first_race(steps: Sequence[Step]) -> int | None:
+    """The first step that fails to wait for an earlier one. Hurrying it makes the fault show."""
+    return next((step for rule, _, _, step in _hazards(steps) if rule == "race"), None)
 
 
 _Fault = tuple[str, Buffer, str]
@@ -38,9 +43,7 @@ def _name(steps: Sequence[Step], number: int) -> str:
     return f"{steps[number].kind!r} on {steps[number].engine} (step {number})"
 
 
-def _bounds(
-    steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]
-) -> Iterator[_Fault]:
+def _bounds(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> Iterator[_Fault]:
     for b in buffers:
         if b.offset < 0 or b.offset + b.size > capacities[b.memory]:
             extent = f"{b.name} takes bytes {b.offset:,} to {b.offset + b.size:,}"
@@ -52,7 +55,7 @@ def _bounds(
                 yield "out-of-bounds", b, f"{_name(steps, number)} touches {extent}, which holds {b.size:,}"
 
 
-def _hazards(steps: Sequence[Step]) -> Iterator[_Fault]:
+def _hazards(steps: Sequence[Step]) -> Iterator[tuple[str, Buffer, str, int]]:
     cells = _cells({part for step in steps for part in step.reads + step.writes})
     # Engines run in order, so a step's whole past is the latest step that it follows on each engine.
     pasts: list[dict[str, int]] = []
@@ -84,7 +87,7 @@ def _hazards(steps: Sequence[Step]) -> Iterator[_Fault]:
                         culprit = _name(steps, cell.writer)
                         faults.append(("overlap", f"after {culprit} wrote {cell.written_as} over it"))
                 for rule, fault in faults:
-                    yield rule, buffer, f"{_name(steps, number)} {verb} {buffer.name} {fault}"
+                    yield rule, buffer, f"{_name(steps, number)} {verb} {buffer.name} {fault}", number
 
 
 def _cells(parts: set[Range]) -> dict[Range, list[_Cell]]:
@@ -96,7 +99,5 @@ def _cells(parts: set[Range]) -> dict[Range, list[_Cell]]:
     found = {}
     for part in parts:
         memory = part.buffer.memory
-        found[part] = cells[memory][
-            bisect_left(cuts[memory], part.start) : bisect_left(cuts[memory], part.stop)
-        ]
+        found[part] = cells[memory][bisect_left(cuts[memory], part.start) : bisect_left(cuts[memory], part.stop)]
     return found

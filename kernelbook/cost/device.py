@@ -84,8 +84,9 @@ class Figure(_Table):
 class Fit(_Table):
     """What fitting left uncertain: the model's own error, and the covariance of the figures' logarithms."""
 
-    error: Annotated[Number, Field(ge=0)]  # root mean square of the logarithm, over all left-out cells
-    errors: dict[str, Annotated[Number, Field(ge=0)]] = {}  # the same for each kind of cell
+    # Root mean squares of the logarithm over left-out cells: by kind of cell, and over "all".
+    errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
+    speedup_errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     figures: tuple[str, ...] = ()
     covariance: tuple[tuple[Number, ...], ...] = ()
 
@@ -106,7 +107,7 @@ class Device(_Table):
     design: str
     sources: dict[str, str] = {}
     figures: dict[str, Figure]
-    fit: Fit = Fit(error=0.0)
+    fit: Fit = Fit()
 
     def __hash__(self) -> int:
         return hash(tuple(figure.value for figure in self.figures.values()))
@@ -175,9 +176,7 @@ def read_device(path: Path) -> Device:
         table = tomllib.loads(files.read_text(path))
         version = table.get("format", FORMAT)
         if isinstance(version, int) and version > FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this kernelbook reads up to {FORMAT}: upgrade it"
-            )
+            raise InputError(f"{path} has format {version}, and this kernelbook reads up to {FORMAT}: upgrade it")
         return Device.model_validate({"name": path.stem} | table)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None

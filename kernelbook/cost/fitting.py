@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ _MOST_PASSES = 12
 class Observation(NamedTuple):
     workload: Workload
     seconds: float
-    configuration: Hashable  # observations that share one are left out together
+    configuration: Hashable  # observations that share one, such as a before and an after, are left out together
     kind: str  # such as prefill or decode: the model may be better at one than at another
 
 
@@ -38,9 +39,7 @@ class _Problem:
         self.names = [name for name in device.timed if device.figures[name].status == "fitted"]
         self.columns = [device.timed.index(name) for name in self.names]
         self.scales = np.array([UNITS[device.figures[name].unit].scale for name in self.names])
-        self.low, self.high = np.log(
-            np.array([device.figures[name].range for name in self.names]).T * self.scales
-        )
+        self.low, self.high = np.log(np.array([device.figures[name].range for name in self.names]).T * self.scales)
         self.middle, self.spread = (self.low + self.high) / 2, (self.high - self.low) / np.sqrt(12)
         self.logs, self.exponents = device.log_values(), device.exponents()
         self.observations = observations
@@ -56,9 +55,7 @@ class _Problem:
         """(observations, figures): the work on each one's critical path."""
         costs = self.costs(unknowns)
         path = cache(lambda packed: simulator.seconds_by_figure(packed, costs) / costs)
-        return np.array(
-            [sum(n * path(packed) for packed, n in seen.workload.calls) for seen in self.observations]
-        )
+        return np.array([sum(n * path(packed) for packed, n in seen.workload.calls) for seen in self.observations])
 
     def residuals(self, unknowns: np.ndarray, paths: np.ndarray, used: np.ndarray) -> np.ndarray:
         errors = np.log(paths @ self.costs(unknowns) / self.measured)[used]
@@ -86,29 +83,34 @@ def fit(device: Device, observations: Sequence[Observation]) -> Fitted:
         unknowns, paths = problem.solve(~out)
         left_out[out] = (paths @ problem.costs(unknowns))[out]
     misses = np.log(left_out / problem.measured)
-    kinds = np.array([observation.kind for observation in observations])
-    errors = {str(kind): _root_mean_square(misses[kinds == kind]) for kind in dict.fromkeys(kinds)}
+    of_times = [(seen.kind, miss) for seen, miss in zip(observations, misses, strict=True)]
+    of_speedups = [
+        (a.kind, misses[i] - misses[j])
+        for (i, a), (j, b) in combinations(enumerate(observations), 2)
+        if a.configuration == b.configuration
+    ]
 
     unknowns, paths = problem.solve(np.ones(len(observations), bool))
     owed = paths * problem.costs(unknowns)
     slopes = (owed / owed.sum(axis=1, keepdims=True) @ problem.exponents)[:, problem.columns]
-    scatter = np.sum(np.log(owed.sum(axis=1) / problem.measured) ** 2) / max(
-        len(observations) - len(unknowns), 1
-    )
+    scatter = np.sum(np.log(owed.sum(axis=1) / problem.measured) ** 2) / max(len(observations) - len(unknowns), 1)
     covariance = np.linalg.inv(slopes.T @ slopes / max(scatter, _NOISE**2) + np.diag(problem.spread**-2))
 
     figures = dict(device.figures)
     for name, value in zip(problem.names, np.exp(unknowns) / problem.scales, strict=True):
         figures[name] = figures[name].model_copy(update={"value": _rounded(value)})
     rows = tuple(tuple(map(_rounded, row)) for row in covariance)
-    summary = Fit(
-        error=_root_mean_square(misses), errors=errors, figures=tuple(problem.names), covariance=rows
-    )
+    errors = {"errors": _by_kind(of_times), "speedup_errors": _by_kind(of_speedups)}
+    summary = Fit(figures=tuple(problem.names), covariance=rows, **errors)
     return Fitted(device.model_copy(update={"figures": figures, "fit": summary}), left_out)
 
 
-def _root_mean_square(values: np.ndarray) -> float:
-    return _rounded(np.sqrt(np.mean(values**2)))
+def _by_kind(misses: list[tuple[str, float]]) -> dict[str, float]:
+    groups: dict[str, list[float]] = {}
+    for kind, miss in misses:
+        for name in ("all", kind):
+            groups.setdefault(name, []).append(miss)
+    return {name: _rounded(np.sqrt(np.mean(np.square(group)))) for name, group in groups.items()}
 
 
 def _rounded(value: float) -> float:

@@ -15,6 +15,9 @@ import numpy as np
 
 from kernelbook.cost.steps import Pipeline, Work
 
+# Each size costs a compilation, and a large one costs memory traffic in every call.
+_SMALL, _LARGE = 512, 6144
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,7 @@ class Packed:
     length: int  # of real steps
     row: np.ndarray  # (steps,)
     after: np.ndarray  # (steps, waits), padded with the number of a last, empty step
+    last: np.ndarray  # (engines,): the last step on each, padded likewise
     repeats: np.ndarray  # (repeats, 3)
     overhead: np.ndarray
     load: np.ndarray  # all the traffic on each shared resource
@@ -33,7 +37,7 @@ class Packed:
 
 def _padded(count: int, least: int) -> int:
     while least < count:
-        least *= 8
+        least *= 4
     return least
 
 
@@ -44,13 +48,15 @@ def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
         return amounts
 
     steps = pipeline.steps
-    size = _padded(len(steps) + 1, 80)
+    size = _SMALL if len(steps) < _SMALL else _padded(len(steps) + 1, _LARGE)
     waits = max(3, *(len(step.after) for step in steps))
     rows: dict[tuple[Any, Any], int] = {((), ()): 0}
     row, after = np.zeros(size, np.int32), np.full((size, waits), size - 1, np.int32)
     for number, step in enumerate(steps):
         row[number] = rows.setdefault((tuple(step.work.items()), tuple(step.traffic.items())), len(rows))
         after[number, : len(step.after)] = step.after
+    last = np.full(_padded(len(pipeline.last_on), 16), size - 1)
+    last[: len(pipeline.last_on)] = list(pipeline.last_on.values())
     work, traffic = np.zeros((2, _padded(len(rows), 32), len(figures)))
     for (own, shared), index in rows.items():
         work[index], traffic[index] = vector(dict(own)), vector(dict(shared))
@@ -59,48 +65,53 @@ def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
         repeats[index] = repeat
         times[repeat.first : repeat.stop] += repeat.times
     load = np.bincount(row, times, len(traffic)) @ traffic + vector(pipeline.background)
-    return Packed(work, traffic, len(steps), row, after, repeats, vector(pipeline.overhead), load)
+    return Packed(work, traffic, len(steps), row, after, last, repeats, vector(pipeline.overhead), load)
 
 
-@jax.custom_vjp
-def _ends(durations: jax.Array, after: jax.Array, length: jax.Array) -> jax.Array:
+def _place(durations: jax.Array, packed: Packed) -> jax.Array:
+    """Each step's end, from the duration of each row of costs."""
+
     def place(step: jax.Array, ends: jax.Array) -> jax.Array:
-        return ends.at[step].set(reduce(jnp.maximum, ends[after[step]]) + durations[step])
+        return ends.at[step].set(reduce(jnp.maximum, ends[packed.after[step]]) + durations[packed.row[step]])
 
-    return jax.lax.fori_loop(0, length, place, jnp.zeros_like(durations))
-
-
-def _ends_forward(durations: jax.Array, after: jax.Array, length: jax.Array) -> tuple[jax.Array, Any]:
-    ends = _ends(durations, after, length)
-    return ends, (after[jnp.arange(len(after)), ends[after, 0].argmax(axis=1)], length)
+    return jax.lax.fori_loop(0, packed.length, place, jnp.zeros((len(packed.row), durations.shape[1])))
 
 
-def _ends_backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None, None]:
+def _forward(durations: jax.Array, packed: Packed) -> tuple[jax.Array, Any]:
+    ends = _place(durations, packed)
+    return ends, (packed.after[jnp.arange(len(ends)), ends[packed.after, 0].argmax(axis=1)], packed)
+
+
+def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None]:
     """Each step hands its weight to the one that held it up. JAX's own rule takes time in steps squared."""
-    held_up_by, length = saved
+    held_up_by, packed = saved
 
     def hand_back(done: jax.Array, weights: jax.Array) -> jax.Array:
-        step = length - 1 - done
+        step = packed.length - 1 - done
         return weights.at[held_up_by[step]].add(weights[step])
 
-    return jax.lax.fori_loop(0, length, hand_back, weights), None, None
+    weights = jax.lax.fori_loop(0, packed.length, hand_back, weights)
+    return jax.ops.segment_sum(weights, packed.row, len(packed.work)), None
 
 
-_ends.defvjp(_ends_forward, _ends_backward)
+_ends = jax.custom_vjp(_place)
+_ends.defvjp(_forward, _backward)
+
+
+def _durations(packed: Packed, costs: jax.Array) -> jax.Array:
+    return jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs).max(axis=1))
 
 
 def _schedule(packed: Packed, costs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    traffic = (packed.traffic[:, :, None] * costs).max(axis=1)
-    durations = jnp.maximum(packed.work @ costs, traffic)[packed.row]
-    ends = _ends(durations, jnp.asarray(packed.after), jnp.asarray(packed.length))
-    return ends - durations, ends
+    ends = _place(_durations(packed, costs), packed)
+    return ends[packed.after].max(axis=1), ends
 
 
 def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
-    _, ends = _schedule(packed, costs)
+    ends = _ends(_durations(packed, costs), packed)
     first, stop, times = packed.repeats.T
     # A round's period runs from the last step of the round before it to its own last step.
-    worker = ends.max(axis=0) + times @ (ends[stop - 1] - ends[first - 1])
+    worker = ends[packed.last].max(axis=0) + times @ (ends[stop - 1] - ends[first - 1])
     # Engines overlap, but they cannot each have all of a resource that they share.
     return packed.overhead @ costs + jnp.maximum(worker, (packed.load[:, None] * costs).max(axis=0))
 

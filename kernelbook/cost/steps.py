@@ -83,9 +83,7 @@ class Pipeline:
     ) -> int:
         """Append a step, and return its number for later steps to wait on."""
         if len(self.steps) >= MOST_STEPS:
-            raise InputError(
-                f"this plan takes more than {MOST_STEPS:,} steps on one worker; try a smaller op"
-            )
+            raise InputError(f"this plan takes more than {MOST_STEPS:,} steps on one worker; try a smaller op")
         waits = tuple({step for step in (*after, self.last_on.get(engine)) if step is not None})
         self.last_on[engine] = len(self.steps)
         self.steps.append(Step(kind, engine, work, traffic, tuple(reads), tuple(writes), waits, at))
@@ -104,15 +102,20 @@ class Pipeline:
                 self.repeats.append(Repeat(first, len(self.steps), count - kept))
             start += count
 
-    def legal_order(self, seed: int | None = None) -> Iterator[Step]:
+    def legal_order(self, hurry: int | None = None, seed: int | None = None) -> Iterator[Step]:
         """The steps in an order that honours every wait and nothing else.
 
-        By default the latest step that may run goes first, which is the order most likely to expose a
-        missing wait. A seed picks an order at random.
+        Step `hurry` runs as soon as its waits allow. Otherwise the latest step that may run goes first,
+        unless a seed picks an order at random.
         """
         rank = list(range(len(self.steps), 0, -1))
         if seed is not None:
             random.Random(seed).shuffle(rank)
+        needed = {hurry}
+        for number in reversed(range(len(self.steps))):
+            if number in needed:
+                rank[number] = 0
+                needed.update(self.steps[number].after)
         waiting = [len(step.after) for step in self.steps]
         followers: list[list[int]] = [[] for _ in self.steps]
         for number, step in enumerate(self.steps):

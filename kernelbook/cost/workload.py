@@ -64,9 +64,7 @@ def _sampled_costs(device: Device) -> np.ndarray:
     fitted = {}
     if device.fit.figures:
         normal = ndtri([draws[name] for name in device.fit.figures])
-        fitted = dict(
-            zip(device.fit.figures, np.linalg.cholesky(device.fit.covariance) @ normal, strict=True)
-        )
+        fitted = dict(zip(device.fit.figures, np.linalg.cholesky(device.fit.covariance) @ normal, strict=True))
     logs = np.tile(device.log_values(), (SAMPLES, 1))
     for column, name in zip(logs.T, device.timed, strict=True):
         figure = device.figures[name]
@@ -82,9 +80,9 @@ def _sampled_costs(device: Device) -> np.ndarray:
     return np.exp(logs @ device.exponents().T)
 
 
-def model_error(device: Device, kind: str, weight: float = 1) -> np.ndarray:
-    """A factor for each sample, spread as the model's errors on left-out cells of this kind are."""
-    return np.exp(weight * device.fit.errors.get(kind, device.fit.error) * ndtri(_quantiles(0)))
+def model_error(errors: dict[str, float], kind: str) -> np.ndarray:
+    """A factor for each sample, spread as the model's `errors` on left-out cells of this kind are."""
+    return np.exp(errors.get(kind, errors.get("all", 0)) * ndtri(_quantiles(0)))
 
 
 def interval(value: float, samples: np.ndarray) -> Interval:
@@ -92,21 +90,21 @@ def interval(value: float, samples: np.ndarray) -> Interval:
     return Interval(value, min(float(low), value), max(float(high), value))
 
 
-def time_of(workload: Workload, device: Device, kind: str = "op") -> Interval:
-    return interval(workload.seconds(device), workload.samples(device) * model_error(device, kind))
+def time_of(workload: Workload, device: Device, kind: str = "all") -> Interval:
+    return interval(workload.seconds(device), workload.samples(device) * model_error(device.fit.errors, kind))
 
 
 def speedup(
-    before: Workload, after: Workload, device: Device, kind: str = "op", changed: Device | None = None
+    before: Workload, after: Workload, device: Device, kind: str = "all", changed: Device | None = None
 ) -> Interval:
     """How many times faster `after` is. `changed` is its device, if that differs.
 
-    Both sides see the same draws of the figures. The model's own error cancels on the time that they owe
-    alike to the same figures, and counts on the rest.
+    Both sides see the same draws of the figures. The model's error on left-out speedups comes from rewrites
+    of whole kernels, so it counts for less when most of the time is owed alike on both sides.
     """
     changed = changed or device
     old, new = before.seconds_by_figure(device), after.seconds_by_figure(changed)
     common = np.minimum(old, new).sum()
     unshared = (1 - common / old.sum()) + (1 - common / new.sum())
-    ratios = before.samples(device) / after.samples(changed)
-    return interval(float(old.sum() / new.sum()), ratios * model_error(device, kind, np.sqrt(unshared)))
+    error = model_error(device.fit.speedup_errors, kind) ** np.sqrt(min(unshared, 1))
+    return interval(float(old.sum() / new.sum()), before.samples(device) / after.samples(changed) * error)

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kernelbook.cost.checker import first_race
 from kernelbook.cost.device import Device, device_file, read_device
 from kernelbook.designs import et, fallback
 from kernelbook.designs.base import VARIANTS, Plan
@@ -30,9 +31,7 @@ def load_device(device: DeviceLike) -> Device:
     return loaded
 
 
-def plan(
-    op: Op | str, device: DeviceLike, design: str | None = None, variant: str = "after", **overrides: Any
-) -> Plan:
+def plan(op: Op | str, device: DeviceLike, design: str | None = None, variant: str = "after", **overrides: Any) -> Plan:
     """How `device` runs `op`, "before" or "after" the design's pull request.
 
     `op` is spelt as test-backend-ops spells it. An override replaces one of the design's choices, or one
@@ -41,9 +40,7 @@ def plan(
     return plan_with(op, device, design, variant, overrides)
 
 
-def plan_with(
-    op: Op | str, device: DeviceLike, design: str | None, variant: str, overrides: dict[str, Any]
-) -> Plan:
+def plan_with(op: Op | str, device: DeviceLike, design: str | None, variant: str, overrides: dict[str, Any]) -> Plan:
     """`plan`, for overrides whose names come from a user and might clash with its arguments."""
     if not isinstance(op, Op | str):
         raise InputError(f"an op is text such as 'MUL_MAT(m=8192,n=1,k=2048)', not {op!r}")
@@ -69,9 +66,7 @@ def _plan(op: Op, device: Device, name: str, variant: str, overrides: dict[str, 
     if op.bytes > device.size("dram_size"):
         raise InputError(f"{op} needs {op.bytes:,} B, and {device.name} has {device.size('dram_size'):,}")
     if reason := design.refusal(op):
-        return fallback.FallbackPlan(
-            op=op, device=device, variant=variant, reason=reason, unused=tuple(overrides)
-        )
+        return fallback.FallbackPlan(op=op, device=device, variant=variant, reason=reason, unused=tuple(overrides))
     return design.plan(op, device, variant, checked)
 
 
@@ -99,4 +94,5 @@ def run(plan: Plan, *arrays: Any) -> Any:
     if plan.buffers and isinstance(op, MulMat) and (w.shape, x.shape) != ((op.rows, op.k), (op.tokens, op.k)):
         wanted = f"a {(op.rows, op.k)} weight and a {(op.tokens, op.k)} activation"
         raise InputError(f"the plan is for {wanted}, not {w.shape} and {x.shape}")
-    return plan.execute(plan.pipeline(whole=True).legal_order(), w, x)
+    pipeline = plan.pipeline(whole=True)
+    return plan.execute(pipeline.legal_order(hurry=first_race(pipeline.steps)), w, x)

@@ -48,7 +48,7 @@ class Explanation(Displayed):
         launch, loads = float(arrays.overhead @ costs), arrays.load * costs
         starts, ends = (times + launch for times in simulator.schedule(arrays, costs))
         rows = [("host", "launch", 0.0, launch)]
-        rows += [(s.engine, s.kind, *times) for s, *times in zip(pipeline.steps, starts, ends, strict=True)]
+        rows += [(s.engine, s.kind, start, end) for s, start, end in zip(pipeline.steps, starts, ends, strict=True)]
         if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
             rows.append(("shared by all", device.timed[loads.argmax()], launch, launch + loads.max()))
         return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
@@ -63,35 +63,19 @@ class Explanation(Displayed):
                 "Roofline",
                 f"{duration(self.roofline_seconds)}, set by {roofline}: {self.flops:,} FLOP, {self.bytes:,} B",
             ),
-            (
-                "Owed to",
-                ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items() if share >= 0.01),
-            ),
+            ("Owed to", ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items() if share >= 0.01)),
         ]
         if gain := self.speedup:
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
         if self.kernel == fallback.KERNEL:
-            return [
-                *rows,
-                ("Check", "none: all of this time is a roofline at assumed rates, with no steps to check"),
-            ]
+            return [*rows, ("Check", "none: all of this time is a roofline at assumed rates, with no steps to check")]
         failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
         return rows + (failed or [("Check", "passed: every access is in bounds and ordered by a wait")])
 
     def as_dict(self) -> dict[str, Any]:
         plan = self.plan
-        numbers = [
-            "seconds",
-            "low",
-            "high",
-            "roofline_seconds",
-            "flops",
-            "bytes",
-            "bound",
-            "shares",
-            "local_bytes",
-        ]
+        numbers = ["seconds", "low", "high", "roofline_seconds", "flops", "bytes", "bound", "shares", "local_bytes"]
         return {
             "op": str(plan.op),
             "device": plan.device.name,
@@ -113,8 +97,7 @@ class Explanation(Displayed):
         title = f"{self.plan.op} on {self.plan.device.name}, modelled"
         events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
         events += [
-            {"ph": "M", "pid": 1, "tid": n, "name": "thread_name", "args": {"name": e}}
-            for e, n in tracks.items()
+            {"ph": "M", "pid": 1, "tid": n, "name": "thread_name", "args": {"name": e}} for e, n in tracks.items()
         ]
         for engine, kind, *times in self.timeline.itertuples(index=False):
             # Whole nanoseconds, so that rounding never makes neighbours overlap.
@@ -143,7 +126,5 @@ def explain(plan: Plan) -> Explanation:
         local_bytes=plan.local_bytes,
         buffers=plan.local_buffers,
         findings=plan.check(),
-        speedup=speedup(Workload([(packed(stock), 1)]), work, stock.device, changed=device)
-        if stock
-        else None,
+        speedup=speedup(Workload([(packed(stock), 1)]), work, stock.device, changed=device) if stock else None,
     )

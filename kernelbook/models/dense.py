@@ -50,8 +50,7 @@ class Model:
 
     def as_type(self, type: str) -> "Model":
         layers = (
-            layer._replace(matrices=tuple(m._replace(type=type) for m in layer.matrices))
-            for layer in self.layers
+            layer._replace(matrices=tuple(m._replace(type=type) for m in layer.matrices)) for layer in self.layers
         )
         return replace(self, layers=tuple(layers), head=self.head._replace(type=type))
 
@@ -71,9 +70,7 @@ def _preset(name: str, sizes: dict[str, Any]) -> Model:
     shapes |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
     layers = []
     for number in range(sizes["layers"]):
-        matrices = tuple(
-            Matrix(f"blk.{number}.{role}.weight", *shape, "f32") for role, shape in shapes.items()
-        )
+        matrices = tuple(Matrix(f"blk.{number}.{role}.weight", *shape, "f32") for role, shape in shapes.items())
         layers.append(Layer(matrices, sizes["heads"], sizes["kv_heads"], size, size))
     return Model(name, tuple(layers), Matrix("output.weight", sizes["vocabulary"], width, "f32"))
 
@@ -101,9 +98,7 @@ def _from_gguf(path: Path, header: Header) -> Model:
     for name, tensor in tensors.items():
         role = re.fullmatch(r"blk\.\d+\.(.*?)(\.weight)?", name)
         if role and len(tensor.shape) > 1 and role[1] not in _ROLES:
-            raise InputError(
-                f"{path} ({architecture}) has the tensor {name}: only dense transformers are modelled"
-            )
+            raise InputError(f"{path} ({architecture}) has the tensor {name}: only dense transformers are modelled")
     layers = []
     for n in range(count("block_count")):
         present = {role for role in _ROLES if f"blk.{n}.{role}.weight" in tensors}
@@ -116,7 +111,7 @@ def _from_gguf(path: Path, header: Header) -> Model:
         layers.append(Layer(matrices, heads, count("attention.head_count_kv", n, heads), dk, dv))
     assumptions = []
     if architecture not in _LIKE_LLAMA:
-        assumptions.append(f"The architecture {architecture} is taken to run the same ops as Llama.")
+        assumptions.append("Its architecture is not one that we know, and is taken to run the same ops as Llama.")
     if keys.get(f"{architecture}.attention.sliding_window"):
         assumptions.append("Its sliding window is costed as full attention.")
     # With tied embeddings, the look-up table is the output matrix too.

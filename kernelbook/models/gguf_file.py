@@ -24,9 +24,7 @@ def open_gguf(path: Path) -> Header:
         return header
     named = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
     if not named:
-        raise InputError(
-            f"{path} is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf"
-        )
+        raise InputError(f"{path} is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
     parts = []
     for number in range(1, count + 1):
         part = path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
@@ -46,9 +44,7 @@ def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     tensors = open_gguf(files.existing_file("GGUF", gguf_path)).tensors
     tensor = tensors.get(name) or tensors.get(f"{name}.weight")
     if tensor is None:
-        raise unknown(
-            "tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)"
-        )
+        raise unknown("tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)")
     if len(tensor.shape) < 2:
         raise InputError(f"{name} has shape {tensor.shape}, and a weight has shape (..., rows, k)")
     raw, kind = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start), tensor.type.name.lower()

@@ -16,19 +16,7 @@ from kernelbook.errors import InputError
 _CODES = {
     GGUFValueType[name]: code
     for name, code in zip(
-        [
-            "UINT8",
-            "INT8",
-            "UINT16",
-            "INT16",
-            "UINT32",
-            "INT32",
-            "UINT64",
-            "INT64",
-            "FLOAT32",
-            "FLOAT64",
-            "BOOL",
-        ],
+        ["UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL"],
         "BbHhIiQqfd?",
         strict=True,
     )
@@ -123,9 +111,7 @@ def _parse(cursor: _Cursor) -> Header:
     tensors = {name: tensor._replace(start=data + tensor.start) for name, tensor in tensors.items()}
     end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
     if end > len(cursor.data):
-        raise InputError(
-            f"{path} is cut off: its tensors need {end:,} bytes, and the file has {len(cursor.data):,}"
-        )
+        raise InputError(f"{path} is cut off: its tensors need {end:,} bytes, and the file has {len(cursor.data):,}")
     return Header(keys, tensors)
 
 
@@ -135,9 +121,7 @@ def _tensor(cursor: _Cursor) -> Tensor:
     shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
     kind, offset = cursor.number("I"), cursor.number("Q")
     if kind not in GGML_QUANT_SIZES:
-        raise InputError(
-            f"{cursor.path} has a tensor of type {kind}, which the installed gguf package does not know"
-        )
+        raise InputError(f"{cursor.path} has a tensor of type {kind}, which the installed gguf package does not know")
     values, size = GGML_QUANT_SIZES[kind]
     if shape[-1] % values:
         raise InputError(f"{cursor.path} is damaged: a row of {shape[-1]} is not made of blocks of {values}")

@@ -66,9 +66,7 @@ def _feed_forward(layer: Layer, width: int, tokens: int) -> Iterator[Op]:
     yield from [SmallOp(3 * tokens * width * F32)] * 2  # the residual sums before and after it
     yield SmallOp(2 * tokens * width * F32)  # norm
     yield from (_mul_mat(matrix, tokens) for matrix in matrices)
-    yield SmallOp(
-        tokens * (sum(matrix.rows for matrix in matrices[:-1]) + matrices[-1].k) * F32
-    )  # activation
+    yield SmallOp(tokens * (sum(matrix.rows for matrix in matrices[:-1]) + matrices[-1].k) * F32)  # activation
 
 
 def workload(calls: Mapping[Op, int], device: Device, variant: str, **overrides: Any) -> Workload:

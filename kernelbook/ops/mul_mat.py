@@ -16,7 +16,7 @@ Kernel = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Past this many tokens, XLA's packed GEMM overtakes the tuned kernel (docs/speed.md). XLA must first
 # widen a 16-bit weight, so it needs more tokens to catch up there.
-_TUNED_UP_TO = {"float32": 64, "float16": 256, "bfloat16": 256}
+_TUNED_UP_TO = {"float32": 64, "float16": 512, "bfloat16": 512}
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:

@@ -32,15 +32,11 @@ def timings(table: pd.DataFrame) -> Figure:
     """Times measured on this machine, with their quartiles: our kernels in green, the libraries in grey."""
     groups = [(tokens, rows.droplevel("tokens")) for tokens, rows in table.groupby(level="tokens")]
     figure = Figure((WIDTH, 0.65 * len(groups) + 0.25 * len(table)))
-    panels = figure.subplots(len(groups), height_ratios=[len(rows) for _, rows in groups], squeeze=False)[
-        :, 0
-    ]
+    panels = figure.subplots(len(groups), height_ratios=[len(rows) for _, rows in groups], squeeze=False)[:, 0]
     for axes, (tokens, rows) in zip(panels, groups, strict=True):
         ms = rows[["seconds", "low", "high"]] * 1e3
         spread = ms["seconds"] - ms["low"], ms["high"] - ms["seconds"]
-        axes.barh(
-            rows.index, ms["seconds"], xerr=spread, color=np.where(rows["peer"], GREY, GREEN), **MEASURED
-        )
+        axes.barh(rows.index, ms["seconds"], xerr=spread, color=np.where(rows["peer"], GREY, GREEN), **MEASURED)
         for place, (seconds, high) in enumerate(zip(rows["seconds"], ms["high"], strict=True)):
             axes.annotate(duration(seconds), (high, place), (5, 0), textcoords="offset points", va="center")
         axes.set(title="1 token" if tokens == 1 else f"{tokens} tokens", xlim=(0, ms["high"].max() * 1.15))

@@ -8,9 +8,7 @@ from kernelbook.plots.style import GREY, ORANGE, PUBLISHED, SKY, VARIANTS, WIDTH
 
 
 @picture
-def roofline(
-    peaks: tuple[float, float], modelled: pd.DataFrame, published: pd.DataFrame | None = None
-) -> Figure:
+def roofline(peaks: tuple[float, float], modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Figure:
     """Arithmetic rate against FLOP per byte, under the ceilings of DRAM and of the arithmetic units.
 
     The tables give flops, bytes, and tokens/s before and after, by tokens.
@@ -28,10 +26,7 @@ def roofline(
     axes.text(middle, middle * bandwidth * 1.2, f"DRAM, {bandwidth:.0f} GB/s", ha="right")
     axes.text(ridge / 1.1, bottom * 1.2, "limited by memory", ha="right", color=GREY)
     axes.text(ridge * 1.1, bottom * 1.2, "by arithmetic", color=GREY)
-    for provenance, table, style in (
-        ("modelled", modelled, {"marker": "."}),
-        ("published", published, PUBLISHED),
-    ):
+    for provenance, table, style in (("modelled", modelled, {"marker": "."}), ("published", published, PUBLISHED)):
         if table is not None:
             for variant, colour in VARIANTS.items():
                 x, y = table["flops"] / table["bytes"], table["flops"] * table[variant] / table.index / 1e9
@@ -40,15 +35,9 @@ def roofline(
     for tokens, row in zip(marked.index, marked.to_dict("records"), strict=True):
         point = row["flops"] / row["bytes"], row["flops"] * min(row["before"], row["after"]) / tokens / 1e9
         axes.annotate(
-            "1 token" if tokens == 1 else str(tokens),
-            point,
-            (4, -15),
-            textcoords="offset points",
-            ha="center",
+            "1 token" if tokens == 1 else str(tokens), point, (4, -15), textcoords="offset points", ha="center"
         )
     log_log(axes)
-    axes.set(
-        xlim=(left, right), ylim=(bottom, peak * 2), xlabel="FLOP per byte, over one pass", ylabel="GFLOP/s"
-    )
+    axes.set(xlim=(left, right), ylim=(bottom, peak * 2), xlabel="FLOP per byte, over one pass", ylabel="GFLOP/s")
     axes.legend(loc="upper left")
     return figure

@@ -7,18 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    LEFT_OUT,
-    PUBLISHED,
-    RED,
-    VARIANTS,
-    WIDTH,
-    log_log,
-    picture,
-)
+from kernelbook.plots.style import BLUE, GREEN, GREY, LEFT_OUT, PUBLISHED, RED, VARIANTS, WIDTH, log_log, picture
 
 
 @picture
@@ -26,9 +15,7 @@ def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Fi
     """Tokens per second before and after, and their ratio, against the length of the prompt."""
     figure = Figure((WIDTH, 3.9))
     rates, ratios = figure.subplots(1, 2, sharex=True)
-    for axes, column, colour in [(rates, *variant) for variant in VARIANTS.items()] + [
-        (ratios, "speedup", BLUE)
-    ]:
+    for axes, column, colour in [(rates, *variant) for variant in VARIANTS.items()] + [(ratios, "speedup", BLUE)]:
         axes.plot(modelled[column], color=colour, label=column)
         band = modelled[f"{column}_low"], modelled[f"{column}_high"]
         axes.fill_between(modelled.index, *band, color=colour, alpha=0.15, linewidth=0)
@@ -52,10 +39,11 @@ def kernel_times(seconds: pd.DataFrame, limits: Mapping[str, int]) -> Figure:
     """Each kernel's modelled time against the number of tokens, with the range in which each should run."""
     figure = Figure((WIDTH, 3.8))
     axes, left, end = figure.subplots(), 0.9, seconds.index[-1] * 1.1
-    top = seconds.min(axis=1).max() * 1e3 * 4
+    top = seconds.median(axis=1).max() * 1e3 * 1.6
     for kernel, colour in zip(seconds, (GREEN, RED, BLUE), strict=False):
         axes.plot(seconds[kernel] * 1e3, color=colour, marker=".", label=kernel)
-        right = min(limits.get(kernel, end) + 0.5, end)
+        limit = limits.get(kernel, end)
+        right = limit + 0.5 if limit < seconds.index[-1] else end
         if right > left:
             axes.axvspan(left, right, color=colour, alpha=0.08, linewidth=0)
             if right > 1.8 * left:
@@ -74,5 +62,5 @@ def kernel_times(seconds: pd.DataFrame, limits: Mapping[str, int]) -> Figure:
     axes.set_yticks([m * 10.0**e for e in range(-2, 7) for m in (1, 2, 5)])
     axes.set(xlim=(0.9, end), ylim=(seconds.to_numpy().min() * 1e3 / 1.3, top))
     axes.set(xlabel="tokens in the micro-batch", ylabel="all layers' products, ms (modelled)")
-    axes.legend(loc="upper left")
+    figure.legend(loc="outside lower center", ncols=len(seconds.columns))
     return figure

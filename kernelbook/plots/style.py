@@ -23,20 +23,8 @@ BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
     "#8c8c8c",
 )
 VARIANTS = {"before": RED, "after": BLUE}
-PUBLISHED: dict[str, Any] = {
-    "marker": "D",
-    "linestyle": "",
-    "markeredgecolor": "black",
-    "markersize": 6.5,
-    "zorder": 5,
-}
-LEFT_OUT: dict[str, Any] = {
-    "marker": "o",
-    "linestyle": "",
-    "markerfacecolor": "white",
-    "markersize": 6,
-    "zorder": 4,
-}
+PUBLISHED: dict[str, Any] = {"marker": "D", "linestyle": "", "markeredgecolor": "black", "markersize": 6.5, "zorder": 5}
+LEFT_OUT: dict[str, Any] = {"marker": "o", "linestyle": "", "markerfacecolor": "white", "markersize": 6, "zorder": 4}
 MEASURED: dict[str, Any] = {"hatch": "///", "edgecolor": "white", "linewidth": 0}
 WIDTH = 8.6
 
@@ -46,7 +34,7 @@ _SETTINGS: Any = {
     "axes.titlelocation": "left",
     "axes.titlesize": 10,
     "figure.constrained_layout.use": True,
-    "figure.dpi": 104,
+    "figure.dpi": 170,
     "figure.facecolor": "white",
     "font.size": 9.5,
     "legend.frameon": False,
@@ -63,11 +51,11 @@ class Picture:
     def __repr__(self) -> str:
         return f"<Picture: {self.description}>"
 
-    def _repr_png_(self) -> tuple[str, dict[str, str]]:
+    def _repr_png_(self) -> tuple[str, dict[str, Any]]:
         png = io.BytesIO()
         with matplotlib.rc_context(_SETTINGS):
             self.figure.savefig(png, format="png", metadata={"Software": None})
-        return base64.b64encode(png.getvalue()).decode(), {"alt": self.description}
+        return base64.b64encode(png.getvalue()).decode(), {"alt": self.description, "width": 890}
 
 
 def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:

@@ -5,21 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, WIDTH, picture
 
 _IDLE = "#ececec"
-_KINDS = {
-    "transpose": ORANGE,
-    "multiply": BLUE,
-    "dot": BLUE,
-    "load": SKY,
-    "load both": RED,
-    "prefetch": GREEN,
-}
+_KINDS = {"transpose": ORANGE, "multiply": BLUE, "dot": BLUE, "load": SKY, "load both": RED, "prefetch": GREEN}
 
 
 @picture
@@ -30,7 +23,8 @@ def occupancy(plans: Mapping[str, Any]) -> Figure:
     for axes, (title, plan) in zip(panels, plans.items(), strict=True):
         busy = plan.occupancy() > 0
         colours = ListedColormap([_IDLE, RED if plan.variant == "before" else BLUE])
-        axes.pcolormesh(busy, cmap=colours, vmin=0, vmax=1, edgecolors="white", linewidth=0.15)
+        axes.pcolormesh(busy, cmap=colours, vmin=0, vmax=1)
+        axes.hlines(range(len(busy)), 0, busy.shape[1], color="white", linewidth=0.5)
         summary = f"{busy.sum():,} harts in {busy.any(axis=1).sum()} of {len(busy)} shires"
         axes.set(title=f"{title}\n{summary}", xlabel="hart within its shire", ylim=(len(busy), 0))
         axes.set_xticks(np.linspace(0, busy.shape[1], 5))
@@ -38,25 +32,33 @@ def occupancy(plans: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def _busy(steps: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
+    """The fraction of each slice of time that these steps of one engine fill. Most are thinner than a pixel."""
+    lengths = (steps["end"] - steps["start"]).to_numpy()
+    so_far = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()]).ravel()
+    worked = np.interp(edges, steps[["start", "end"]].to_numpy().ravel(), so_far)
+    return np.clip(np.diff(worked) / np.diff(edges), 0, 1)
+
+
 @picture
 def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
     """The engines of one worker on a common time axis, so that a stall shows as a gap."""
     engines = sorted({engine for steps in timelines.values() for engine in steps["engine"]} - {"host"})
     figure = Figure((WIDTH, 0.9 + len(timelines) * (0.45 + 0.24 * len(engines))))
-    panels, drawn = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0], {}
+    panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
+    drawn: dict[str, str] = {}
+    edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 300)
     for axes, (title, steps) in zip(panels, timelines.items(), strict=True):
         for (engine, kind), group in steps[steps["engine"] != "host"].groupby(["engine", "kind"]):
             colour = drawn.setdefault(kind if kind in _KINDS else "other", _KINDS.get(str(kind), GREY))
-            spans = np.column_stack([group["start"], group["end"] - group["start"]]) * 1e3
-            # Unsnapped, steps narrower than a pixel add up to a shade that shows how busy the engine is.
-            axes.broken_barh(
-                spans, (engines.index(engine) - 0.38, 0.76), color=colour, linewidth=0, snap=False
-            )
-        axes.set(
-            title=title, yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5)
-        )
+            strip = np.tile(to_rgba(colour), (1, len(edges) - 1, 1))
+            strip[0, :, 3] = np.sqrt(_busy(group, edges))  # the root keeps a little work visible
+            lane = engines.index(engine)
+            extent = 0, edges[-1] * 1e3, lane + 0.38, lane - 0.38
+            axes.imshow(strip, extent=extent, aspect="auto", interpolation="nearest")
+        axes.set(title=title, yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
-    panels[-1].set(xlabel="ms from the launch (modelled)", xlim=0)
+    panels[-1].set(xlabel="ms from the launch (modelled)", xlim=(0, edges[-1] * 1.01e3))
     keys = [Patch(color=drawn[kind], label=kind) for kind in [*_KINDS, "other"] if kind in drawn]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     return figure

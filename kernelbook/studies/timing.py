@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelbook.errors import require_count
 from kernelbook.ops.reference import relative_error
 
 TOLERANCE = 1e-5
@@ -33,7 +32,6 @@ def _mean_seconds(call: Callable[[], Any], duration: float) -> float:
 
 def race(contenders: Mapping[str, Callable[[], Any]], expected: np.ndarray, rounds: int) -> pd.DataFrame:
     """Check each contender's result, then time them in turn. Gives the median and quartiles over rounds."""
-    require_count("rounds", rounds)
     for name, call in contenders.items():
         if (error := relative_error(call(), expected)) > TOLERANCE:
             raise ArithmeticError(f"{name} is wrong, by a relative error of {error:.1e}, so it was not timed")

@@ -27,9 +27,7 @@ class Validation:
     def scores(self) -> list[dict[str, object]]:
         scores: list[dict[str, object]] = []
         for study, cells in self.cells.groupby("study", sort=False):
-            model, roofline, naive = (
-                self.errors(c)[cells.index].abs() for c in ("left_out", "roofline", "naive")
-            )
+            model, roofline, naive = (self.errors(c)[cells.index].abs() for c in ("left_out", "roofline", "naive"))
             scores.append(
                 {
                     "study": study,

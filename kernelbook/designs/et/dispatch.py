@@ -43,8 +43,6 @@ def plan(op: MulMat, device: Device, variant: str, overrides: Overrides) -> Plan
         kernel, reason = overrides.kernel, "chosen by an override"
     family = gemv_plan if kernel in ("chunked", "striped") else gemm_plan
     if family is gemm_plan and (op.rows % LINE or op.k % LINE):
-        raise InputError(
-            f"the {kernel} kernel needs rows and k in multiples of {LINE}, not {op.rows} and {op.k}"
-        )
+        raise InputError(f"the {kernel} kernel needs rows and k in multiples of {LINE}, not {op.rows} and {op.k}")
     made: Plan = family.plan(op, device, variant, kernel, reason, overrides)
     return replace(made, unused=overrides.unused(set(made.choices())))

@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -32,12 +31,13 @@ def chain(sums: Tiles, parts: int) -> Tiles:
     return sums.at[:, -1].set(total).reshape(-1, LINE, LINE)
 
 
-@partial(jax.jit, static_argnums=1)
-def _tiled(matrix: Float[Array, "rows k"], transpose: bool) -> Float[Array, "tiles 16 16"]:
+def _tiled(matrix: Any, transpose: bool) -> Float[Array, "tiles 16 16"]:
     """DRAM as a list of tiles, k running fastest, so that a load is one gather on this machine."""
-    matrix = jnp.pad(matrix, ((0, -len(matrix) % LINE), (0, 0)))
+    matrix = np.asarray(matrix, np.float32)
+    if len(matrix) % LINE:
+        matrix = np.pad(matrix, ((0, -len(matrix) % LINE), (0, 0)))
     tiles = matrix.reshape(len(matrix) // LINE, LINE, -1, LINE)
-    return tiles.transpose((0, 2, 3, 1) if transpose else (0, 2, 1, 3)).reshape(-1, LINE, LINE)
+    return jax.device_put(tiles.transpose((0, 2, 3, 1) if transpose else (0, 2, 1, 3)).reshape(-1, LINE, LINE))
 
 
 @jax.jit
@@ -50,7 +50,7 @@ class _Memory:
 
     def __init__(self, plan: GemmPlan, minions: int) -> None:
         self.capacities = dict(plan.capacities)
-        self.unwritten = jnp.asarray(np.full((minions, LINE, LINE), np.nan, np.float32))
+        self.unwritten = jax.device_put(np.full((minions, LINE, LINE), np.nan, np.float32))
         self.tiles: dict[tuple[str, int], Tiles] = {}
 
     def __getitem__(self, part: Range) -> Tiles:
@@ -64,8 +64,8 @@ class _Memory:
 def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.Array:
     split, across = plan.k_split, plan.op.k // LINE
     slot, part = np.divmod(np.arange(len(plan.units_in(0)) * split, dtype=np.int32), split)
-    panels, activations = _tiled(w, True), _tiled(jnp.asarray(x, jnp.float32), False)
-    memory, zeros = _Memory(plan, len(slot)), jnp.asarray(np.zeros((len(slot), LINE, LINE), np.float32))
+    panels, activations = _tiled(w, True), _tiled(x, False)
+    memory, zeros = _Memory(plan, len(slot)), jax.device_put(np.zeros((len(slot), LINE, LINE), np.float32))
     y = np.full((plan.token_tiles, LINE, plan.strips, LINE), np.nan, np.float32)
 
     @cache
@@ -73,7 +73,7 @@ def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.
         """Where each minion's part of k starts, in the activation and in the weight."""
         group, strip = np.divmod(plan.units_in(round).start + slot, plan.strips)
         x_first, w_first = (row * across + part * plan.panels for row in (group * plan.group, strip))
-        return jnp.asarray(x_first), jnp.asarray(w_first)
+        return jax.device_put(x_first), jax.device_put(w_first)
 
     def load_activation(round: int, tile: int, panel: int) -> Tiles:
         return _load(activations, first_tiles(round)[0], tile * across + panel)
@@ -90,10 +90,7 @@ def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.
             case "transpose":
                 memory[step.writes[0]] = load_panel(*step.at)
             case "load both":
-                memory[step.writes[0]], memory[step.writes[1]] = (
-                    load_activation(*step.at),
-                    load_panel(*step.at),
-                )
+                memory[step.writes[0]], memory[step.writes[1]] = (load_activation(*step.at), load_panel(*step.at))
             case "multiply":
                 memory[step.writes[0]] = multiply(*(memory[operand] for operand in step.reads))
             case "save" | "reload":
@@ -106,4 +103,4 @@ def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.
                 real = tile < plan.token_tiles  # the last group may be short
                 sums = np.asarray(memory[step.reads[0]])[split - 1 :: split][: len(tile)]
                 y[tile[real], :, strip[real]] = sums[real]
-    return jnp.asarray(y.reshape(-1, plan.op.rows)[: plan.op.tokens])
+    return jax.device_put(y.reshape(-1, plan.op.rows)[: plan.op.tokens])

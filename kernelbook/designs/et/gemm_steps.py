@@ -56,15 +56,8 @@ def serial(plan: "GemmPlan", p: Pipeline) -> None:
         traffic = from_dram(fresh, "tile_bandwidth") | {"l3_bandwidth": from_l3}
         last = p.add("clear", "hart 0", writes=sums)
         for panel in range(plan.panels):
-            load = p.add(
-                "load both",
-                "load unit",
-                latency,
-                traffic=traffic,
-                writes=tiles,
-                after=[last],
-                at=(round, 0, panel),
-            )
+            at = round, 0, panel
+            load = p.add("load both", "load unit", latency, traffic=traffic, writes=tiles, after=[last], at=at)
             last = p.add("multiply", "hart 0", product, reads=tiles + sums, writes=sums, after=[load])
         _finish(plan, p, sums, (round, 0, 0))
 
@@ -85,7 +78,7 @@ def pipelined(plan: "GemmPlan", p: Pipeline) -> None:
             ready = _produce(p, round, rounds[round], panels, buffer, fetched)
             p.add("counter", "hart 0", {"counter": 1}, after=[ready] if o.wait_ready else [])
             for tile, first in enumerate(range(0, rounds[round].tokens, LINE)):
-                _consume(plan, p, (round, tile), min(LINE, rounds[round].tokens - first), panels, buffer)
+                consume(plan, p, (round, tile), min(LINE, rounds[round].tokens - first), panels, buffer)
             consumed.append(p.add("counter", "hart 0", {"counter": 1}))
             fetched = fetching
 
@@ -100,14 +93,10 @@ def _prefetch(plan: "GemmPlan", p: Pipeline, cost: _Round, panels: range) -> dic
         return {}
     asked = p.add("ask", "hart 1", {"instruction": len(panels)})
     latency, traffic = {cost.latency: 1}, _weight_traffic(cost)
-    return {
-        panel: p.add("prefetch", "prefetcher", latency, traffic=traffic, after=[asked]) for panel in panels
-    }
+    return {panel: p.add("prefetch", "prefetcher", latency, traffic=traffic, after=[asked]) for panel in panels}
 
 
-def _produce(
-    p: Pipeline, round: int, cost: _Round, panels: range, window: Buffer, fetches: dict[int, int]
-) -> int:
+def _produce(p: Pipeline, round: int, cost: _Round, panels: range, window: Buffer, fetches: dict[int, int]) -> int:
     """Hart 1 transposes a window in software, and posts that it is ready."""
     work = {"panel_transpose": 1, "l2_latency" if fetches else cost.latency: LINE}
     traffic = {} if fetches else _weight_traffic(cost)
@@ -117,18 +106,14 @@ def _produce(
     return p.add("counter", "hart 1", {"counter": 1})
 
 
-def _consume(
-    plan: "GemmPlan", p: Pipeline, at: tuple[int, int], tokens: int, panels: range, window: Buffer
-) -> None:
+def consume(plan: "GemmPlan", p: Pipeline, at: tuple[int, int], tokens: int, panels: range, window: Buffer) -> None:
     """Hart 0 multiplies a window by one tile of tokens. Only the activation's load overlaps the product."""
     sums = [plan.buffer("sums").whole()]
     xs = [[plan.buffer(f"activation {i}").whole()] for i in range(2)]
     slot = [plan.buffer("saved sums").part(at[1] * TILE_BYTES, TILE_BYTES)]
-    move, product = (
-        {"instruction": TILE_INSTRUCTIONS, "l2_latency": LINE},
-        {**_product(tokens), "panel_load": 1},
-    )
-    # The first tile's prefetch has had no time to arrive.
+    move = {"instruction": TILE_INSTRUCTIONS, "l2_latency": LINE}
+    product = {**_product(tokens), "panel_load": 1}
+    # The first load's prefetch has had no time to arrive.
     cold, warm = {"tile_load_l3": 1}, {"tile_load_l2" if plan.options.prefetch else "tile_load_l3": 1}
     if panels.start == 0:
         p.add("clear", "hart 0", writes=sums)

@@ -1,14 +1,14 @@
 """The arithmetic of the vector kernels' steps, for all harts at once and in the device's order of sums."""
 
 from collections.abc import Iterable
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kernelbook.cost.steps import Step
 from kernelbook.designs.et.gemv_plan import GemvPlan
@@ -53,61 +53,65 @@ def _chunked_dot(w: Float[Array, "harts k"], x: Float[Array, "harts k"]) -> Floa
     return _add_tail(total, w[:, whole:], x[:, whole:]) if whole < w.shape[1] else total
 
 
-@partial(jax.jit, static_argnums=3)
-def _load(memory: Float[Array, "rows k"], rows: Int[Array, " harts"], start: Any, width: int) -> jax.Array:
-    """`width` values for each hart, from its own row of `memory` and its own or a common start."""
-    starts = jnp.broadcast_to(start, rows.shape)
-    return jax.vmap(lambda r, s: jax.lax.dynamic_slice(memory, (r, s), (1, width))[0])(rows, starts)
+class _Harts:
+    """The state of every hart with work. What nothing has written holds NaN, so reading it shows."""
 
-
-def execute(plan: GemvPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.Array:
-    op, x = plan.op, jnp.asarray(x, jnp.float32)
-    harts = np.arange(min(plan.workers, ceil_div(plan.outputs, plan.chunk)), dtype=np.int32)
-    shire = harts // (plan.workers // plan.device.size("shires"))
-    # Memory that nothing has written holds NaN, so that reading it shows in the result.
-    y = np.full(plan.outputs, np.nan, np.float32)
-    line = np.full((len(harts), LINE), np.nan, np.float32)
-    sums = jnp.full((len(harts), 4, LANES), jnp.nan, jnp.float32)
-    staged = min(plan.local_bytes, plan.capacities[0][1]) // F32
-    scratchpad = np.full((shire[-1] + 1, plan.local_bytes // F32), np.nan, np.float32)
-    loaded = None  # the scratchpad as a JAX array, until it is next written
-
-    def operands(step: Step, index: int, start: int, width: int) -> tuple[jax.Array, jax.Array]:
-        nonlocal loaded
-        outputs = plan.outputs_in(step.at[0])
-        # A hart with no output left repeats the last one, and stores nothing.
-        token, row = np.divmod(np.minimum(outputs.start + harts * plan.chunk + index, outputs[-1]), op.rows)
-        if not plan.stage:
-            return _load(w, row, start, width), _load(x, token, start, width)
-        loaded = jnp.array(scratchpad) if loaded is None else loaded
-        return _load(w, row, start, width), _load(
-            loaded, shire, step.reads[1].start // F32 + token * op.k + start, width
+    def __init__(self, plan: GemvPlan, w: np.ndarray, x: np.ndarray) -> None:
+        self.plan, self.w, self.x = plan, w, x
+        self.numbers = np.arange(min(plan.workers, ceil_div(plan.outputs, plan.chunk)))
+        self.shire = self.numbers // (plan.workers // plan.device.size("shires"))
+        self.scratchpad, self.line, self.sums, self.y = (
+            np.full(shape, np.nan, np.float32)
+            for shape in [
+                (self.shire[-1] + 1, plan.local_bytes // F32),
+                (len(self.numbers), LINE),
+                (len(self.numbers), 4, LANES),
+                (plan.outputs,),
+            ]
         )
 
-    whole = op.k // BLOCK * BLOCK
+    def operands(self, step: Step, index: int, start: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """`width` values of each hart's row and token, for output `index` of its chunk."""
+        plan, outputs, columns = self.plan, self.plan.outputs_in(step.at[0]), slice(start, start + width)
+        # A hart with no output left repeats the last one, and stores nothing.
+        output = np.minimum(outputs.start + self.numbers * plan.chunk + index, outputs[-1])
+        token, row = np.divmod(output, plan.op.rows)
+        if not plan.stage:
+            return self.w[row, columns], self.x[token, columns]
+        staged = self.scratchpad[:, step.reads[1].start // F32 : step.reads[1].stop // F32]
+        return self.w[row, columns], staged.reshape(-1, *self.x.shape)[self.shire, token, columns]
+
+    def stage(self, step: Step) -> None:
+        _, start, stop = step.writes[0]
+        if stop <= self.plan.capacities[0][1]:
+            self.scratchpad[:, start // F32 : stop // F32] = self.x.ravel()[step.at[0] :][: (stop - start) // F32]
+
+    def store(self, step: Step) -> None:
+        outputs = np.array(self.plan.outputs_in(step.at[0]))
+        values = self.line[:, : self.plan.chunk].ravel()[: len(outputs)]
+        if step.kind == "store" and not self.plan.options.atomic_store:
+            # Each hart writes back its own stale copy of the line, so only the last one's value stays.
+            last = (outputs % LINE == LINE - 1) | (outputs == outputs[-1])
+            outputs, values = outputs[last], values[last]
+        self.y[outputs] = values
+
+
+def execute(plan: GemvPlan, steps: Iterable[Step], w: Any, x: Any) -> jax.Array:
+    harts, k = _Harts(plan, np.asarray(w), np.ascontiguousarray(x, np.float32)), plan.op.k
+    whole = k // BLOCK * BLOCK
     for step in steps:
         match step.kind:
             case "stage":
-                first, stop = step.writes[0].start // F32, min(step.writes[0].stop // F32, staged)
-                scratchpad[:, first:stop] = np.asarray(x).ravel()[step.at[0] :][: max(stop - first, 0)]
-                loaded = None
+                harts.stage(step)
             case "clear":
-                sums = jnp.zeros_like(sums)
+                harts.sums = np.zeros_like(harts.sums)
             case "dot" if step.at[1] < whole:
-                sums = accumulate(sums, *operands(step, 0, step.at[1], min(SPAN, whole - step.at[1])))
+                harts.sums = accumulate(harts.sums, *harts.operands(step, 0, step.at[1], min(SPAN, whole - step.at[1])))
             case "sum lanes":
-                total = sum_lanes(sums)
-                line[:, 0] = (
-                    _add_tail(total, *operands(step, 0, whole, op.k - whole)) if whole < op.k else total
-                )
+                total = sum_lanes(harts.sums)
+                harts.line[:, 0] = _add_tail(total, *harts.operands(step, 0, whole, k - whole)) if whole < k else total
             case "dot row":
-                line[:, step.at[1]] = _chunked_dot(*operands(step, step.at[1], 0, op.k))
+                harts.line[:, step.at[1]] = _chunked_dot(*harts.operands(step, step.at[1], 0, k))
             case "store" | "store line":
-                outputs = np.array(plan.outputs_in(step.at[0]))
-                values = line[:, : plan.chunk].ravel()[: len(outputs)]
-                if step.kind == "store" and not plan.options.atomic_store:
-                    # Each hart writes back its own stale copy of the line, so only the last one's value stays.
-                    last = (outputs % LINE == LINE - 1) | (outputs == outputs[-1])
-                    outputs, values = outputs[last], values[last]
-                y[outputs] = values
-    return jnp.asarray(y.reshape(op.tokens, op.rows))
+                harts.store(step)
+    return jax.device_put(harts.y.reshape(plan.op.tokens, plan.op.rows))

@@ -41,9 +41,7 @@ class GemvPlan(Plan):
     def occupancy(self) -> np.ndarray:
         """(shires, harts of a shire): the outputs that each hart computes."""
         counts = np.bincount(np.arange(self.outputs) // self.chunk % self.workers, minlength=self.workers)
-        harts = np.zeros(
-            self.device.size("shires") * self.device.size("minions_per_shire") * HARTS_PER_MINION, int
-        )
+        harts = np.zeros(self.device.size("shires") * self.device.size("minions_per_shire") * HARTS_PER_MINION, int)
         harts[:: len(harts) // self.workers] = counts
         return harts.reshape(self.device.size("shires"), -1)
 

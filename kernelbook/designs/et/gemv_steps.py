@@ -32,9 +32,7 @@ def chunked(plan: "GemvPlan", p: Pipeline) -> None:
     for round in p.rounds(sources):
         outputs, fresh = sources[round]
         blocks, count = ceil_div(k, LINE), min(outputs, LINE)
-        work = dict.fromkeys(
-            ["chunked_block", "l2_latency", "dram_latency" if fresh else "l3_latency"], blocks
-        )
+        work = dict.fromkeys(["chunked_block", "l2_latency", "dram_latency" if fresh else "l3_latency"], blocks)
         traffic = _weight_traffic(outputs, fresh, k * F32 / count)
         for i in range(count):
             p.add("dot row", "hart", work, traffic=traffic, writes=[line.part(i * F32, F32)], at=(round, i))
@@ -44,6 +42,7 @@ def chunked(plan: "GemvPlan", p: Pipeline) -> None:
 def striped(plan: "GemvPlan", p: Pipeline) -> None:
     """After: a hart computes one output in a round, from a staged activation and a prefetched row."""
     k, sources, sums = plan.op.k, _sources(plan), [plan.buffer("sums").whole()]
+    store = {"global_store" if plan.options.atomic_store else "l2_latency": 1}
     staged = _stage(plan, p) if plan.stage else []
     for round in p.rounds(sources):
         outputs, fresh = sources[round]
@@ -57,31 +56,13 @@ def striped(plan: "GemvPlan", p: Pipeline) -> None:
             width = min(SPAN, k - start)
             # The core is in order, so it waits out every line: one of the weight, one of the activation.
             work = {"instruction": ceil_div(width, BLOCK) * BLOCK_INSTRUCTIONS}
-            for latency in (
-                "l2_latency" if span in prefetched else far,
-                "l2_latency" if staged else "l3_latency",
-            ):
+            for latency in ("l2_latency" if span in prefetched else far, "l2_latency" if staged else "l3_latency"):
                 work[latency] = work.get(latency, 0) + ceil_div(width, LINE)
             traffic = {} if span in prefetched else _weight_traffic(outputs, fresh, width * F32)
-            last = p.add(
-                "dot", "hart", work, traffic=traffic, reads=sums + staged, writes=sums,
-                after=[prefetched.get(span)], at=(round, start),
-            )  # fmt: skip
-        p.add(
-            "sum lanes",
-            "hart",
-            {"instruction": TREE_INSTRUCTIONS},
-            reads=sums + staged,
-            writes=sums,
-            at=(round,),
-        )
-        p.add(
-            "store",
-            "hart",
-            {"global_store" if plan.options.atomic_store else "l2_latency": 1},
-            reads=sums,
-            at=(round,),
-        )
+            waits, at = [prefetched.get(span)], (round, start)
+            last = p.add("dot", "hart", work, traffic=traffic, reads=sums + staged, writes=sums, after=waits, at=at)
+        p.add("sum lanes", "hart", {"instruction": TREE_INSTRUCTIONS}, reads=sums + staged, writes=sums, at=(round,))
+        p.add("store", "hart", store, reads=sums, at=(round,))
 
 
 def _stage(plan: "GemvPlan", p: Pipeline) -> list[Range]:

@@ -12,9 +12,7 @@ FIGURES = {
     **dict.fromkeys(["l3_bandwidth", "tile_bandwidth", "row_bandwidth"], "bandwidth"),
     **dict.fromkeys(["l2_latency", "l3_latency", "dram_latency"], "time"),
     **dict.fromkeys(["tile_load_l2", "tile_load_l3", "tile_load_dram", "panel_load", "tile_send"], "time"),
-    **dict.fromkeys(
-        ["tensor_row", "tensor_start", "instruction", "chunked_block", "panel_transpose"], "time"
-    ),
+    **dict.fromkeys(["tensor_row", "tensor_start", "instruction", "chunked_block", "panel_transpose"], "time"),
     **dict.fromkeys(["barrier", "counter", "global_store"], "time"),
 }
 

@@ -25,19 +25,10 @@ from kernelbook.ops.cpu.native import call, compile_c, fetch_add, inlined, point
 Kernel = Callable[[int, int], int]
 
 _TARGET = "kernelbook"
-# The words of a job. It lives on the heap, since a helper may start after the call has returned.
-_NEXT, _DONE, _OWNERS, _TASKS, _KERNEL, _FRAME, _THREADS, _CORE, _REQUEST, _JOB_WORDS = (
-    0,
-    8,
-    16,
-    17,
-    18,
-    19,
-    20,
-    21,
-    22,
-    27,
-)
+# The words of a job, with the two contended counters on lines of their own. It lives on the heap, since a
+# helper may start after the call has returned.
+_NEXT, _DONE, _JOB_WORDS = 0, 8, 27
+_OWNERS, _TASKS, _KERNEL, _FRAME, _THREADS, _CORE, _REQUEST = range(16, 23)
 # The words of a call's one attribute; the kernel's own parameters follow.
 _KERNEL_ID, _TASK_COUNT, _PARAMETERS = 0, 1, 2
 # The words of the table that the handler finds by its symbol; (id, address) pairs of kernels follow.
@@ -51,14 +42,14 @@ _lock = threading.RLock()
 
 
 @inlined
-def _attribute(frame: int) -> Any:
-    return words(words(words(words(frame)[ffi.FRAME_ATTR_LIST])[0])[ffi.ARRAY_DATA])
+def _attribute(frame: int) -> int:
+    return words(words(words(frame)[ffi.FRAME_ATTR_LIST])[0])[ffi.ARRAY_DATA]
 
 
 @inlined
-def parameter(job: int, index: int) -> int:
-    """One of the integers given to `launch`."""
-    return _attribute(words(job)[_FRAME])[_PARAMETERS + index]
+def parameters(job: int) -> Any:
+    """The integers given to `launch`."""
+    return words(_attribute(words(job)[_FRAME]) + 8 * _PARAMETERS)
 
 
 @inlined
@@ -127,7 +118,7 @@ def _find_kernel(frame: int, table: Any) -> int:
     if f[ffi.FRAME_ARGS] != ffi.ARGS_BYTES or f[ffi.FRAME_ATTRS] != ffi.ATTRS_BYTES:
         return 0
     entry = _KERNELS
-    while table[entry] and table[entry] != _attribute(frame)[_KERNEL_ID]:
+    while table[entry] and table[entry] != words(_attribute(frame))[_KERNEL_ID]:
         entry += 2
     return table[entry + 1]
 
@@ -146,7 +137,7 @@ def _handler(frame: int) -> int:
     if not job:
         spare = symbol("kernelbook_spare")  # racing threads write the same request here
         return _ask(frame, ffi.API_ERROR_CREATE, spare, 28, table[_MESSAGE], ffi.INTERNAL_ERROR, 0)
-    tasks = _attribute(frame)[_TASK_COUNT]
+    tasks = words(_attribute(frame))[_TASK_COUNT]
     fields = words(job)
     fields[_OWNERS], fields[_TASKS], fields[_KERNEL], fields[_FRAME] = 1, tasks, kernel, frame
     if tasks > 1:
@@ -179,7 +170,7 @@ def _register_handler() -> None:
     binding.add_symbol("kernelbook_spare", ctypes.addressof(_spare))
     helper, handler = compile_c(_helper, 1), compile_c(_handler, 1)
     major, minor = ffi.version(ffi.header())
-    _table[:_KERNELS] = helper.address, major | minor << 32, ctypes.addressof(_message)
+    _table[:_KERNELS] = [helper.address, major | minor << 32, ctypes.addressof(_message)]
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     _compiled[_TARGET] = helper, handler
 
@@ -199,13 +190,8 @@ def _register(name: str, kernel: Kernel) -> int:
 
 
 def launch(
-    name: str,
-    kernel: Kernel,
-    arrays: Sequence[jax.Array],
-    shape: Sequence[int],
-    tasks: int,
-    parameters: Sequence[int],
+    name: str, kernel: Kernel, arrays: Sequence[jax.Array], shape: Sequence[int], tasks: int, integers: Sequence[int]
 ) -> jax.Array:
     """Run `kernel` once for each task, to fill an f32 array of `shape`. The caller has checked the shapes."""
-    settings = np.array([_register(name, kernel), tasks, *parameters], np.int64)
+    settings = np.array([_register(name, kernel), tasks, *integers], np.int64)
     return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, np.float32))(*arrays, settings=settings)

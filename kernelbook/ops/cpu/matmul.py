@@ -11,7 +11,7 @@ from numba import types
 
 from kernelbook.ops import xla
 from kernelbook.ops.cpu import bridge
-from kernelbook.ops.cpu.bridge import argument, parameter, result
+from kernelbook.ops.cpu.bridge import argument, parameters, result
 from kernelbook.ops.cpu.native import inlined
 from kernelbook.ops.cpu.vector import ELEMENTS, LANES, fma, load, load_first, prefetch, total, zeros
 
@@ -70,8 +70,8 @@ def row_dots(w: Any, x: Any, y: Any, row: Any, x0: int, y0: int, shape: Any, tok
 def _stripe(job: int, task: int, element: Any) -> int:
     """One stripe of rows, for every token."""
     w, x, y = argument(job, 0, element), argument(job, 1, types.float32), result(job)
-    rows, k, tokens = parameter(job, 0), parameter(job, 1), parameter(job, 2)
-    height, ahead, at_once = parameter(job, 3), parameter(job, 4), parameter(job, 5)
+    p = parameters(job)
+    rows, k, tokens, height, ahead, at_once = p[0], p[1], p[2], p[3], p[4], p[5]
     batch, stripe = divmod(task, -(-rows // height))
     first = batch * rows + stripe * height
     last = min(first + height, (batch + 1) * rows) - 1
@@ -83,12 +83,14 @@ def _stripe(job: int, task: int, element: Any) -> int:
         for r in range(first, first + quarter):
             # A ragged stripe computes its last row again, rather than read past it.
             row = r, min(r + quarter, last), min(r + 2 * quarter, last), min(r + 3 * quarter, last)
+            # Numba would compile row_dots again for each bare literal; LLVM specialises it anyway.
             if count == 1:
-                row_dots(w, x, y, row, x0, y0, (rows, k), 1, ahead)
+                row_dots(w, x, y, row, x0, y0, (rows, k), types.int64(1), ahead)
             elif count == 2:
-                row_dots(w, x, y, row, x0, y0, (rows, k), 2, ahead)
+                row_dots(w, x, y, row, x0, y0, (rows, k), types.int64(2), ahead)
             else:
-                row_dots(w, x, y, row, x0, y0, (rows, k), 3, ahead if token == batch * tokens else 0)
+                row_dots(w, x, y, row, x0, y0, (rows, k), types.int64(3), ahead)
+        ahead = 0  # the stripe is in cache now
     return 0
 
 
@@ -112,9 +114,9 @@ def tuned(
     longest = 1 << 20 if tokens <= TOKENS else 256 << 10
     stripe_bytes = min(longest, max(w.size * size // (8 * (os.cpu_count() or 1)), 64 << 10))
     height = max(stripe_bytes // (k * size * ROWS), 1) * ROWS if tuning.threads else rows
-    parameters = rows, k, tokens, height, tuning.prefetch_bytes // size, tuning.tokens_at_once
+    integers = rows, k, tokens, height, tuning.prefetch_bytes // size, tuning.tokens_at_once
     name, tasks = w.dtype.name, batch * -(-rows // height)
-    return bridge.launch(f"mul_mat {name}", _kernel(name), (w, x), (batch, tokens, rows), tasks, parameters)
+    return bridge.launch(f"mul_mat {name}", _kernel(name), (w, x), (batch, tokens, rows), tasks, integers)
 
 
 @jax.custom_batching.custom_vmap

@@ -63,9 +63,7 @@ def symbol(typing: Any, name: Any) -> Any:
     """The address of a linker symbol. Unlike a number, it stays right in code loaded from the cache."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        declared = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_I64, []), name.literal_value
-        )
+        declared = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_I64, []), name.literal_value)
         return builder.ptrtoint(declared, _I64)
 
     return types.int64(name), build
@@ -86,10 +84,10 @@ def cache_folder() -> Path | None:
 
 def compile_c(function: Callable[..., int], arguments: int) -> Any:
     """`function` as a C function from int64 words to one, compiled now or loaded from the disk cache."""
-    folder, usual = cache_folder(), numba.config.CACHE_DIR  # type: ignore[attr-defined]
-    numba.config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+    folder, usual = cache_folder(), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
         signature = types.int64(*[types.int64] * arguments)
         return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
     finally:
-        numba.config.CACHE_DIR = usual  # type: ignore[attr-defined]
+        numba.config.CACHE_DIR = usual

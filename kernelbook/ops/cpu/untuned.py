@@ -4,13 +4,13 @@ import jax
 from numba import types
 
 from kernelbook.ops.cpu import bridge
-from kernelbook.ops.cpu.bridge import argument, parameter, result
+from kernelbook.ops.cpu.bridge import argument, parameters, result
 from kernelbook.ops.cpu.vector import LANES, fma, load, total, zeros
 
 
 def _kernel(job: int, task: int) -> int:
     w, x, y = argument(job, 0, types.float32), argument(job, 1, types.float32), result(job)
-    rows, k = parameter(job, 0), parameter(job, 1)
+    rows, k = parameters(job)[0], parameters(job)[1]
     whole = k - k % (2 * LANES)
     for row in range(rows):
         y[row] = 0

@@ -31,27 +31,22 @@ class Case:
         ubatch: int = published.UBATCH,
         gemv_max_tokens: int = 2,
         seed: int = 0,
+        rounds: int = 7,
     ) -> None:
         for name, value, least in [
             ("tokens", tokens, 1),
             ("ubatch", ubatch, 1),
             ("gemv_max_tokens", gemv_max_tokens, 0),
             ("seed", seed, 0),
+            ("rounds", rounds, 1),
         ]:
             require_count(name, value, least)
         self.device, self._stored = load_device(device), load_model(model)
         if self.device.design.lower() != "et":
-            raise InputError(
-                f"{self.device.name} has the design {self.device.design}, and this study is of et"
-            )
+            raise InputError(f"{self.device.name} has the design {self.device.design}, and this study is of et")
         self.model = self._stored.as_type("f32")
-        self.name, self.layers = self.model.name, len(self.model.layers)
-        self.tokens, self.ubatch, self.gemv_max_tokens, self.seed = (
-            min(tokens, ubatch),
-            ubatch,
-            gemv_max_tokens,
-            seed,
-        )
+        self.name, self.rounds = self.model.name, rounds
+        self.tokens, self.ubatch, self.gemv_max_tokens, self.seed = (min(tokens, ubatch), ubatch, gemv_max_tokens, seed)
 
     @cached_property
     def _matrices(self) -> dict[str, Matrix]:

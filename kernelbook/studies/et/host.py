@@ -30,8 +30,9 @@ def _blas() -> dict[str, Any]:
 def machine() -> str:
     """The instruction sets of the contenders."""
     blas = _blas()
-    peer = f"{blas.get('internal_api', 'unknown')} {blas.get('version', '')}, {blas.get('architecture', 'any')} kernels"
-    return f"the tuned kernel uses {vector.INSTRUCTION_SET}; NumPy's BLAS is {peer}, on {blas.get('num_threads')} threads"
+    library = f"{blas.get('internal_api', 'unknown')} {blas.get('version', '')}"
+    peer = f"{library} with {blas.get('architecture', 'its own')} kernels on {blas.get('num_threads')} threads"
+    return f"the tuned kernel uses {vector.INSTRUCTION_SET}, and NumPy's BLAS is {peer}"
 
 
 def _fastest(*ways: Call) -> Call:
@@ -67,7 +68,7 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
     return ours | {TUNED: under_jit(partial(mul_mat, implementation="cpu"))}, peers
 
 
-def timings(case: Case, name: str, rounds: int) -> pd.DataFrame:
+def timings(case: Case, name: str) -> pd.DataFrame:
     """By (tokens, contender): seconds measured here with their quartiles, and `ratio`, the faster peer's over each."""
     if reason := bridge.refusal():
         raise RuntimeError(f"the tuned kernels cannot be timed: {reason}")
@@ -75,7 +76,7 @@ def timings(case: Case, name: str, rounds: int) -> pd.DataFrame:
     for tokens in sorted({1, 2, case.tokens}):
         x = case.activation(name, tokens)
         ours, peers = _contenders(w, x)
-        table = race(ours | peers, reference.mul_mat(w.data, x), rounds)
+        table = race(ours | peers, reference.mul_mat(w.data, x), case.rounds)
         best = table["seconds"][list(peers)].min()
         tables[tokens] = table.assign(peer=table.index.isin(peers), ratio=best / table["seconds"])
     return pd.concat(tables, names=["tokens", "contender"])

@@ -54,9 +54,7 @@ def _naive(table: pd.DataFrame) -> pd.DataFrame:
     }.items():
         lines[rule] = pd.concat(
             pd.Series(
-                left_out_line(
-                    np.array([[fixed(n), n] for n in side["tokens"]]), side["published"].to_numpy()
-                ),
+                left_out_line(np.array([[fixed(n), n] for n in side["tokens"]]), side["published"].to_numpy()),
                 side.index,
             )
             for _, side in prefill.groupby("variant")

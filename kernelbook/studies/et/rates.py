@@ -30,7 +30,7 @@ def rates(case: Case, prompts: Iterable[int] | None = None) -> pd.DataFrame:
     """By prompt length: modelled tokens/s before and after, and speedup, each with its _low and _high."""
     if prompts is None:
         steps = {max(case.ubatch * i // 16, 1) for i in range(1, 33)}
-        prompts = sorted(steps | {1, case.tokens, case.ubatch + 4})
+        prompts = sorted(steps | {1, 2, 3, 4, 8, 16, case.tokens, case.ubatch, case.ubatch + 4})
     rows = {}
     for tokens in prompts:
         kind = "decode" if tokens == 1 else "prefill"
@@ -85,6 +85,4 @@ def sisters() -> pd.DataFrame:
     """By prompt length: published seconds of the new kernel and of its sisters for other weight types."""
     rows = measurements(published.DEVICE).query("test == 'pp' and variant == 'after' and use != 'repeat'")
     seconds = rows.assign(seconds=rows["tokens"] / rows["tokens_per_s"])
-    return seconds.pivot(index="tokens", columns="weight_type", values="seconds")[
-        ["f32", "f16", "q8_0", "q4_0"]
-    ]
+    return seconds.pivot(index="tokens", columns="weight_type", values="seconds")[["f32", "f16", "q8_0", "q4_0"]]

@@ -1,19 +1,20 @@
 """The pull request's open question: which kernel should take how many tokens?"""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kernelbook.cost.workload import Workload, interval, model_error
 from kernelbook.models.passes import workload
-from kernelbook.shapes import MulMat
+from kernelbook.shapes import MulMat, Op
 from kernelbook.studies.et.case import Case
 
-TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 12, *range(16, 256, 16), *range(256, 513, 32))
+TOKENS = (*range(1, 9), 12, *range(16, 192, 16), *range(192, 256, 32), *range(256, 513, 64))
 _ALWAYS = 1 << 30
 # By way of the dispatch rule, so that a shape which the matrix engine cannot take still goes to the GEMV.
-_KERNELS = {
+_KERNELS: dict[str, dict[str, Any]] = {
     "striped": {"gemv_max_tokens": _ALWAYS},
     "serial": {"gemv_max_tokens": 0, "serial_max_tokens": _ALWAYS},
     "pipelined": {"gemv_max_tokens": 0},
@@ -21,9 +22,9 @@ _KERNELS = {
 
 
 def _workloads(case: Case, shapes: Counter[tuple[int, int]]) -> dict[str, list[Workload]]:
-    batches = [{MulMat(*shape, tokens): n for shape, n in shapes.items()} for tokens in TOKENS]
+    batches: list[dict[Op, int]] = [{MulMat(*shape, tokens): n for shape, n in shapes.items()} for tokens in TOKENS]
     return {
-        kernel: [workload(calls, case.device, "after", **overrides) for calls in batches]  # type: ignore[arg-type]
+        kernel: [workload(calls, case.device, "after", **overrides) for calls in batches]
         for kernel, overrides in _KERNELS.items()
     }
 
@@ -45,31 +46,33 @@ def _best_limit(ratios: np.ndarray) -> np.ndarray:
     return np.array([0, *TOKENS])[losses.argmin(axis=0)]
 
 
+def _words(limit: int) -> str:
+    return f"{limit} or more" if limit == TOKENS[-1] else str(limit)
+
+
 def thresholds(case: Case) -> pd.DataFrame:
-    """For all layers and for each shape, the most tokens that a kernel should take, with _low and _high.
+    """For all layers and for each shape, the most tokens that a kernel should take, with _low, _high and _text.
 
     `gemv_alone` is the GEMV's limit with only the pipelined kernel above it, `gemv` its limit with the serial
     kernel kept, and `serial` the serial kernel's. The sweep ends at 512 tokens.
     """
     device, rows = case.device, {}
-    groups = {"all layers": _all_layers(case)} | {
-        name: Counter([shape]) for name, shape in case.shapes.items()
-    }
+    groups = {"all layers": _all_layers(case)} | {name: Counter([shape]) for name, shape in case.shapes.items()}
     for name, shapes in groups.items():
         # Column 0 is the device as fitted, and the rest are its samples.
         t = {
             kernel: np.array([[work.seconds(device), *work.samples(device)] for work in works])
             for kernel, works in _workloads(case, shapes).items()
         }
-        row: dict[str, int] = {}
+        row: dict[str, int | str] = {}
         for limit, ratios, kind in [
-            ("gemv_alone", t["striped"] / t["pipelined"], "decode"),
-            ("gemv", t["striped"] / np.minimum(t["serial"], t["pipelined"]), "decode"),
+            ("gemv_alone", t["striped"] / t["pipelined"], "all"),
+            ("gemv", t["striped"] / np.minimum(t["serial"], t["pipelined"]), "all"),
             ("serial", t["serial"] / t["pipelined"], "prefill"),
         ]:
-            found = interval(
-                _best_limit(ratios[:, 0]), _best_limit(ratios[:, 1:] * model_error(device, kind, 2**0.5))
-            )  # type: ignore[arg-type]
-            row |= dict(zip([limit, f"{limit}_low", f"{limit}_high"], map(int, found), strict=True))
+            sampled = ratios[:, 1:] * model_error(device.fit.speedup_errors, kind)
+            best, low, high = map(int, interval(float(_best_limit(ratios[:, 0])), _best_limit(sampled)))
+            text = f"{_words(best)} ({low} to {_words(high)})" if low < high else _words(best)
+            row |= {limit: best, f"{limit}_low": low, f"{limit}_high": high, f"{limit}_text": text}
         rows[name] = row
     return pd.DataFrame.from_dict(rows, "index")

@@ -1,6 +1,6 @@
 """The tables that walk through the ET design, and the check of its kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -19,11 +19,11 @@ from kernelbook.shapes import MulMat
 from kernelbook.studies.et.case import Case
 
 # The code that the notebook shows, under names that outlive its place in the package.
-SOURCES: dict[str, list[Callable[..., Any]]] = {
+SOURCES: dict[str, list[Any]] = {
     "dispatch": [dispatch.choose_kernel],
     "row dot": [gemv_kernel.accumulate, gemv_kernel.sum_lanes],
     "serial": [gemm_steps.serial, gemm_kernel.multiply],
-    "pipelined": [gemm_steps.pipelined],
+    "pipelined": [gemm_steps.pipelined, gemm_steps.consume],
     "cpu": [matmul.row_dots],
 }
 
@@ -61,9 +61,7 @@ def splits(case: Case) -> pd.DataFrame:
         if height % LINE == k % LINE == 0:
             old, new = (case.plan(name, case.tokens, kernel=kernel) for kernel in ("serial", "pipelined"))
             assert isinstance(old, GemmPlan) and isinstance(new, GemmPlan)
-            rows.append(
-                (name, old.k_split, new.k_split, new.rounds * new.panels, ceil_div(new.panels, new.window))
-            )
+            rows.append((name, old.k_split, new.k_split, new.rounds * new.panels, ceil_div(new.panels, new.window)))
     return pd.DataFrame(rows, columns=["matrix", "k_split_before", "k_split_after", "panels", "windows"])
 
 
@@ -79,13 +77,6 @@ def what_if(case: Case, name: str, tokens: int, changes: Mapping[str, Mapping[st
     return pd.DataFrame(rows, columns=["change", "seconds", "speedup", "low", "high", "check"])
 
 
-def error(case: Case, name: str, tokens: int, variant: str = "after", **overrides: Any) -> float:
-    """The relative error of one plan's result against float64."""
-    w, x = case.weight(name), case.activation(name, tokens)
-    result = run(case.plan(name, tokens, variant, **overrides), w, x)
-    return reference.relative_error(result, reference.mul_mat(dequantize(w), x))
-
-
 def check(case: Case) -> pd.DataFrame:
     """Each kernel on each shape of the first layer: its error against float64, and the checker's findings."""
     rows = []
@@ -99,7 +90,5 @@ def check(case: Case) -> pd.DataFrame:
             expected = reference.mul_mat(dequantize(w), x)
             for kernel in kernels:
                 plan = case.plan(name, tokens, kernel=kernel)
-                rows.append(
-                    (name, kernel, reference.relative_error(run(plan, w, x), expected), len(plan.check()))
-                )
+                rows.append((name, kernel, reference.relative_error(run(plan, w, x), expected), len(plan.check())))
     return pd.DataFrame(rows, columns=["matrix", "kernel", "error", "findings"])

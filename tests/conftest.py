@@ -1,0 +1,79 @@
+import gguf
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kernelbook import cli
+from kernelbook.cost.device import device_file
+from kernelbook.designs import load_device
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def et():
+    return load_device("et-soc-1")
+
+
+@pytest.fixture
+def edited_device(tmp_path):
+    """The path of the bundled device file with one piece of text replaced."""
+
+    def edit(old, new):
+        text = device_file("et-soc-1").read_text()
+        assert old in text
+        path = tmp_path / "mine.toml"
+        path.write_text(text.replace(old, new, 1))
+        return path
+
+    return edit
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `kernelbook` in this process: gives its exit code, stdout and stderr."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["kernelbook", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def write_gguf(tmp_path):
+    """Write a two-layer Llama with the gguf package. Gives its path, and its tensors as stored."""
+
+    def write(name="tiny.gguf", kind="F32", width=64, extra=None, without=(), architecture="llama", **options):
+        shapes = {"token_embd": (320, width)}
+        for layer in range(2):
+            sizes = {"attn_q": (width, width), "attn_k": (width // 2, width), "attn_v": (width // 2, width)}
+            sizes |= {"attn_output": (width, width), "ffn_gate": (160, width), "ffn_up": (160, width)}
+            sizes |= {"ffn_down": (width, 160), "attn_norm": (width,)}
+            shapes |= {f"blk.{layer}.{role}": shape for role, shape in sizes.items()}
+        writer = gguf.GGUFWriter(tmp_path / name, architecture, **options)
+        writer.add_block_count(2)
+        writer.add_embedding_length(width)
+        writer.add_head_count(4)
+        writer.add_head_count_kv(2)
+        writer.add_token_list([f"token {i}" for i in range(5000)])
+        random, stored = np.random.default_rng(0), {}
+        for tensor, shape in (shapes | (extra or {})).items():
+            if tensor not in without:
+                ggml_type = gguf.GGMLQuantizationType[kind if len(shape) == 2 else "F32"]
+                raw = gguf.quantize(random.standard_normal(shape, np.float32), ggml_type)
+                writer.add_tensor(f"{tensor}.weight", raw, raw_dtype=ggml_type)
+                stored[f"{tensor}.weight"] = gguf.dequantize(raw, ggml_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return tmp_path / name, stored
+
+    return write

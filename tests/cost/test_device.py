@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+import kernelbook as kb
+from kernelbook import files
+from kernelbook.cost.device import device_file
+from kernelbook.designs import load_device
+
+DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'
+
+
+@pytest.mark.parametrize("name", files.bundled("data/devices", ".toml"))
+def test_every_bundled_figure_has_a_source(name):
+    assert all(figure.source for figure in load_device(name.upper()).figures.values())
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("stored/*.toml")), ids=lambda p: p.name)
+def test_stored_files_still_open(path):
+    assert kb.explain(kb.plan("MUL_MAT(m=512,n=64,k=512)", path)).seconds > 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_files_as_editors_save_them(tmp_path, et, encoding, newline):
+    text = "# café\n" + device_file("et-soc-1").read_text()
+    (tmp_path / "mine.toml").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert load_device(tmp_path / "mine.toml") == et
+
+
+def test_any_unit_of_the_right_kind(edited_device, et):
+    for old, new in [
+        (DRAM, DRAM.replace("76", "0.076").replace("GB", "TB")),
+        ('104\nunit = "us"', '62400\nunit = "cycles"'),
+    ]:
+        assert load_device(edited_device(old, new)).costs() == pytest.approx(et.costs(), rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("value = 76\n", "value = -76\n", "figures.dram_bandwidth.value: must be greater than 0, not -76"),
+        ("value = 76\n", "value = 0\n", "greater than 0"),
+        ("value = 76\n", "value = nan\n", "finite"),
+        ("value = 76\n", 'value = "76"\n', "must be a valid number"),
+        ("value = 76\n", "value = true\n", "must be a valid number"),
+        ("value = 76\n", "", "figures.dram_bandwidth.value is missing"),
+        ("value = 76\n", "valeu = 76\n", "Did you mean 'value'"),
+        ("value = 76\n", "value = 76,5\n", r"not valid TOML: .*line \d+"),
+        ("[figures.dram_bandwidth]", "[figures.dram_bandwith]", "Did you mean 'dram_bandwidth'"),
+        (DRAM, DRAM.replace("GB/s", "Gb/s"), "Did you mean 'GB/s'"),
+        (DRAM, DRAM.replace("GB/s", "MHz"), "dram_bandwidth must be in .*GB/s.*, not MHz"),
+        ("value = 32\n", "value = 2.5\n", "not a whole number"),
+        ("range = [730, 1345]\n", "", "assumed needs range"),
+        ("range = [730, 1345]\n", "range = [1, 2]\n", "outside its range"),
+        ('design = "et"', 'design = "ett"', "Did you mean 'et'"),
+        ("format = 1", "format = 2", "has format 2.*upgrade"),
+        ("covariance = [", "covariance = [[1.0],", "must be 5 x 5"),
+    ],
+)
+def test_bad_files(edited_device, old, new, cause):
+    with pytest.raises(kb.InputError, match=f"mine.toml.*{cause}"):
+        load_device(edited_device(old, new))
+
+
+def test_a_missing_figure_is_named(edited_device):
+    table = "[figures.barrier]" + device_file("et-soc-1").read_text().split("[figures.barrier]")[1].split("\n\n")[0]
+    with pytest.raises(kb.InputError, match="'barrier' is missing"):
+        load_device(edited_device(table, ""))

@@ -1,0 +1,78 @@
+"""Fitting and intervals, on a made-up device whose true figures are known."""
+
+import numpy as np
+import pytest
+
+from kernelbook.cost import simulator
+from kernelbook.cost.device import Device
+from kernelbook.cost.fitting import Observation, fit
+from kernelbook.cost.steps import Pipeline
+from kernelbook.cost.workload import Workload, speedup, time_of
+
+
+def device(bus=10.0, step=100.0, status="fitted", **fields):
+    figures = {
+        "clock": {"value": 1.0, "unit": "GHz"},
+        "bus": {"value": bus, "unit": "GB/s", "status": status, "range": (1.0, 100.0)},
+        "step": {"value": step, "unit": "cycles", "status": status, "range": (10.0, 1000.0)},
+    }
+    return Device(name="toy", design="toy", figures=figures, **fields)
+
+
+def work(size, steps):
+    """A transfer beside a computation, so that which of them matters depends on the figures."""
+    pipeline = Pipeline()
+    pipeline.add("load", "dma", {"bus": size})
+    pipeline.add("compute", "core", {"step": steps})
+    return Workload([(simulator.pack(pipeline, device().timed), 1)])
+
+
+def observed(true):
+    works = [work(size, 10) for size in (1e3, 1e4, 3e4, 3e5, 1e6, 3e6)]
+    return [Observation(w, w.seconds(true), i, "op") for i, w in enumerate(works)]
+
+
+def test_units_and_shares():
+    assert work(1e9, 1).seconds(device()) == pytest.approx(0.1)
+    assert work(1, 1e6).seconds(device()) == pytest.approx(0.1)
+    assert work(1e9, 1).shares(device()) == {"bus": 1}
+
+
+def test_fitting_finds_the_true_figures_whatever_the_file_held():
+    fits = [fit(start, observed(device(40, 300))) for start in (device(), device(99, 11))]
+    assert fits[0].device == fits[1].device
+    assert fits[0].device.figures["bus"].value == pytest.approx(40, rel=0.01)
+    assert fits[0].device.figures["step"].value == pytest.approx(300, rel=0.01)
+
+
+def test_a_left_out_cell_has_no_say_in_its_own_prediction():
+    seen = observed(device(40, 300))
+    spoilt = [seen[0]._replace(seconds=seen[0].seconds * 3), *seen[1:]]
+    honest, misled = fit(device(), seen), fit(device(), spoilt)
+    assert misled.left_out[0] == honest.left_out[0]
+    assert misled.left_out[1] > 1.2 * honest.left_out[1]
+    assert misled.device.fit.errors["all"] > 0.3 > honest.device.fit.errors["all"]
+
+
+def test_figures_stay_in_their_ranges():
+    seen = [o._replace(seconds=o.seconds / 1000) for o in observed(device())]
+    figures = fit(device(), seen).device.figures
+    assert (figures["bus"].value, figures["step"].value) == pytest.approx((100, 10))
+
+
+def test_the_interval_is_the_middle_80_percent_of_an_assumed_range():
+    assert time_of(work(1e9, 1), device(status="assumed")) == pytest.approx((0.1, 10**-1.8, 10**-0.2), rel=0.02)
+
+
+def test_the_interval_includes_the_models_own_error():
+    exact = device(fit={"errors": {"all": 0.1, "decode": 0.3}}).with_values({"bus": 10, "step": 100})
+    for kind, error in (("prefill", 0.1), ("decode", 0.3)):
+        expected = 0.1 * np.exp(np.array([0, -1.2816, 1.2816]) * error)
+        assert time_of(work(1e9, 1), exact, kind) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_speedup_is_free_of_the_doubt_that_both_sides_share():
+    assert speedup(work(2e9, 1), work(1e9, 1), device(status="assumed")) == pytest.approx((2, 2, 2))
+    doubtful = device(status="assumed", fit={"speedup_errors": {"all": 0.2}})
+    assert speedup(work(1e9, 1), work(1e9, 1), doubtful) == pytest.approx((1, 1, 1))
+    assert speedup(work(2e9, 1), work(1e9, 1), doubtful).low < 1.8

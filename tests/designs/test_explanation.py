@@ -1,0 +1,64 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kernelbook as kb
+from kernelbook.shapes import MulMat
+
+GATE = MulMat(8192, 2048, 512)
+
+
+@given(
+    op=st.builds(
+        MulMat, st.integers(1, 300).map(lambda n: 16 * n), st.sampled_from([16, 576, 2048]), st.integers(1, 200)
+    ),
+    kernel=st.sampled_from(["chunked", "striped", "serial", "pipelined"]),
+)
+def test_what_holds_for_any_plan(et, op, kernel):
+    result = kb.explain(kb.plan(op, et, kernel=kernel))
+    assert result.roofline_seconds < result.seconds
+    assert result.low < result.seconds < result.high
+    assert sum(result.shares.values()) == pytest.approx(1)
+    assert result.timeline["end"].max() == pytest.approx(result.seconds, rel=0.01)
+    assert all(a.offset + a.size <= b.offset for a, b in pairwise(result.buffers))
+    assert result.findings == []
+
+
+def test_the_serial_kernel_by_hand(et):
+    """One tile on one minion: launch, then 4 x (load, product), then the store."""
+    plan = kb.plan(MulMat(16, 64, 16), et, variant="before", k_split=1)
+    assert kb.explain(plan).seconds == pytest.approx(104e-6 + (4 * (1000 + 546) + 160) / 600e6)
+
+
+def test_a_share_is_what_a_small_change_to_its_figure_gains(et):
+    stock = kb.explain(kb.plan(GATE, et))
+    faster = kb.explain(kb.plan(GATE, et, panel_transpose=0.99 * et.figures["panel_transpose"].value))
+    assert stock.bound == "panel_transpose"
+    assert 1 - faster.seconds / stock.seconds == pytest.approx(0.01 * stock.shares["panel_transpose"], rel=1e-3)
+    assert (stock.speedup, faster.speedup.value) == (None, pytest.approx(stock.seconds / faster.seconds))
+
+
+@pytest.mark.parametrize("without", [{"buffer_depth": 1}, {"reuse": 1}, {"k_split": 1}, {"prefetch": False}])
+def test_each_idea_of_the_gemm_gains_something(et, without):
+    assert kb.explain(kb.plan(GATE, et, **without)).speedup.value < 0.97
+
+
+def test_an_override_that_does_nothing_is_named(et):
+    result = kb.explain(kb.plan(MulMat(64, 64, 1), et, WINDOW=4))
+    assert "window: no effect on the striped kernel" in repr(result)
+    assert result.speedup == (1, 1, 1)
+
+
+@pytest.mark.parametrize("op", ["MUL_MAT(type_a=q4_0,m=6144,n=742,k=2048)", "MUL_MAT(m=64,n=4,k=64,bs=[8,1])"])
+def test_an_op_without_a_design_falls_back_and_says_so(et, op):
+    result = kb.explain(kb.plan(op, et))
+    assert result.kernel == "roofline"
+    assert "roofline at assumed rates" in " ".join(repr(result).split())
+    assert result.roofline_seconds < result.low < result.seconds < result.high
+
+
+def test_a_devices_name_stays_text(edited_device):
+    page = kb.explain(kb.plan(GATE, edited_device('name = "et-soc-1"', 'name = "<b>x"')))._repr_html_()
+    assert "&lt;b&gt;x" in page

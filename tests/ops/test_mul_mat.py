@@ -1,0 +1,139 @@
+"""One suite for every implementation."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import kernelbook as kb
+from kernelbook.ops import reference
+
+
+@pytest.fixture(params=["xla", "cpu", "auto"], scope="module")
+def mul_mat(request):
+    return partial(kb.mul_mat, implementation=request.param)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_right(result, w, x):
+    expected = reference.mul_mat(kb.dequantize(w), x)
+    assert (result.shape, result.dtype) == (expected.shape, np.float32)
+    assert reference.relative_error(result, expected) < 1e-5
+
+
+def test_the_reference_on_a_case_done_by_hand():
+    w = [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+    x = [[[1, 0]], [[0, 1]], [[1, 1]], [[1, -1]]]
+    assert reference.mul_mat(w, x).tolist() == [[[1, 3]], [[2, 4]], [[11, 15]], [[-1, -1]]]
+    assert reference.relative_error([1, 5], np.array([1, 4])) == 0.25
+    assert reference.relative_error([1, np.nan], np.array([1, 4])) == np.inf
+
+
+@given(
+    rows=st.integers(1, 70),
+    k=st.integers(1, 100),
+    tokens=st.integers(1, 8),
+    type=st.sampled_from(["f32", "f16", "bf16"]),
+)
+@example(rows=1031, k=1027, tokens=1, type="f32")
+@example(rows=1031, k=1027, tokens=2, type="f16")
+@example(rows=5, k=70001, tokens=4, type="f32")
+@example(rows=70001, k=3, tokens=7, type="f32")
+@example(rows=130, k=515, tokens=300, type="f16")
+def test_any_shape(mul_mat, rows, k, tokens, type):
+    w, x = kb.quantize(normal(rows, k), type), normal(tokens, k)
+    assert_right(mul_mat(w, x), w, x)
+
+
+@pytest.mark.parametrize(
+    ("w_batch", "x_batch"), [((), (3,)), ((2,), (2,)), ((2,), (6,)), ((2, 3), (4, 6)), ((3,), (2, 3)), ((1, 1), ())]
+)
+def test_broadcasting_is_ggmls(mul_mat, w_batch, x_batch):
+    w, x = normal(*w_batch, 301, 133), normal(*x_batch, 2, 133)
+    assert_right(mul_mat(w, x), w, x)
+
+
+@pytest.mark.parametrize(("rows", "k", "tokens"), [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
+def test_empty(mul_mat, rows, k, tokens):
+    np.testing.assert_array_equal(mul_mat(np.ones((rows, k)), np.ones((tokens, k))), np.zeros((tokens, rows)))
+
+
+def test_plain_inputs_of_any_type_and_layout(mul_mat):
+    w, x = normal(40, 30).T.astype(np.float64), normal(3, 80)[::-1, ::2].astype(">f4")
+    assert_right(mul_mat(w, x), w, x)
+    assert mul_mat([[1, 2], [3, 4]], [[1, 1]]).tolist() == [[3, 7]]
+
+
+def test_every_f16_value_is_widened_exactly(mul_mat):
+    w = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[:, None]
+    np.testing.assert_array_equal(mul_mat(w, np.ones((1, 1)))[0], w[:, 0].astype(np.float32))
+
+
+def test_nan_and_infinity_stay_in_their_own_rows(mul_mat):
+    w, x = normal(7, 13), np.abs(normal(2, 13))
+    w[2, 0], w[5, 12] = np.nan, np.inf
+    np.testing.assert_allclose(mul_mat(w, x), reference.mul_mat(w, x), atol=1e-5)
+
+
+@pytest.mark.parametrize("axes", [(None, 0), (0, None), (0, 0)])
+def test_vmap_under_jit(mul_mat, axes):
+    w, x = kb.quantize(normal(3, 9, 21), "f16"), normal(3, 2, 21)
+    if axes[0] is None:
+        w = jax.tree.map(lambda data: data[0], w)
+    x = x[0] if axes[1] is None else x
+    assert_right(jax.jit(jax.vmap(mul_mat, axes))(w, x), w, np.broadcast_to(x, (3, 2, 21)))
+
+
+def test_scan_and_grad(mul_mat):
+    w, x = normal(12, 12) / 4, normal(2, 12)
+    chained, _ = jax.lax.scan(lambda x, _: (mul_mat(w, x), None), x, length=3)
+    assert_right(chained, w, x @ w.T @ w.T)
+    dw, dx = jax.grad(lambda w, x: mul_mat(w, x).sum(), (0, 1))(w, x)
+    np.testing.assert_allclose(dx, np.tile(w.sum(0), (2, 1)), atol=1e-5)
+    np.testing.assert_allclose(dw, np.tile(x.sum(0), (12, 1)), atol=1e-5)
+
+
+def test_calls_from_several_threads(mul_mat):
+    w, xs = kb.quantize(normal(1500, 300), "f32"), normal(200, 1, 300)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: np.asarray(mul_mat(w, x)), xs))
+    assert_right(np.stack(results), w, xs)
+
+
+@pytest.mark.parametrize(("tokens", "tuned"), [(1, True), (2, True), (512, False)])
+def test_auto_takes_the_tuned_kernel_for_few_tokens(tokens, tuned):
+    program = jax.jit(kb.mul_mat).lower(jnp.ones((64, 64)), jnp.ones((tokens, 64))).as_text()
+    assert ("custom_call @kernelbook" in program) == tuned
+
+
+def test_a_weight_keeps_its_own_copy():
+    array = normal(64, 64)
+    w, before = kb.quantize(array, "F32"), array.copy()
+    array[:] = 0
+    np.testing.assert_array_equal(kb.dequantize(w), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: kb.mul_mat(normal(2, 3), normal(2, 4)), "has k=3, but the activation .* has k=4"),
+        (lambda: kb.mul_mat(normal(2, 3), normal(3)), r"x\[None\]"),
+        (lambda: kb.mul_mat(normal(3), normal(1, 3)), "a weight has shape"),
+        (lambda: kb.mul_mat(normal(2, 2, 3), normal(3, 1, 3)), "must be a multiple"),
+        (lambda: kb.mul_mat(normal(2, 3) * 1j, normal(1, 3)), "real numbers"),
+        (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="gpu"), 'no "gpu" kernel'),
+        (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="cpuu"), "Did you mean 'cpu'"),
+        (lambda: kb.quantize(normal(2, 3), "fp16"), "Did you mean 'f16'"),
+    ],
+)
+def test_bad_input(call, cause):
+    with pytest.raises(kb.InputError, match=cause):
+        call()

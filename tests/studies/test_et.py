@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from kernelbook.book import et as book
+from kernelbook.cost import fitting
+from kernelbook.designs.et import gemm_steps, gemv_steps
+from kernelbook.designs.explanation import packed
+from kernelbook.studies.et import published
+from kernelbook.studies.timing import race
+from kernelbook.studies.validation import left_out_line
+
+
+def prefill_error(observations, et):
+    measured = np.array([observation.seconds for observation in observations])
+    return np.abs(measured / fitting.fit(et, observations).left_out - 1)[:10].mean()
+
+
+def test_the_left_out_error_on_the_ten_prefill_cells():
+    score = book.scores().loc["et"]
+    assert (score["cells"], score["fitted"]) == (10, 5)
+    assert score["mean_error"] <= 0.08
+    assert score["roofline_error"] > 5
+    assert score["naive_error"] == pytest.approx(0.04, abs=0.005)
+
+
+def test_it_holds_when_cells_are_left_out_singly_too(et):
+    singly = [seen._replace(configuration=i) for i, seen in enumerate(published.observations(et))]
+    assert prefill_error(singly, et) <= 0.08
+
+
+def test_the_left_out_speedups_have_the_right_sign_and_the_dip():
+    speedup = book.comparison()["speedup_left_out"]
+    assert speedup[100] < 1 < speedup[[220, 512, 700, 900]].min()
+    assert speedup[700] < speedup[[512, 900]].min()
+
+
+def test_the_shipped_figures_are_what_fitting_gives(et):
+    fitted = published.validate().device
+    assert fitted.costs() == pytest.approx(et.costs(), rel=2e-3, abs=0), "run `make refit`"
+    for field in ("errors", "speedup_errors"):
+        assert getattr(fitted.fit, field) == pytest.approx(getattr(et.fit, field), rel=0.01)
+    np.testing.assert_allclose(fitted.fit.covariance, et.fit.covariance, rtol=0.02, atol=1e-5)
+
+
+def test_the_other_rule_for_l3_scores_as_the_docs_say(et, monkeypatch, request):
+    def all_or_nothing(first, count, pieces, size, l3_size):
+        return min(count, max(pieces - first, 0) if size <= l3_size else pieces)
+
+    for module in (gemm_steps, gemv_steps):
+        monkeypatch.setattr(module, "missing_l3", all_or_nothing)
+    packed.cache_clear()
+    request.addfinalizer(packed.cache_clear)
+    assert f"{prefill_error(published.observations(et), et):.1%}" == "10.0%"
+
+
+def test_the_three_way_rule_beats_both_published_builds():
+    case = book.Case()
+    limit = book.thresholds(case).loc["all layers"]
+    assert limit.gemv_low <= limit.gemv < limit.gemv_alone < 16
+    assert limit.serial_low <= 145 <= limit.serial_high  # where lines through the published cells cross
+    for tokens in (1, 4, 32, 100, 220, 512):
+        best = book.rate(case, tokens, gemv_max_tokens=limit.gemv, serial_max_tokens=limit.serial)
+        assert best >= max(book.rate(case, tokens, variant) for variant in ("before", "after"))
+
+
+def test_only_the_published_case_is_set_beside_published_rates(edited_device):
+    assert book.Case(tokens=7, seed=3).is_published
+    others = [{"ubatch": 256}, {"gemv_max_tokens": 4}, {"device": edited_device("value = 76\n", "value = 99\n")}]
+    assert not any(book.Case(**other).is_published for other in others)
+
+
+def test_a_files_own_weights_are_used_and_labelled(write_gguf):
+    path, stored = write_gguf(kind="Q8_0")
+    case = book.Case(path)
+    np.testing.assert_array_equal(case.weight(case.largest).data, stored["blk.0.ffn_gate.weight"])
+    assert "Q8_0: every matrix is dequantised to f32" in case.origin
+    assert not case.is_published
+
+
+def test_the_naive_line_leaves_each_row_out():
+    terms = np.array([[1, 1], [1, 2], [1, 3], [1, 4.0]])
+    assert left_out_line(terms, np.array([3, 5, 7, 100.0]))[3] == pytest.approx(9)
+
+
+def test_a_wrong_contender_is_not_timed():
+    with pytest.raises(ArithmeticError, match="fast is wrong"):
+        race({"right": lambda: np.ones(2), "fast": lambda: np.zeros(2)}, np.ones(2), 1)
