@@ -1,0 +1,86 @@
+"""Running one notebook under papermill, and naming the cell at which it stops."""
+
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+from nbformat import NotebookNode
+
+from kernelbook.reports.notebooks import Notebook
+
+
+class Stopped(Exception):
+    """A notebook did not reach its end, so nothing of it was written."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class _Tracker:
+    """Follows the cells as they start. Code cells are numbered as in the notebook, not as injected."""
+
+    def __init__(self, name: str, progress: Callable[[str], None]) -> None:
+        self.name, self.progress = name, progress
+        self.place, self.section, self.count = f"{name} before its first cell", "", 0
+
+    def __call__(self, cell: NotebookNode, cell_index: int) -> None:
+        if cell.cell_type == "markdown" and (heading := re.search(r"^##? (.*)", cell.source, re.MULTILINE)):
+            self.section = f' under "{heading[1]}"'
+            self.progress(f"{self.name}: {heading[1]}")
+        elif cell.cell_type == "code" and cell.source.strip() and "injected-parameters" not in cell.metadata.tags:
+            self.count += 1
+            first_line = cell.source.strip().splitlines()[0]
+            self.place = f"{self.name} at code cell {self.count}{self.section} (`{first_line:.60}`)"
+
+
+def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[str], None]) -> NotebookNode:
+    tracker, managers = _Tracker(notebook.path.stem, progress), []
+
+    class Manager(AsyncKernelManager):
+        """With no kernel folders to search, Jupyter starts this interpreter and not some other Python."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
+            managers.append(self)
+
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # Off the main thread, nbclient leaves signals alone, so Ctrl-C arrives here as an exception.
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(
+            papermill.execute_notebook,
+            notebook.node,
+            None,
+            parameters,
+            kernel_name="python3",
+            language="python",
+            progress_bar=False,
+            kernel_manager_class=Manager,
+            on_cell_start=tracker,
+        )
+        try:
+            executed = running.result()
+        except papermill.PapermillExecutionError as error:
+            if error.ename == "InputError":
+                raise Stopped(f"{error.evalue}\nThis stopped {tracker.place}.", 2) from None
+            raise Stopped(f"{error.ename}: {error.evalue}\nThis stopped {tracker.place}.", 1) from None
+        except DeadKernelError:
+            raise Stopped(f"the kernel died, perhaps for lack of memory, in {tracker.place}.", 1) from None
+        except KeyboardInterrupt:
+            place = tracker.place
+            while not running.done():
+                for manager in managers:
+                    if process := getattr(manager.provisioner, "process", None):
+                        process.kill()
+                wait([running], timeout=0.1)
+            raise Stopped(f"interrupted {place}.", 130) from None
+    # papermill takes sys.exit() for success, but the report would lack its remaining cells.
+    if any(cell.metadata["papermill"].get("exception") for cell in executed.cells):
+        raise Stopped(f"SystemExit stopped {tracker.place}.", 1)
+    return executed
