@@ -30,6 +30,8 @@ def locate(what: str, name: str | os.PathLike[str], known: dict[str, Path], suff
 
 def existing_file(what: str, name: str | os.PathLike[str]) -> Path:
     """`name` as a path, or an error that offers the files beside it with similar names."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"a {what} file is given by its path, not {name!r}")
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
         return path

@@ -10,6 +10,11 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+EARLIER = {
+    ".html": '<meta name="generator" content="kernelbook">',
+    ".ipynb": '{"metadata": {"kernelbook_report": 1}}',
+    ".json": '{"format": 1, "modelled": {}}',
+}
 PARAMETERS = 'label = "plain"\ncount: int = 1\nflag = True\nthen = "pass"'
 RECORD = """
 import sys
@@ -32,12 +37,12 @@ def out(tmp_path):
     """A folder that holds an earlier report."""
     (tmp_path / "out").mkdir()
     for name in ("toy.html", "toy.ipynb", "toy.json", "index.html"):
-        (tmp_path / "out" / name).write_text("earlier")
+        (tmp_path / "out" / name).write_text(EARLIER[Path(name).suffix])
     return tmp_path / "out"
 
 
 def assert_untouched(out):
-    assert [path.read_text() for path in out.iterdir()] == ["earlier"] * 4
+    assert [path.read_text() == EARLIER[path.suffix] for path in out.iterdir()] == [True] * 4
 
 
 def test_parameters_get_their_types_and_text_stays_text(command, notebook, out, monkeypatch):
@@ -56,6 +61,7 @@ def test_parameters_get_their_types_and_text_stays_text(command, notebook, out, 
         assert "<script" not in (out / page).read_text()
         assert "&lt;script&gt;" in (out / page).read_text()
     assert re.findall(r'href="(\w+)\.html"', (out / "index.html").read_text()) == ["older", "toy"]
+    assert command("report", notebook, "--out", out)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -89,6 +95,10 @@ def test_so_does_an_interruption(notebook, out, how):
 def test_nothing_of_the_users_is_overwritten(command, notebook, tmp_path):
     assert "would overwrite the notebook" in command("report", notebook, "--out", tmp_path)[2]
     assert "cannot make the folder" in command("report", notebook, "--out", notebook)[2]
+    for name in ("index.html", "01_et_gemv.ipynb", "01_et_gemv.json"):
+        (tmp_path / name).write_text("mine")
+        assert f"{name} was not written by a report" in command("report", "01", "--out", tmp_path)[2]
+        (tmp_path / name).unlink()
     notebook.write_text(notebook.read_text()[:99])
     assert "not a Jupyter notebook" in command("report", notebook)[2]
 
@@ -116,7 +126,7 @@ def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, 
     assert {row["tokens"] for row in record["measured"]["timings"]} == {1, 2, tokens}
     assert record["modelled"]["rates"][-1]["tokens"] == 128
     assert f"{kind}: every matrix is dequantised to f32" in page
-    assert "Nobody has published rates" in page
+    assert "We know of no published rates" in page
     assert not re.search(
         r'<i>|<u>|output_stderr"|src="http|<script|<link|\bnan\b', re.sub('"data:image[^"]*', "", page)
     )

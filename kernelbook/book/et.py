@@ -2,11 +2,11 @@
 
 from kernelbook.studies.et.case import Case
 from kernelbook.studies.et.host import machine, timings
-from kernelbook.studies.et.rates import causes, comparison, rate, rates, scores, sisters
-from kernelbook.studies.et.thresholds import kernel_times, thresholds
+from kernelbook.studies.et.rates import causes, comparison, gain, rate, rates, scores, sisters
+from kernelbook.studies.et.thresholds import kernel_times, rule, thresholds
 from kernelbook.studies.et.walkthrough import SOURCES, check, figures, peaks, products, splits, what_if
 
 __all__ = [
-    "SOURCES", "Case", "causes", "check", "comparison", "figures", "kernel_times", "machine", "peaks",
-    "products", "rate", "rates", "scores", "sisters", "splits", "thresholds", "timings", "what_if",
+    "SOURCES", "Case", "causes", "check", "comparison", "figures", "gain", "kernel_times", "machine", "peaks",
+    "products", "rate", "rates", "rule", "scores", "sisters", "splits", "thresholds", "timings", "what_if",
 ]  # fmt: skip

@@ -68,6 +68,8 @@ class Figure(_Table):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not 1e-9 <= self.value <= 1e15:
+            raise ValueError(f"no hardware has a figure of {self.value:g} {self.unit}")
         if self.range is None and self.status in ("assumed", "fitted"):
             raise ValueError(f"a figure that is {self.status} needs range = [low, high]")
         if self.range and not self.range[0] <= self.value <= self.range[1]:

@@ -67,6 +67,8 @@ class Explanation(Displayed):
         ]
         if gain := self.speedup:
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
+            if abs(gain.value - 1) < 1e-9:
+                text += ": none of the time is owed to what they change"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
         if self.kernel == fallback.KERNEL:
             return [*rows, ("Check", "none: all of this time is a roofline at assumed rates, with no steps to check")]

@@ -42,7 +42,8 @@ def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     from kernelbook.ops.weights import DTYPES, Weight, quantize  # needs JAX, which reading shapes does not
 
     tensors = open_gguf(files.existing_file("GGUF", gguf_path)).tensors
-    tensor = tensors.get(name) or tensors.get(f"{name}.weight")
+    name, by_lower = str(name), {key.lower(): tensor for key, tensor in tensors.items()}
+    tensor = by_lower.get(name.lower()) or by_lower.get(f"{name.lower()}.weight")
     if tensor is None:
         raise unknown("tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)")
     if len(tensor.shape) < 2:

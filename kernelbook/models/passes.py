@@ -13,13 +13,13 @@ from kernelbook.models.dense import Layer, Matrix, Model
 from kernelbook.shapes import F16, F32, FlashAttn, MulMat, Op, SmallOp
 
 _KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
-_BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
+BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
 
 
 def micro_batches(tokens: int, ubatch: int) -> list[int]:
     require_count("the prompt length", tokens)
     require_count("ubatch", ubatch)
-    batches = (min(_BATCH, tokens - start) for start in range(0, tokens, _BATCH))
+    batches = (min(BATCH, tokens - start) for start in range(0, tokens, BATCH))
     return [min(ubatch, batch - start) for batch in batches for start in range(0, batch, ubatch)]
 
 
@@ -29,7 +29,7 @@ def prompt_ops(model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0) 
     done = 0
     for count in micro_batches(tokens, ubatch):
         done += count
-        wanted = int(done % _BATCH == 0 or done == tokens)  # the last token of each batch
+        wanted = int(done % BATCH == 0 or done == tokens)  # the last token of each batch
         calls.update(_pass(model, count, depth + done, wanted))
     return calls
 

@@ -45,7 +45,9 @@ def as_array(name: str, value: Any) -> Any:
 def quantize(array: Any, type: str) -> Weight:
     """`array`, of shape (..., rows, k), as a weight of type f32, f16 or bf16."""
     type = choose("weight type", type, DTYPES)
-    array = dequantize(array) if isinstance(array, Weight) else as_array("the weight", array)
+    if isinstance(array, Weight):
+        return Weight(array.data.astype(DTYPES[type]), type, array.note)
+    array = as_array("the weight", array)
     if array.ndim < 2:
         raise InputError(f"a weight has shape (..., rows, k), not {array.shape}")
     if isinstance(array, jax.Array):

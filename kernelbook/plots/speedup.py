@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREEN, GREY, LEFT_OUT, PUBLISHED, RED, VARIANTS, WIDTH, log_log, picture
+from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, PUBLISHED, RED, SKY, VARIANTS, WIDTH, log_log, picture
 
 
 @picture
-def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Figure:
+def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None, *, of: str = "") -> Figure:
     """Tokens per second before and after, and their ratio, against the length of the prompt."""
     figure = Figure((WIDTH, 3.9))
     rates, ratios = figure.subplots(1, 2, sharex=True)
@@ -23,7 +23,7 @@ def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Fi
             axes.plot(published[f"{column}_left_out"].rename(None), color=colour, **LEFT_OUT)
             axes.plot(published[column].rename(None), color=colour, **PUBLISHED)
     ratios.axhline(1, color="black", linewidth=0.8)
-    rates.set(title="Prefill rate", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
+    rates.set(title=f"Prefill rate {of and 'of'} {of}", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
     ratios.set(title="Speedup", xlabel="prompt, tokens", ylabel="after / before")
     rates.legend(loc="lower right")
     keys = [Line2D([], [], color=GREY, label="modelled"), Patch(color=GREY, alpha=0.25, label="80% interval")]
@@ -39,8 +39,8 @@ def kernel_times(seconds: pd.DataFrame, limits: Mapping[str, int]) -> Figure:
     """Each kernel's modelled time against the number of tokens, with the range in which each should run."""
     figure = Figure((WIDTH, 3.8))
     axes, left, end = figure.subplots(), 0.9, seconds.index[-1] * 1.1
-    top = seconds.median(axis=1).max() * 1e3 * 1.6
-    for kernel, colour in zip(seconds, (GREEN, RED, BLUE), strict=False):
+    top = seconds.median(axis=1).max() * 1e3 * 6
+    for kernel, colour in zip(seconds, (SKY, RED, BLUE), strict=False):
         axes.plot(seconds[kernel] * 1e3, color=colour, marker=".", label=kernel)
         limit = limits.get(kernel, end)
         right = limit + 0.5 if limit < seconds.index[-1] else end

@@ -24,7 +24,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
 )
 VARIANTS = {"before": RED, "after": BLUE}
 PUBLISHED: dict[str, Any] = {"marker": "D", "linestyle": "", "markeredgecolor": "black", "markersize": 6.5, "zorder": 5}
-LEFT_OUT: dict[str, Any] = {"marker": "o", "linestyle": "", "markerfacecolor": "white", "markersize": 6, "zorder": 4}
+LEFT_OUT: dict[str, Any] = {"marker": "o", "linestyle": "", "markerfacecolor": "white", "markersize": 4.5, "zorder": 6}
 MEASURED: dict[str, Any] = {"hatch": "///", "edgecolor": "white", "linewidth": 0}
 WIDTH = 8.6
 

@@ -9,10 +9,17 @@ from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, WIDTH, picture
+from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, picture
 
 _IDLE = "#ececec"
-_KINDS = {"transpose": ORANGE, "multiply": BLUE, "dot": BLUE, "load": SKY, "load both": RED, "prefetch": GREEN}
+_KINDS = {
+    "transpose": ORANGE,
+    "multiply": BLUE,
+    "dot": BLUE,
+    "load activation": PURPLE,
+    "load tiles": RED,
+    "prefetch": GREEN,
+}
 
 
 @picture
@@ -44,7 +51,7 @@ def _busy(steps: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
 def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
     """The engines of one worker on a common time axis, so that a stall shows as a gap."""
     engines = sorted({engine for steps in timelines.values() for engine in steps["engine"]} - {"host"})
-    figure = Figure((WIDTH, 0.9 + len(timelines) * (0.45 + 0.24 * len(engines))))
+    figure = Figure((WIDTH, 0.9 + len(timelines) * (0.36 + 0.19 * len(engines))))
     panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
     drawn: dict[str, str] = {}
     edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 300)

@@ -16,6 +16,8 @@ from kernelbook.reports.notebooks import Notebook, find
 
 __all__ = ["Stopped", "write"]
 
+_MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
+
 
 def write(
     names: Sequence[str], parameters: Mapping[str, str], out: Path, progress: Callable[[str], None]
@@ -34,7 +36,7 @@ def write(
     for notebook, given in zip(notebooks, values, strict=True):
         executed = execute(notebook, given, progress)
         record = records.collect(executed, notebook.defaults | given)
-        name = notebook.path.stem
+        name, executed.metadata[_MARK] = notebook.path.stem, records.FORMAT
         texts = {
             out / f"{name}.ipynb": nbformat.writes(executed),
             out / f"{name}.html": pages.report(executed, record),
@@ -54,12 +56,22 @@ def _prepare(out: Path, paths: list[Path]) -> None:
             raise InputError(f"two reports would both be written as {path.stem}.html: rename {path}")
         if (out / f"{path.stem}.ipynb").resolve() == path.resolve():
             raise InputError(f"the report would overwrite the notebook {path}: give --out another folder")
+    for name in ["index.html", *(f"{stem}.{kind}" for stem in names for kind in ("html", "ipynb", "json"))]:
+        if os.path.exists(out / name) and not _is_report(out / name):
+            raise InputError(f"{out / name} was not written by a report: move it, or give --out another folder")
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
     if not os.access(out, os.W_OK):
         raise InputError(f"cannot write into {out}: permission denied")
+
+
+def _is_report(path: Path) -> bool:
+    if path.suffix == ".json":
+        return records.read(path) is not None
+    mark = 'name="generator" content="kernelbook"' if path.suffix == ".html" else f'"{_MARK}"'
+    return mark in files.read_text(path)
 
 
 def _earlier(out: Path) -> dict[str, dict[str, Any]]:

@@ -1,9 +1,12 @@
 """Running one notebook under papermill, and naming the cell at which it stops."""
 
 import logging
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
@@ -41,18 +44,21 @@ class _Tracker:
 
 
 def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[str], None]) -> NotebookNode:
-    tracker, managers = _Tracker(notebook.path.stem, progress), []
+    tracker = _Tracker(notebook.path.stem, progress)
+    managers: list[AsyncKernelManager] = []
 
     class Manager(AsyncKernelManager):
         """With no kernel folders to search, Jupyter starts this interpreter and not some other Python."""
 
         def __init__(self, **options: Any) -> None:
             super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
+            if os.name == "posix":  # a socket that only this user can open, in place of TCP ports
+                self.transport, self.ip = "ipc", os.path.join(folder, "kernel")
             managers.append(self)
 
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     # Off the main thread, nbclient leaves signals alone, so Ctrl-C arrives here as an exception.
-    with ThreadPoolExecutor(1) as pool:
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         running = pool.submit(
             papermill.execute_notebook,
             notebook.node,
@@ -69,16 +75,19 @@ def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[
         except papermill.PapermillExecutionError as error:
             if error.ename == "InputError":
                 raise Stopped(f"{error.evalue}\nThis stopped {tracker.place}.", 2) from None
-            raise Stopped(f"{error.ename}: {error.evalue}\nThis stopped {tracker.place}.", 1) from None
+            raise Stopped(
+                f"{error.ename}: {error.evalue or 'a check failed'}\nThis stopped {tracker.place}.", 1
+            ) from None
         except DeadKernelError:
             raise Stopped(f"the kernel died, perhaps for lack of memory, in {tracker.place}.", 1) from None
         except KeyboardInterrupt:
             place = tracker.place
             while not running.done():
-                for manager in managers:
-                    if process := getattr(manager.provisioner, "process", None):
-                        process.kill()
-                wait([running], timeout=0.1)
+                with suppress(KeyboardInterrupt):  # pressed again
+                    for manager in managers:
+                        if process := getattr(manager.provisioner, "process", None):
+                            process.kill()
+                    wait([running], timeout=0.1)
             raise Stopped(f"interrupted {place}.", 130) from None
     # papermill takes sys.exit() for success, but the report would lack its remaining cells.
     if any(cell.metadata["papermill"].get("exception") for cell in executed.cells):

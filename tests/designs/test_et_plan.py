@@ -89,6 +89,7 @@ def test_extrapolating_the_steady_state_matches_every_step(et, kernel, shape):
         ({"k_split": 3}, "must divide"),
         ({"window_stride": 100}, "multiple of 1024"),
         ({"dram_bandwidth": -1}, "dram_bandwidth.*greater than 0"),
+        ({"clock": 1e308}, "no hardware has"),
         ({"dram_bandwidth": "fast"}, "a number of GB/s"),
         ({"dram_size": 1e-6}, "needs .* B, and et-soc-1 has"),
         ({"variant": "afterwards"}, "unknown variant"),

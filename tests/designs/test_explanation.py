@@ -26,6 +26,14 @@ def test_what_holds_for_any_plan(et, op, kernel):
     assert result.findings == []
 
 
+@pytest.mark.parametrize("figure", ["peak_rate", "dram_bandwidth"])
+@pytest.mark.parametrize("kernel", ["striped", "pipelined"])
+def test_nothing_beats_the_roofline_of_a_slower_chip(et, figure, kernel):
+    result = kb.explain(kb.plan(GATE, et, kernel=kernel, **{figure: 0.01}))
+    assert result.seconds > result.roofline_seconds
+    assert result.bound == figure
+
+
 def test_the_serial_kernel_by_hand(et):
     """One tile on one minion: launch, then 4 x (load, product), then the store."""
     plan = kb.plan(MulMat(16, 64, 16), et, variant="before", k_split=1)

@@ -16,8 +16,8 @@ from kernelbook.models.dense import Matrix, load_model
 def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, note):
     path, stored = write_gguf(kind=kind)
     for name in ("token_embd.weight", "blk.1.ffn_down.weight"):
-        w = kb.load_weight(path, name)
-        assert (w.type, w.note) == (type, note)
+        w = kb.load_weight(path, name.upper())
+        assert (w.type, w.note, kb.quantize(w, "f16").note) == (type, note, note)
         np.testing.assert_array_equal(kb.dequantize(w), stored[name])
 
 
@@ -90,6 +90,8 @@ def test_unknown_names_get_near_matches(write_gguf, tmp_path):
     for call, cause in [
         (lambda: load_model("llama3.2-1b"), "Did you mean 'llama-3.2-1b'"),
         (lambda: load_model(tmp_path / "tinny.gguf"), "does not exist. Did you mean .*tiny.gguf"),
+        (lambda: kb.load_weight(None, "a"), "given by its path"),
+        (lambda: kb.load_weight(path, 3), "unknown tensor"),
         (lambda: load_model(tmp_path), "is a folder"),
         (lambda: kb.load_weight(path, "blk.0.ffn_dwn.weight"), "Did you mean 'blk.0.ffn_down.weight'"),
         (lambda: kb.load_weight(path, "blk.0.attn_norm.weight"), "a weight has shape"),

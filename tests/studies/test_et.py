@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from kernelbook import InputError
 from kernelbook.book import et as book
 from kernelbook.cost import fitting
 from kernelbook.designs.et import gemm_steps, gemv_steps
@@ -75,6 +76,17 @@ def test_a_files_own_weights_are_used_and_labelled(write_gguf):
     np.testing.assert_array_equal(case.weight(case.largest).data, stored["blk.0.ffn_gate.weight"])
     assert "Q8_0: every matrix is dequantised to f32" in case.origin
     assert not case.is_published
+
+
+def test_what_does_not_fit_the_device_is_said(et):
+    assert "They do not fit: they take 4.94 GB" in book.Case(device=et.with_values({"dram_size": 2})).origin
+    with pytest.raises(InputError, match=r"pipelined kernel does not fit et-soc-1: .* holds 65,536"):
+        book.check(book.Case(device=et.with_values({"l2_scratchpad": 2})))
+
+
+def test_an_idea_that_the_kernel_ignores_is_not_passed():
+    case = book.Case()
+    assert book.what_if(case, case.largest, 1, {"x": {"window": 4}}).check[0] == "unused by the striped kernel"
 
 
 def test_the_naive_line_leaves_each_row_out():

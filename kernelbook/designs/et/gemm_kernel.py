@@ -85,11 +85,11 @@ def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.
         match step.kind:
             case "clear":
                 memory[step.writes[0]] = zeros
-            case "load":
+            case "load activation":
                 memory[step.writes[0]] = load_activation(*step.at)
             case "transpose":
                 memory[step.writes[0]] = load_panel(*step.at)
-            case "load both":
+            case "load tiles":
                 memory[step.writes[0]], memory[step.writes[1]] = (load_activation(*step.at), load_panel(*step.at))
             case "multiply":
                 memory[step.writes[0]] = multiply(*(memory[operand] for operand in step.reads))

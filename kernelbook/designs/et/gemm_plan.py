@@ -77,7 +77,7 @@ class GemmPlan(Plan):
         return chosen
 
     def add_steps(self, pipeline: Pipeline) -> None:
-        pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes}
+        pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes, "peak_rate": self.op.flops}
         (gemm_steps.serial if self.kernel == "serial" else gemm_steps.pipelined)(self, pipeline)
 
     def execute(self, steps: Iterable[Step], *arrays: Any) -> Any:

@@ -57,7 +57,7 @@ def serial(plan: "GemmPlan", p: Pipeline) -> None:
         last = p.add("clear", "hart 0", writes=sums)
         for panel in range(plan.panels):
             at = round, 0, panel
-            load = p.add("load both", "load unit", latency, traffic=traffic, writes=tiles, after=[last], at=at)
+            load = p.add("load tiles", "load unit", latency, traffic=traffic, writes=tiles, after=[last], at=at)
             last = p.add("multiply", "hart 0", product, reads=tiles + sums, writes=sums, after=[load])
         _finish(plan, p, sums, (round, 0, 0))
 
@@ -120,11 +120,12 @@ def consume(plan: "GemmPlan", p: Pipeline, at: tuple[int, int], tokens: int, pan
     elif plan.group > 1:  # a lone tile's sums stay in the registers
         p.add("reload", "hart 0", move, reads=slot, writes=sums)
     last = p.last_on["hart 0"]
-    loaded = p.add("load", "load unit", cold, writes=xs[0], after=[last], at=(*at, panels[0]))
+    loaded = p.add("load activation", "load unit", cold, writes=xs[0], after=[last], at=(*at, panels[0]))
     for i, panel in enumerate(panels):
         waits = [loaded]
         if panel != panels[-1]:
-            loaded = p.add("load", "load unit", warm, writes=xs[1 - i % 2], after=[last], at=(*at, panel + 1))
+            spare, ahead = xs[1 - i % 2], (*at, panel + 1)
+            loaded = p.add("load activation", "load unit", warm, writes=spare, after=[last], at=ahead)
         operands = [*xs[i % 2], window.part(i * TILE_BYTES, TILE_BYTES), *sums]
         last = p.add("multiply", "hart 0", product, reads=operands, writes=sums, after=waits)
     if panels.stop == plan.panels:

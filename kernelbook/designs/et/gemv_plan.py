@@ -53,7 +53,7 @@ class GemvPlan(Plan):
         return {"prefetch": o.prefetch, **staging, "atomic_store": o.atomic_store}
 
     def add_steps(self, pipeline: Pipeline) -> None:
-        pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes}
+        pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes, "peak_rate": self.op.flops}
         (gemv_steps.chunked if self.kernel == "chunked" else gemv_steps.striped)(self, pipeline)
 
     def check(self) -> list[Finding]:

@@ -10,12 +10,13 @@ import numpy as np
 from kernelbook.cost.workload import Workload
 from kernelbook.designs import DeviceLike, load_device, plan
 from kernelbook.designs.base import Plan
+from kernelbook.designs.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models.dense import Matrix, load_model
 from kernelbook.models.gguf_file import load_weight
-from kernelbook.models.passes import prompt_ops, workload
+from kernelbook.models.passes import BATCH, prompt_ops, workload
 from kernelbook.ops.weights import Weight, quantize
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import F32, MulMat, Op
 from kernelbook.studies.et import published
 
 
@@ -31,7 +32,7 @@ class Case:
         ubatch: int = published.UBATCH,
         gemv_max_tokens: int = 2,
         seed: int = 0,
-        rounds: int = 7,
+        rounds: int = 9,
     ) -> None:
         for name, value, least in [
             ("tokens", tokens, 1),
@@ -45,6 +46,7 @@ class Case:
         if self.device.design.lower() != "et":
             raise InputError(f"{self.device.name} has the design {self.device.design}, and this study is of et")
         self.model = self._stored.as_type("f32")
+        ubatch = min(ubatch, BATCH)
         self.name, self.rounds = self.model.name, rounds
         self.tokens, self.ubatch, self.gemv_max_tokens, self.seed = (min(tokens, ubatch), ubatch, gemv_max_tokens, seed)
 
@@ -62,6 +64,11 @@ class Case:
         return {name: (matrix.rows, matrix.k) for name, matrix in self._matrices.items()}
 
     @property
+    def tiled(self) -> list[str]:
+        """The shapes that the matrix engine can take."""
+        return [name for name, (rows, k) in self.shapes.items() if rows % LINE == k % LINE == 0]
+
+    @property
     def largest(self) -> str:
         return max(self.shapes, key=lambda name: np.prod(self.shapes[name]))
 
@@ -75,14 +82,14 @@ class Case:
     @property
     def origin(self) -> str:
         """Where the weights come from, and what was assumed of the model, in sentences."""
-        if self._stored.path is None:
-            return "A preset has shapes only, so the weights here are random numbers."
-        types = sorted({matrix.type for matrix in self._stored.matrices} - {"f32"})
-        text = "The weights here are the file's own, from its first layer."
-        if types:
-            stored = ", ".join(type.upper() for type in types)
-            text += f" It stores {stored}: every matrix is dequantised to f32, and every figure is for f32."
-        return " ".join([text, *self._stored.assumptions])
+        sentences = ["The weights are the file's own." if self._stored.path else "The weights are random numbers."]
+        if types := sorted({matrix.type.upper() for matrix in self._stored.matrices} - {"F32"}):
+            sentences.append(f"It stores {', '.join(types)}: every matrix is dequantised to f32, and costed as f32.")
+        size, room = sum(F32 * m.rows * m.k for m in self.model.matrices), self.device.size("dram_size")
+        if size > room:
+            excess = f"{size / 1e9:.3g} GB in f32, and the device has {room / 1e9:.3g} GB"
+            sentences.append(f"They do not fit: they take {excess}. The rates are as if they did.")
+        return " ".join([*sentences, *self._stored.assumptions])
 
     def weight(self, name: str) -> Weight:
         matrix = self._matrices[choose("matrix", name, self.shapes)]

@@ -63,7 +63,7 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
         ours = {
             "one thread, sums through memory": under_jit(untuned.gemv),
             "+ sums in registers": without(threads=False, prefetch_bytes=0),
-            "+ rows striped over threads": without(prefetch_bytes=0),
+            "+ rows striped over all cores": without(prefetch_bytes=0),
         }
     return ours | {TUNED: under_jit(partial(mul_mat, implementation="cpu"))}, peers
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from kernelbook.cost.workload import speedup, time_of
+from kernelbook.cost.workload import Interval, speedup, time_of
 from kernelbook.designs.base import VARIANTS
 from kernelbook.studies.et import published
 from kernelbook.studies.et.case import Case
@@ -13,7 +13,7 @@ from kernelbook.studies.validation import measurements
 
 # Whatever is not listed is the work of the tensor and vector units, with the loads that feed them.
 _CAUSES = {
-    "transposing weights": ["panel_transpose"],
+    "hart 1 preparing weights": ["panel_transpose"],
     "weights from DRAM": ["tile_bandwidth", "row_bandwidth", "dram_bandwidth"],
     "attention and small ops": ["attention_rate", "small_op_bandwidth"],
     "launches": ["launch"],
@@ -51,6 +51,11 @@ def rates(case: Case, prompts: Iterable[int] | None = None) -> pd.DataFrame:
 def rate(case: Case, tokens: int, variant: str = "after", **overrides: Any) -> float:
     """Modelled tokens/s for one prompt, with the design's `overrides` on every op."""
     return tokens / case.workload(tokens, variant, **overrides).seconds(case.device)
+
+
+def gain(case: Case, tokens: int, **overrides: Any) -> Interval:
+    """The modelled speedup of one prompt from `overrides`, with the wide interval of an untested change."""
+    return speedup(case.workload(tokens, "after"), case.workload(tokens, "after", **overrides), case.device)
 
 
 def comparison() -> pd.DataFrame:

@@ -50,6 +50,16 @@ def _words(limit: int) -> str:
     return f"{limit} or more" if limit == TOKENS[-1] else str(limit)
 
 
+def rule(limit: pd.Series) -> str:
+    """A row of `thresholds` as a dispatch rule in words."""
+    ranges = [(limit.gemv, "the GEMV")] if limit.gemv else []
+    ranges += [(limit.serial, "the old GEMM")] if limit.serial > limit.gemv else []
+    parts = [f"up to {most} token{'s' if most > 1 else ''} to {kernel}" for most, kernel in ranges]
+    if max(limit.gemv, limit.serial) == TOKENS[-1]:
+        return ", ".join([*parts, "and finds no size up to there at which the new GEMM wins"])
+    return ", ".join([*parts, "and the rest to the new GEMM"]) if parts else "everything to the new GEMM"
+
+
 def thresholds(case: Case) -> pd.DataFrame:
     """For all layers and for each shape, the most tokens that a kernel should take, with _low, _high and _text.
 

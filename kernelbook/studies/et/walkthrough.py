@@ -8,10 +8,12 @@ import pandas as pd
 from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.workload import Workload, speedup
 from kernelbook.designs import run
+from kernelbook.designs.base import Plan
 from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
 from kernelbook.designs.et.gemm_plan import GemmPlan
-from kernelbook.designs.et.hardware import LINE, ceil_div
+from kernelbook.designs.et.hardware import ceil_div
 from kernelbook.designs.explanation import packed
+from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import matmul
 from kernelbook.ops.weights import dequantize
@@ -55,24 +57,32 @@ def products(case: Case, tokens: int) -> pd.DataFrame:
 
 
 def splits(case: Case) -> pd.DataFrame:
-    """How the matrix kernels divide each shape that they can take."""
-    rows = []
-    for name, (height, k) in case.shapes.items():
-        if height % LINE == k % LINE == 0:
-            old, new = (case.plan(name, case.tokens, kernel=kernel) for kernel in ("serial", "pipelined"))
-            assert isinstance(old, GemmPlan) and isinstance(new, GemmPlan)
-            rows.append((name, old.k_split, new.k_split, new.rounds * new.panels, ceil_div(new.panels, new.window)))
-    return pd.DataFrame(rows, columns=["matrix", "k_split_before", "k_split_after", "panels", "windows"])
+    """By shape, for each matrix kernel: its parts of k, and modelled ms at `tokens` and at `ubatch` (_full)."""
+    rows = {}
+    for name in case.tiled:
+        row: dict[str, float] = {}
+        for kernel in ("serial", "pipelined"):
+            few, full = (case.plan(name, tokens, kernel=kernel) for tokens in (case.tokens, case.ubatch))
+            assert isinstance(few, GemmPlan)
+            row[f"{kernel}_parts"], row["windows"] = few.k_split, ceil_div(few.panels, few.window)
+            row[kernel], row[f"{kernel}_full"] = (_work(plan).seconds(case.device) * 1e3 for plan in (few, full))
+        rows[name] = row
+    return pd.DataFrame.from_dict(rows, "index")
+
+
+def _work(plan: Plan) -> Workload:
+    return Workload([(packed(plan), 1)])
 
 
 def what_if(case: Case, name: str, tokens: int, changes: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """The modelled seconds and speedup of one product under each set of overrides, and the checker's verdict."""
-    stock, rows = Workload([(packed(case.plan(name, tokens)), 1)]), []
+    stock, rows = _work(case.plan(name, tokens)), []
     for label, overrides in changes.items():
         plan = case.plan(name, tokens, **overrides)
-        work = Workload([(packed(plan), 1)])
+        work = _work(plan)
         gain = speedup(stock, work, case.device, changed=plan.device)
         verdict = ", ".join(dict.fromkeys(finding.rule for finding in plan.check())) or "passes"
+        verdict = f"unused by the {plan.kernel} kernel" if plan.unused else verdict
         rows.append((label, work.seconds(plan.device), *gain, verdict))
     return pd.DataFrame(rows, columns=["change", "seconds", "speedup", "low", "high", "check"])
 
@@ -80,15 +90,19 @@ def what_if(case: Case, name: str, tokens: int, changes: Mapping[str, Mapping[st
 def check(case: Case) -> pd.DataFrame:
     """Each kernel on each shape of the first layer: its error against float64, and the checker's findings."""
     rows = []
-    for name, (height, k) in case.shapes.items():
+    for name in case.shapes:
         w = case.weight(name)
         runs = {1: ["chunked", "striped"]}
-        if height % LINE == k % LINE == 0:
+        if name in case.tiled:
             runs.setdefault(case.tokens, []).extend(["serial", "pipelined"])
         for tokens, kernels in runs.items():
             x = case.activation(name, tokens)
             expected = reference.mul_mat(dequantize(w), x)
             for kernel in kernels:
                 plan = case.plan(name, tokens, kernel=kernel)
-                rows.append((name, kernel, reference.relative_error(run(plan, w, x), expected), len(plan.check())))
+                findings = plan.check()
+                for rule, message in findings:
+                    if rule == "out-of-bounds":
+                        raise InputError(f"the {kernel} kernel does not fit {case.device.name}: {message}")
+                rows.append((name, kernel, reference.relative_error(run(plan, w, x), expected), len(findings)))
     return pd.DataFrame(rows, columns=["matrix", "kernel", "error", "findings"])
