@@ -9,18 +9,33 @@ if TYPE_CHECKING:
     from kernelbook.designs import plan, run
     from kernelbook.designs.explanation import explain
     from kernelbook.models.gguf_file import load_weight
+    from kernelbook.ops.flash_attn import flash_attn_ext
     from kernelbook.ops.mul_mat import mul_mat
+    from kernelbook.ops.mul_mat_id import mul_mat_id
     from kernelbook.ops.weights import dequantize, quantize
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "dequantize", "explain", "load_weight", "mul_mat", "plan", "quantize", "run"]
+__all__ = [
+    "InputError",
+    "dequantize",
+    "explain",
+    "flash_attn_ext",
+    "load_weight",
+    "mul_mat",
+    "mul_mat_id",
+    "plan",
+    "quantize",
+    "run",
+]
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
     "dequantize": "ops.weights",
     "explain": "designs.explanation",
+    "flash_attn_ext": "ops.flash_attn",
     "load_weight": "models.gguf_file",
     "mul_mat": "ops.mul_mat",
+    "mul_mat_id": "ops.mul_mat_id",
     "plan": "designs",
     "quantize": "ops.weights",
     "run": "designs",

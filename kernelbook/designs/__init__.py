@@ -82,7 +82,8 @@ def run(plan: Plan, *arrays: Any) -> Any:
     """
     import jax  # not at the top: planning needs no arrays
 
-    from kernelbook.ops.weights import as_array, dequantize
+    from kernelbook.ops.arguments import as_array
+    from kernelbook.ops.weights import dequantize
 
     require_plan(plan)
     if len(arrays) != 2:

@@ -39,7 +39,7 @@ def open_gguf(path: Path) -> Header:
 
 def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     """One tensor of a GGUF file. A type that the ops lack is dequantised to f32, and the result says so."""
-    from kernelbook.ops.weights import DTYPES, Weight, quantize  # needs JAX, which reading shapes does not
+    from kernelbook.ops.weights import TYPES, Weight, from_bytes, quantize  # needs JAX, which reading shapes does not
 
     tensors = open_gguf(files.existing_file("GGUF", gguf_path)).tensors
     name, by_lower = str(name), {key.lower(): tensor for key, tensor in tensors.items()}
@@ -49,8 +49,8 @@ def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     if len(tensor.shape) < 2:
         raise InputError(f"{name} has shape {tensor.shape}, and a weight has shape (..., rows, k)")
     raw, kind = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start), tensor.type.name.lower()
-    if kind in DTYPES:
-        return quantize(raw.view(DTYPES[kind]).reshape(tensor.shape), kind)
+    if kind in TYPES:
+        return from_bytes(raw, kind, tensor.shape)
     try:
         values = gguf.dequantize(raw.reshape(*tensor.shape[:-1], -1), tensor.type)
     except NotImplementedError:

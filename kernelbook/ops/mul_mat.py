@@ -1,6 +1,5 @@
 """`kb.mul_mat`: checks the shapes, applies ggml's broadcasting and picks an implementation."""
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernelbook.errors import InputError, choose
+from kernelbook.errors import InputError
 from kernelbook.ops import xla
-from kernelbook.ops.weights import as_array, as_weight
-
-Kernel = Callable[[jax.Array, jax.Array], jax.Array]
+from kernelbook.ops.arguments import as_array, implementation_of
+from kernelbook.ops.weights import DTYPES, Weight, as_weight
 
 # Past this many tokens, XLA's packed GEMM overtakes the tuned kernel (docs/speed.md). XLA must first
 # widen a 16-bit weight, so it needs more tokens to catch up there.
-_TUNED_UP_TO = {"float32": 64, "float16": 512, "bfloat16": 512}
+_TUNED_UP_TO = {"f32": 64, "f16": 512, "bf16": 512}
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
@@ -25,12 +23,12 @@ def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
     `w` is an array or the result of `quantize`. Each leading axis of `x` is a multiple of that of `w`,
     and neighbouring slices of `x` share a slice of `w`. `implementation` is "auto", "xla", "cpu" or "gpu".
     """
-    implementation = choose("implementation", implementation, ["auto", "xla", "cpu", "gpu"])
-    return _mul_mat(as_weight(w).data, as_array("the activation", x), implementation)
+    implementation = implementation_of("mul_mat", implementation, ["cpu"])
+    return _mul_mat(as_weight(w), as_array("the activation", x), implementation)
 
 
 @partial(jax.jit, static_argnums=2)
-def _mul_mat(w: jax.Array, x: jax.Array, implementation: str) -> jax.Array:
+def _mul_mat(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     shared, repeats = _broadcast(w.shape, x.shape)
     (rows, k), tokens, axes = w.shape[-2:], x.shape[-2], len(shared)
     # Slices of x that share a weight become more tokens, so that the weight is read once.
@@ -38,8 +36,7 @@ def _mul_mat(w: jax.Array, x: jax.Array, implementation: str) -> jax.Array:
     order = [*range(0, 2 * axes, 2), *range(1, 2 * axes, 2), 2 * axes, 2 * axes + 1]
     x = x.astype(jnp.float32).reshape(*split, tokens, k).transpose(order)
     x = x.reshape(prod(shared), prod(repeats) * tokens, k)
-    w = w.reshape(prod(shared), rows, k)
-    y = _kernel(implementation, w, x)(w, x)
+    y = _product(Weight(w.data.reshape(prod(shared), *w.data.shape[-2:]), w.type), x, implementation)
     y = y.reshape(*shared, *repeats, tokens, rows).transpose([order.index(i) for i in range(len(order))])
     return y.reshape(*(s * r for s, r in zip(shared, repeats, strict=True)), tokens, rows)
 
@@ -58,15 +55,16 @@ def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[
     return shared, repeats
 
 
-def _kernel(implementation: str, w: jax.Array, x: jax.Array) -> Kernel:
-    if implementation == "gpu":
-        raise InputError('mul_mat has no "gpu" kernel; implementation="xla" runs on a GPU')
-    if implementation == "xla" or (implementation == "auto" and x.shape[1] > _TUNED_UP_TO[w.dtype.name]):
-        return xla.mul_mat
-    from kernelbook.ops.cpu import bridge, matmul  # Numba is slow to import
+def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
+    if w.type not in DTYPES:
+        if implementation == "cpu":
+            raise InputError(f'implementation="cpu" takes {", ".join(DTYPES)} weights, not {w.type}')
+        return xla.mul_mat_blocks(w, x)
+    if implementation == "cpu" or (implementation == "auto" and x.shape[1] <= _TUNED_UP_TO[w.type]):
+        from kernelbook.ops.cpu import bridge, matmul  # Numba is slow to import
 
-    if (refusal := bridge.refusal()) is None:
-        return matmul.mul_mat
-    if implementation == "cpu":
-        raise InputError(f'implementation="cpu" cannot run here: {refusal}')
-    return xla.mul_mat
+        if (refusal := bridge.refusal()) is None:
+            return matmul.mul_mat(w.data, x)
+        if implementation == "cpu":
+            raise InputError(f'implementation="cpu" cannot run here: {refusal}')
+    return xla.mul_mat(w.data, x)

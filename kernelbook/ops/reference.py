@@ -21,6 +21,46 @@ def mul_mat(w: Any, x: Any) -> np.ndarray:
     return out
 
 
+def mul_mat_id(w: Any, x: Any, ids: Any) -> np.ndarray:
+    w, x = np.asarray(w, np.float64), np.asarray(x, np.float64)
+    out = np.empty((*np.shape(ids), w.shape[1]))
+    for (token, slot), expert in np.ndenumerate(ids):
+        out[token, slot] = w[expert] @ x[token, slot % x.shape[1]]
+    return out
+
+
+def flash_attn_ext(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    *,
+    scale: float | None = None,
+    max_bias: float = 0.0,
+    logit_softcap: float = 0.0,
+    sinks: Any = None,
+) -> np.ndarray:
+    """One head at a time, with all of its scores in memory."""
+    batched = np.ndim(q) == 4
+    q, k, v = (np.array(a, np.float64, ndmin=4) for a in (q, k, v))
+    sequences, heads, tokens, dk = q.shape
+    mask = np.array(np.zeros((tokens, k.shape[2])) if mask is None else mask, np.float64, ndmin=4)
+    power = 1 << (heads.bit_length() - 1)
+    out = np.zeros((sequences, tokens, heads, v.shape[3]))
+    for s, h in np.ndindex(sequences, heads):
+        shared = s // (sequences // len(k)), h // (heads // k.shape[1])
+        scores = q[s, h] @ k[shared].T * (dk**-0.5 if scale is None else scale)
+        if logit_softcap:
+            scores = logit_softcap * np.tanh(scores / logit_softcap)
+        slope = 2 ** (-max_bias * ((h + 1) / power if h < power else (2 * (h - power) + 1) / (2 * power)))
+        scores += slope * mask[s % len(mask), h % mask.shape[1], :tokens]
+        logits = np.column_stack([scores, np.full(tokens, -np.inf if sinks is None else sinks[h])])
+        live = logits.max(axis=1) != -np.inf
+        weights = np.exp(logits[live] - logits[live].max(axis=1, keepdims=True))
+        out[s, live, h] = weights[:, :-1] @ v[shared] / weights.sum(axis=1, keepdims=True)
+    return out if batched else out[0]
+
+
 def relative_error(result: Any, expected: np.ndarray) -> float:
     """The largest difference, as a fraction of the largest expected value. A NaN counts as infinite."""
     worst = float(np.max(np.abs(np.asarray(result, np.float64) - expected)))

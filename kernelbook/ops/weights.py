@@ -3,13 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError, choose
+from kernelbook.ops.arguments import as_array
+from kernelbook.ops.blocks import DECODERS
+from kernelbook.shapes import BLOCKS, row_bytes
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+TYPES = (*DTYPES, *DECODERS)
 _ALIGNMENT = 64
 
 
@@ -18,60 +23,85 @@ _ALIGNMENT = 64
 class Weight:
     """A pytree of shape (..., rows, k). `note` says how it differs from its source, if it does."""
 
-    data: jax.Array
+    data: jax.Array  # for a block format, each row's bytes as ggml lays them out
     type: str = field(metadata={"static": True})
     note: str = field(default="", metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.shape
+        if self.type in DTYPES:
+            return self.data.shape
+        values, size = BLOCKS[self.type]
+        return (*self.data.shape[:-1], self.data.shape[-1] // size * values)
+
+    def tobytes(self) -> bytes:
+        """The weight as a GGUF file stores it."""
+        return np.asarray(self.data).tobytes()
 
     def __repr__(self) -> str:
         note = f", {self.note}" if self.note else ""
-        return f"Weight({self.type}, shape={np.shape(self.data)}{note})"
-
-
-def as_array(name: str, value: Any) -> Any:
-    """`value` as a NumPy or JAX array of real numbers."""
-    try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"{name} is not an array: {error}") from None
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
-        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        return f"Weight({self.type}, shape={self.shape if np.ndim(self.data) else '?'}{note})"
 
 
 def quantize(array: Any, type: str) -> Weight:
-    """`array`, of shape (..., rows, k), as a weight of type f32, f16 or bf16."""
-    type = choose("weight type", type, DTYPES)
+    """`array`, of shape (..., rows, k), as a weight of type f32, f16, bf16, q4_0, q4_1, q8_0 or mxfp4."""
+    type = choose("weight type", type, TYPES)
     if isinstance(array, Weight):
-        return Weight(array.data.astype(DTYPES[type]), type, array.note)
+        return array if array.type == type else Weight(quantize(dequantize(array), type).data, type, array.note)
     array = as_array("the weight", array)
     if array.ndim < 2:
         raise InputError(f"a weight has shape (..., rows, k), not {array.shape}")
+    if type in DECODERS:
+        return from_bytes(_encode(array, type), type, array.shape)
     if isinstance(array, jax.Array):
         return Weight(array.astype(DTYPES[type]), type)
-    return Weight(jax.device_put(_aligned_copy(array, DTYPES[type])), type)
+    return Weight(_adopt(array, DTYPES[type]), type)
 
 
-def _aligned_copy(array: np.ndarray, dtype: Any) -> np.ndarray:
-    """JAX adopts aligned NumPy memory as it is, and NumPy, unlike JAX, asks the system for huge pages."""
+def _encode(array: Any, type: str) -> np.ndarray:
+    row_bytes(type, array.shape[-1])
+    if isinstance(array, jax.core.Tracer):
+        raise InputError(f"quantize to {type} takes a concrete array: call it once, outside jit and vmap")
+    values = np.asarray(array, np.float32)
+    if not np.isfinite(values).all():
+        raise InputError(f"{type} cannot hold NaN or infinity, and the weight has some")
+    return gguf.quantize(values, gguf.GGMLQuantizationType[type.upper()]) if values.size else np.empty(0, np.uint8)
+
+
+def from_bytes(raw: np.ndarray, type: str, shape: tuple[int, ...]) -> Weight:
+    """A weight of one of `TYPES` from its bytes in ggml's layout."""
+    data = raw.reshape(*shape[:-1], row_bytes(type, shape[-1])).view(DTYPES.get(type, np.uint8))
+    return Weight(_adopt(data, data.dtype), type)
+
+
+def _adopt(array: np.ndarray, dtype: Any) -> jax.Array:
+    """A copy. JAX adopts aligned NumPy memory as it is, and NumPy, unlike JAX, asks the system for huge pages."""
     size = array.size * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
     copy[...] = array
-    return copy
+    return jax.device_put(copy)
 
 
-def as_weight(w: Any) -> Weight:
+def as_weight(w: Any, name: str = "the weight") -> Weight:
     """A plain array keeps its type if the ops have it, and becomes f32 otherwise."""
     if isinstance(w, Weight):
         return w
-    w = as_array("the weight", w)
-    return quantize(w, next((name for name, dtype in DTYPES.items() if w.dtype == dtype), "f32"))
+    w = as_array(name, w)
+    return quantize(w, next((type for type, dtype in DTYPES.items() if w.dtype == dtype), "f32"))
 
 
 def dequantize(w: Any) -> jax.Array:
     """The values of a weight, as f32."""
-    return as_weight(w).data.astype(jnp.float32)
+    w = as_weight(w)
+    return w.data.astype(jnp.float32) if w.type in DTYPES else _decode(w)
+
+
+@jax.jit
+def _decode(w: Weight) -> jax.Array:
+    size = BLOCKS[w.type][1]
+    return DECODERS[w.type](w.data.reshape(*w.shape[:-1], w.data.shape[-1] // size, size)).reshape(w.shape)
+
+
+def rows_of(w: Weight, first: Any, count: int) -> Weight:
+    return Weight(jax.lax.dynamic_slice_in_dim(w.data, first, count, axis=w.data.ndim - 2), w.type)

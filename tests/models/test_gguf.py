@@ -11,7 +11,16 @@ from kernelbook.models.dense import Matrix, load_model
 
 @pytest.mark.parametrize(
     ("kind", "type", "note"),
-    [("F32", "f32", ""), ("F16", "f16", ""), ("BF16", "bf16", ""), ("Q5_0", "f32", "dequantised from q5_0")],
+    [
+        ("F32", "f32", ""),
+        ("F16", "f16", ""),
+        ("BF16", "bf16", ""),
+        ("Q4_0", "q4_0", ""),
+        ("Q4_1", "q4_1", ""),
+        ("Q8_0", "q8_0", ""),
+        ("MXFP4", "mxfp4", ""),
+        ("Q5_0", "f32", "dequantised from q5_0"),
+    ],
 )
 def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, note):
     path, stored = write_gguf(kind=kind)
@@ -19,6 +28,7 @@ def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, n
         w = kb.load_weight(path, name.upper())
         assert (w.type, w.note, kb.quantize(w, "f16").note) == (type, note, note)
         np.testing.assert_array_equal(kb.dequantize(w), stored[name])
+        assert note or w.tobytes() in path.read_bytes()
 
 
 def test_shapes_and_tied_embeddings(write_gguf):

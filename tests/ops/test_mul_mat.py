@@ -61,6 +61,24 @@ def test_broadcasting_is_ggmls(mul_mat, w_batch, x_batch):
     assert_right(mul_mat(w, x), w, x)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "auto"])
+@pytest.mark.parametrize("type", ["q4_0", "q4_1", "q8_0", "mxfp4"])
+@pytest.mark.parametrize(
+    ("w_shape", "x_shape"), [((5, 32), (1, 32)), ((1100, 2048), (3, 2048)), ((2, 3, 7, 96), (4, 3, 2, 96))]
+)
+def test_block_formats(implementation, type, w_shape, x_shape):
+    w, x = kb.quantize(normal(*w_shape), type), normal(*x_shape)
+    assert_right(jax.jit(partial(kb.mul_mat, implementation=implementation))(w, x), w, x)
+
+
+def test_a_block_format_is_never_expanded_whole():
+    w = jax.tree.map(
+        lambda data: jax.ShapeDtypeStruct((32768, *data.shape[1:]), data.dtype), kb.quantize(normal(1, 2048), "q4_0")
+    )
+    spare = jax.jit(kb.mul_mat).lower(w, normal(1, 2048)).compile().memory_analysis().temp_size_in_bytes
+    assert spare < 32768 * 2048 * 4 / 10
+
+
 @pytest.mark.parametrize(("rows", "k", "tokens"), [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
 def test_empty(mul_mat, rows, k, tokens):
     np.testing.assert_array_equal(mul_mat(np.ones((rows, k)), np.ones((tokens, k))), np.zeros((tokens, rows)))
@@ -131,6 +149,7 @@ def test_a_weight_keeps_its_own_copy():
         (lambda: kb.mul_mat(normal(2, 3) * 1j, normal(1, 3)), "real numbers"),
         (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="gpu"), 'no "gpu" kernel'),
         (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="cpuu"), "Did you mean 'cpu'"),
+        (lambda: kb.mul_mat(kb.quantize(normal(2, 32), "q4_0"), normal(1, 32), implementation="cpu"), "not q4_0"),
         (lambda: kb.quantize(normal(2, 3), "fp16"), "Did you mean 'f16'"),
     ],
 )

@@ -15,7 +15,7 @@ from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models.dense import Matrix, load_model
 from kernelbook.models.gguf_file import load_weight
 from kernelbook.models.passes import BATCH, prompt_ops, workload
-from kernelbook.ops.weights import Weight, quantize
+from kernelbook.ops.weights import Weight, dequantize, quantize
 from kernelbook.shapes import F32, MulMat, Op
 from kernelbook.studies.et import published
 
@@ -94,7 +94,7 @@ class Case:
     def weight(self, name: str) -> Weight:
         matrix = self._matrices[choose("matrix", name, self.shapes)]
         if self._stored.path:
-            return quantize(np.asarray(load_weight(self._stored.path, matrix.name).data), "f32")
+            return quantize(np.asarray(dequantize(load_weight(self._stored.path, matrix.name))), "f32")
         random = np.random.default_rng([self.seed, matrix.rows, matrix.k])
         return quantize(random.standard_normal((matrix.rows, matrix.k), np.float32), "f32")
 

@@ -1,0 +1,71 @@
+"""`kb.mul_mat_id`: each token times the experts that its router chose."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernelbook.errors import InputError
+from kernelbook.ops.arguments import as_array, implementation_of
+from kernelbook.ops.mul_mat import mul_mat
+from kernelbook.ops.weights import Weight, as_weight
+
+_LARGEST_TILE = 128  # pairs of a token and an expert that share one product
+
+
+def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax.Array:
+    """(experts, rows, k), (tokens, 1 or used, k), (tokens, used) -> (tokens, used, rows), as ggml's MUL_MAT_ID.
+
+    An id out of range raises if the ids are concrete, and gives a row of NaN under `jit`.
+    """
+    implementation = implementation_of("mul_mat_id", implementation, ["cpu"])
+    w, x, ids = as_weight(w), as_array("the activation", x), as_array("ids", ids)
+    if (len(w.shape), x.ndim, ids.ndim) != (3, 3, 2):
+        wanted = "(experts, rows, k), (tokens, 1 or used, k) and (tokens, used)"
+        raise InputError(f"mul_mat_id takes shapes {wanted}, not {w.shape}, {x.shape} and {ids.shape}")
+    if w.shape[2] != x.shape[2]:
+        raise InputError(f"the experts {w.shape} have k={w.shape[2]}, but the activation {x.shape} has k={x.shape[2]}")
+    if len(x) != len(ids) or x.shape[1] not in (1, ids.shape[1]):
+        raise InputError(f"for ids of shape {ids.shape}, the activation is (tokens, 1 or used, k), not {x.shape}")
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise InputError(f"ids must be integers, not {ids.dtype}")
+    if not isinstance(ids, jax.core.Tracer):
+        ids = np.asarray(ids)
+        for token, slot in np.argwhere((ids < 0) | (ids >= w.shape[0]))[:1]:
+            raise InputError(f"ids[{token}, {slot}] is {ids[token, slot]}, but there are {w.shape[0]} experts")
+    return _grouped(w, x, ids, implementation)
+
+
+@partial(jax.jit, static_argnums=3)
+def _grouped(w: Weight, x: jax.Array, ids: jax.Array, implementation: str) -> jax.Array:
+    """Pairs are sorted by expert into tiles, so that an expert is read once for each tile and an idle one never."""
+    (experts, rows, k), (tokens, used), pairs = w.shape, ids.shape, ids.size
+    if 0 in (pairs, experts):
+        return jnp.full((tokens, used, rows), jnp.nan, jnp.float32)
+    wanted = ids.ravel() if ids.dtype.itemsize >= 4 else ids.ravel().astype(jnp.int32)
+    valid = (wanted >= 0) & (wanted < experts)
+    expert = jnp.where(valid, wanted, 0).astype(jnp.int32)
+
+    tile = min(-(-pairs // experts), _LARGEST_TILE)
+    most_tiles = min(pairs, pairs // tile + experts)
+    counts = jnp.bincount(expert, length=experts)
+    tiles = -(-counts // tile)
+    order = jnp.argsort(expert)
+    # Each expert's pairs start on a tile of their own.
+    gap = (jnp.cumsum(tiles) - tiles) * tile - (jnp.cumsum(counts) - counts)
+    place = jnp.zeros(pairs, gap.dtype).at[order].set(jnp.arange(pairs) + gap[expert[order]])
+    inputs = jnp.broadcast_to(x.astype(jnp.float32), (tokens, used, k)).reshape(pairs, k)
+    inputs = jnp.zeros((most_tiles * tile, k), jnp.float32).at[place].set(inputs).reshape(most_tiles, tile, k)
+    owners = jnp.full(most_tiles, -1, jnp.int32).at[place // tile].set(expert)
+
+    def product(owner: jax.Array, inputs: jax.Array) -> jax.Array:
+        return mul_mat(Weight(w.data[owner], w.type), inputs, implementation=implementation)
+
+    def skip(*_: jax.Array) -> jax.Array:
+        return jnp.zeros((tile, rows), jnp.float32)
+
+    outputs = jax.lax.map(lambda one: jax.lax.cond(one[0] >= 0, product, skip, *one), (owners, inputs))
+    outputs = outputs.reshape(most_tiles * tile, rows)[place]
+    return jnp.where(valid[:, None], outputs, jnp.nan).reshape(tokens, used, rows)
