@@ -17,6 +17,9 @@ from kernelbook.ops.cpu.vector import ELEMENTS, LANES, fma, load, load_first, pr
 
 # 4 rows x 3 tokens of sums, 3 activations and a weight fill AVX2's 16 registers.
 ROWS, TOKENS = 4, 3
+_STRIPES_PER_CORE = 6
+_LEAST_STRIPE = 64 << 10  # bytes of weight that are worth a task
+_CACHED_STRIPE = 256 << 10  # bytes that stay in L2 while further tokens pass over them
 
 
 @dataclass(frozen=True)
@@ -67,14 +70,21 @@ def row_dots(w: Any, x: Any, y: Any, row: Any, x0: int, y0: int, shape: Any, tok
 
 
 @inlined
+def _first_row(stripe: int, stripes: int, rows: int, taper: bool) -> int:
+    """Tapered stripes start long, as DRAM likes, and end short, so that the workers finish together."""
+    left = (stripes - stripe) / stripes
+    return rows - int((left * left if taper else left) * rows / ROWS) * ROWS if stripe else 0
+
+
+@inlined
 def _stripe(job: int, task: int, element: Any) -> int:
     """One stripe of rows, for every token."""
     w, x, y = argument(job, 0, element), argument(job, 1, types.float32), result(job)
     p = parameters(job)
-    rows, k, tokens, height, ahead, at_once = p[0], p[1], p[2], p[3], p[4], p[5]
-    batch, stripe = divmod(task, -(-rows // height))
-    first = batch * rows + stripe * height
-    last = min(first + height, (batch + 1) * rows) - 1
+    rows, k, tokens, stripes, ahead, at_once = p[0], p[1], p[2], p[3], p[4], p[5]
+    batch, stripe = divmod(task, stripes)
+    first = batch * rows + _first_row(stripe, stripes, rows, tokens <= TOKENS)
+    last = batch * rows + _first_row(stripe + 1, stripes, rows, tokens <= TOKENS) - 1
     # Each of the four rows in flight walks its own quarter, so memory sees four unbroken streams.
     quarter = (last - first) // ROWS + 1
     for token in range(batch * tokens, (batch + 1) * tokens, at_once):
@@ -110,12 +120,12 @@ def tuned(
     (batch, rows, k), tokens, size = w.shape, x.shape[1], w.dtype.itemsize
     if 0 in (batch, rows, k, tokens):
         return jnp.zeros((batch, tokens, rows), jnp.float32)
-    # A stripe that is read once can be long, as DRAM likes. One that is read again must stay in L2.
-    longest = 1 << 20 if tokens <= TOKENS else 256 << 10
-    stripe_bytes = min(longest, max(w.size * size // (8 * (os.cpu_count() or 1)), 64 << 10))
-    height = max(stripe_bytes // (k * size * ROWS), 1) * ROWS if tuning.threads else rows
-    integers = rows, k, tokens, height, tuning.prefetch_bytes // size, tuning.tokens_at_once
-    name, tasks = w.dtype.name, batch * -(-rows // height)
+    stripes = min(rows * k * size // _LEAST_STRIPE, _STRIPES_PER_CORE * (os.cpu_count() or 1))
+    if tokens > TOKENS:
+        stripes = max(stripes, rows * k * size // _CACHED_STRIPE)
+    stripes = max(min(stripes, rows // ROWS), 1) if tuning.threads else 1
+    integers = rows, k, tokens, stripes, tuning.prefetch_bytes // size, tuning.tokens_at_once
+    name, tasks = w.dtype.name, batch * stripes
     return bridge.launch(f"mul_mat {name}", _kernel(name), (w, x), (batch, tokens, rows), tasks, integers)
 
 
