@@ -3,19 +3,27 @@
 A weight is `rows` x `k` and an activation `tokens` x `k`, because authors use M and N in both senses.
 """
 
-import re
-import warnings
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
+from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES
 
-from kernelbook.errors import InputError, choose, near_matches, require_count, unknown
+from kernelbook.errors import InputError, require_count
 
 # Type name -> (values, bytes) of one block.
 BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 F32 = 4
 F16 = 2
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """Of whole numbers, or of arrays of them."""
+    return -(-a // b)
+
+
+def round_up(a: Any, multiple: int) -> Any:
+    return ceil_div(a, multiple) * multiple
 
 
 def row_bytes(type_name: str, k: int) -> int:
@@ -25,9 +33,17 @@ def row_bytes(type_name: str, k: int) -> int:
     return k // values * size
 
 
+def _require_counts(counts: dict[str, int]) -> None:
+    for name, count in counts.items():
+        require_count(name, count)
+
+
 @dataclass(frozen=True)
 class MulMat:
-    """ggml's MUL_MAT. The weight has `batch` slices, and the activation `repeat` times as many."""
+    """ggml's MUL_MAT. The weight has `batch` slices, and the activation `repeat` times as many.
+
+    If a backend fuses several products of one activation, `parts` has each weight's share of the rows.
+    """
 
     rows: int
     k: int
@@ -36,10 +52,12 @@ class MulMat:
     activation_type: str = "f32"
     batch: tuple[int, ...] = (1, 1)
     repeat: tuple[int, ...] = (1, 1)
+    parts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, count in (("m (rows)", self.rows), ("k", self.k), ("n (tokens)", self.tokens)):
-            require_count(name, count)
+        for count in (*self.parts, self.rows):
+            require_count("m (rows)", count)
+        _require_counts({"k": self.k, "n (tokens)": self.tokens})
         for count in self.batch + self.repeat:
             require_count("each of bs and nr", count)
         for type_name in (self.weight_type, self.activation_type):
@@ -67,15 +85,66 @@ class MulMat:
         return self.weight_bytes + self.activation_bytes + self.tokens * self.rows * F32 * self.slices
 
     def __str__(self) -> str:
-        text = f"type_a={self.weight_type},type_b={self.activation_type},m={self.rows},n={self.tokens},k={self.k}"
+        rows = "+".join(map(str, self.parts or [self.rows]))
+        text = f"type_a={self.weight_type},type_b={self.activation_type},m={rows},n={self.tokens},k={self.k}"
         if self.slices > 1:
             text += f",bs={list(self.batch)},nr={list(self.repeat)}".replace(" ", "")
         return f"MUL_MAT({text})"
 
 
 @dataclass(frozen=True)
+class MulMatId:
+    """ggml's MUL_MAT_ID. Each token takes `used` of the experts, which get one `shared` activation or one each."""
+
+    rows: int
+    k: int
+    tokens: int
+    experts: int
+    used: int
+    shared: bool = False
+    weight_type: str = "f32"
+    activation_type: str = "f32"
+
+    def __post_init__(self) -> None:
+        counts = {"m (rows)": self.rows, "k": self.k, "n (tokens)": self.tokens}
+        _require_counts(counts | {"n_mats": self.experts, "n_used": self.used})
+        if self.used > self.experts:
+            raise InputError(f"a token cannot use n_used={self.used} of n_mats={self.experts} experts")
+        for type_name in (self.weight_type, self.activation_type):
+            row_bytes(type_name, self.k)
+
+    @property
+    def inputs(self) -> int:
+        """Rows of the activation."""
+        return self.tokens * (1 if self.shared else self.used)
+
+    @property
+    def touched(self) -> int:
+        """The experts that some token takes, on average, if routing is uniformly random."""
+        return round(self.experts * (1 - (1 - self.used / self.experts) ** self.tokens))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.k * self.tokens * self.used
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.touched * self.rows * row_bytes(self.weight_type, self.k)
+
+    @property
+    def bytes(self) -> int:
+        activation = self.inputs * row_bytes(self.activation_type, self.k)
+        return self.weight_bytes + activation + self.tokens * self.used * self.rows * F32
+
+    def __str__(self) -> str:
+        experts = f"n_mats={self.experts},n_used={self.used},b={self.shared:d}"
+        types = f"type_a={self.weight_type},type_b={self.activation_type}"
+        return f"MUL_MAT_ID({types},{experts},m={self.rows},n={self.tokens},k={self.k})"
+
+
+@dataclass(frozen=True)
 class FlashAttn:
-    """ggml's FLASH_ATTN_EXT over an f16 cache of `kv` positions. Masked scores count, as they do in ggml."""
+    """ggml's FLASH_ATTN_EXT over a cache of `kv` positions. Masked scores count, as they do in ggml."""
 
     heads: int
     kv_heads: int
@@ -83,14 +152,67 @@ class FlashAttn:
     kv: int
     dk: int
     dv: int
+    sequences: int = 1
+    mask: bool = True
+    sinks: bool = False
+    max_bias: float = 0.0
+    logit_softcap: float = 0.0
+    key_type: str = "f16"
+    value_type: str = "f16"
+
+    def __post_init__(self) -> None:
+        _require_counts({"nh (KV heads)": self.kv_heads, "each of nr23": min(self.heads, self.sequences)})
+        _require_counts({"nb (tokens)": self.tokens, "kv": self.kv, "hsk": self.dk, "hsv": self.dv})
+        if self.heads % self.kv_heads:
+            raise InputError(f"the {self.heads} heads are not a multiple of the {self.kv_heads} KV heads")
+        for name in ("max_bias", "logit_softcap"):
+            if not 0 <= getattr(self, name) < inf:
+                raise InputError(f"{name} must be a number of at least 0, not {getattr(self, name)}")
+        if self.max_bias and not self.mask:
+            raise InputError("max_bias needs a mask: ALiBi scales the mask, which holds the distances")
+        row_bytes(self.key_type, self.dk)
+        row_bytes(self.value_type, self.dv)
+
+    @property
+    def group(self) -> int:
+        """The heads that share a KV head."""
+        return self.heads // self.kv_heads
 
     @property
     def flops(self) -> int:
-        return 2 * self.heads * self.tokens * self.kv * (self.dk + self.dv)
+        return 2 * self.sequences * self.heads * self.tokens * self.kv * (self.dk + self.dv)
 
     @property
     def bytes(self) -> int:
-        return (self.heads * self.tokens * F32 + self.kv_heads * self.kv * F16) * (self.dk + self.dv)
+        """Q, K, V and the result, once. The mask is left out, since a kernel could do without a causal one."""
+        cache = self.kv_heads * self.kv * (row_bytes(self.key_type, self.dk) + row_bytes(self.value_type, self.dv))
+        return self.sequences * (self.heads * self.tokens * F32 * (self.dk + self.dv) + cache)
+
+    def __str__(self) -> str:
+        text = f"hsk={self.dk},hsv={self.dv},nh={self.kv_heads},nr23=[{self.group},{self.sequences}]"
+        text += f",kv={self.kv},nb={self.tokens}" + ",mask=0" * (not self.mask) + ",sinks=1" * self.sinks
+        text += "".join(f",{name}={v:g}" for name in ("max_bias", "logit_softcap") if (v := getattr(self, name)))
+        if (self.key_type, self.value_type) != ("f16", "f16"):
+            text += f",type_K={self.key_type},type_V={self.value_type}"
+        return f"FLASH_ATTN_EXT({text})"
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Gated delta-net: each token in turn fades, reads, corrects and reads again each head's square f32 state."""
+
+    tokens: int
+    heads: int
+    size: int
+
+    @property
+    def flops(self) -> int:
+        return 7 * self.tokens * self.heads * self.size**2
+
+    @property
+    def bytes(self) -> int:
+        """Q, K, V and the result, and the state in and out."""
+        return self.heads * self.size * F32 * (4 * self.tokens + 2 * self.size)
 
 
 @dataclass(frozen=True)
@@ -98,56 +220,20 @@ class SmallOp:
     """A norm, rotation, sum or copy, whose arithmetic is small beside the bytes that it moves."""
 
     bytes: int
+    rows: int = 1  # that threads can share out
+    gated: int = 0  # values that go through a sigmoid, or through `gelu`
+    gelu: bool = False
     flops: int = 0
 
 
-Op = MulMat | FlashAttn | SmallOp
+@dataclass(frozen=True)
+class HostWork:
+    """The CPU's part in one pass on an accelerator: it describes `ops` ops, and maps `weights` bytes for them."""
 
-_EXAMPLE = "MUL_MAT(type_a=f32,type_b=f32,m=8192,n=1,k=2048)"
-# Keys that change the layout or repeat the op, with the value at which they do neither.
-_PLAIN = {"per": "[0,1,2,3]", "v": "0", "k_v": "0", "o": "1", "src_overlap": "0"}
-_USUAL = {"type_a": "f32", "type_b": "f32", "bs": "[1,1]", "nr": "[1,1]"}
-
-
-def parse_op(text: str) -> MulMat:
-    """The op in a line of test-backend-ops output. Colour codes and the figures after it are passed over."""
-    found = re.search(r"(\w+)\s*\(([^()]*)\)", re.sub(r"\x1b\[[0-9;]*m", "", text))
-    if not found:
-        raise InputError(f"{text!r} is not an op. Write it as test-backend-ops does: {_EXAMPLE}")
-    choose("op", found[1], ["MUL_MAT"])
-    given = _parameters(found[2])
-    if missing := [key for key in "mnk" if key not in given]:
-        raise InputError(f"the op lacks {' and '.join(missing)} (m is rows, n is tokens), as in {_EXAMPLE}")
-    keys = [*_USUAL, *"mnk", *_PLAIN]
-    for key, value in given.items():
-        if key not in keys and (len(key) == 1 or near_matches(key, keys)):
-            raise unknown("op parameter", key, keys)
-        # The tool gains keys every few months, so a new one must not stop a pasted line.
-        if key not in keys or _PLAIN.get(key, value) != value:
-            warnings.warn(f"{key}={value} is not modelled: costing one plain, contiguous product", stacklevel=2)
-    given = _USUAL | given
-    rows, tokens, k = (_integers(key, given[key], 1)[0] for key in "mnk")
-    type_a, type_b = (choose("type", given[key], BLOCKS) for key in ("type_a", "type_b"))
-    batch, repeat = (_integers(key, given[key], 2) for key in ("bs", "nr"))
-    return MulMat(rows, k, tokens, type_a, type_b, batch, repeat)
+    ops: int
+    weights: int
+    bytes: int = 0
+    flops: int = 0
 
 
-def _parameters(text: str) -> dict[str, str]:
-    given: dict[str, str] = {}
-    # Split on the commas outside brackets.
-    for item in filter(None, re.split(r",(?![^\[]*\])", re.sub(r"\s", "", text).lower())):
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise InputError(f"expected key=value in the op, found {item!r}")
-        if key in given:
-            raise InputError(f"the op gives {key} twice")
-        given[key] = value
-    return given
-
-
-def _integers(key: str, text: str, count: int) -> tuple[int, ...]:
-    parts = text.strip("[]").split(",")
-    if len(parts) != count or not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
-        wanted = "a whole number" if count == 1 else f"a list of {count} whole numbers"
-        raise InputError(f"{key} must be {wanted}, not {text!r}")
-    return tuple(map(int, parts))
+Op = MulMat | MulMatId | FlashAttn | Recurrence | SmallOp | HostWork

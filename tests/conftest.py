@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from kernelbook import cli
-from kernelbook.cost.device import device_file
+from kernelbook.cost.device_files import device_file
 from kernelbook.designs import load_device
 
 settings.register_profile(
@@ -16,6 +16,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def et():
     return load_device("et-soc-1")
+
+
+@pytest.fixture(scope="session")
+def phone():
+    """Eight HVX threads and 8 MiB of VTCM."""
+    return load_device("s26+")
 
 
 @pytest.fixture

@@ -40,15 +40,29 @@ def test_the_trace_has_a_track_for_each_engine(command, tmp_path):
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(s for s in slices if s["tid"] == track))
 
 
-def test_a_printed_device_is_a_device_file(command, tmp_path):
-    assert json.loads(command("devices", "--json")[1])[0]["name"] == "et-soc-1"
-    (tmp_path / "mine.toml").write_text(command("devices", "et-soc-1")[1])
-    assert command("explain", OP, "--device", tmp_path / "mine.toml") == command("explain", OP, "--device", "et-soc-1")
+@pytest.mark.parametrize("device", ["et-soc-1", "s26+"])
+def test_a_printed_device_is_a_device_file(command, tmp_path, device):
+    assert device in [row["name"] for row in json.loads(command("devices", "--json")[1])]
+    (tmp_path / "mine.toml").write_text(command("devices", device)[1])
+    assert "base =" not in (tmp_path / "mine.toml").read_text()
+    assert command("explain", OP, "--device", tmp_path / "mine.toml") == command("explain", OP, "--device", device)
+
+
+def test_explain_on_a_phone_says_what_runs_what_fits_and_what_stalls(command):
+    op = "MUL_MAT(type_a=q4_0,type_b=f32,m=6144,n=742,k=2048)"
+    result = json.loads(command("explain", op, "--device", "S26+", "--variant", "before", "--json")[1])
+    assert (result["kernel"], result["local_bytes"], result["findings"]) == ("hmx-tiled", 8_274_176, [])
+    assert result["stalls"][0]["engine"] == "HVX"
+    assert 0 < result["busy"]["HMX"] < 1
+    out = command("explain", op, "--device", "s26+", "--set", "vtcm_size=0.05")[1]
+    assert [line.split()[1] for line in out.splitlines() if line.startswith(("Kernel", "Refused"))] == [
+        "cpu:", "hmx-tiled:", "hvx-tiled:", "hvx-flat:",
+    ]  # fmt: skip
 
 
 def test_validate(command):
     scores = json.loads(command("validate", "--json")[1])
-    assert [score["study"] for score in scores] == ["et", "et-decode"]
+    assert {"et", "hexagon-vtcm", "hexagon-vtcm-speedup"} <= {score["study"] for score in scores}
     assert set(scores[0]) >= {"cells", "fitted", "mean_error", "worst_error", "roofline_error", "naive_error"}
     assert f"{scores[0]['mean_error']:.1%}" in command("validate")[1]
 

@@ -1,7 +1,8 @@
 import pytest
 
 from kernelbook import InputError
-from kernelbook.shapes import MulMat, parse_op
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.spelling import parse_op
 
 
 def test_a_pasted_line_reads_like_the_short_form():
@@ -11,6 +12,19 @@ def test_a_pasted_line_reads_like_the_short_form():
     )
     assert parse_op(line) == parse_op("mul_mat( K=2048, m=6144, n=742, type_a=Q4_0 )")
     assert parse_op(line) == MulMat(rows=6144, k=2048, tokens=742, weight_type="q4_0")
+
+
+def test_experts_and_attention_as_the_tool_spells_them():
+    experts = parse_op("MUL_MAT_ID(type_a=mxfp4,type_b=f32,n_mats=32,n_used=4,b=1,m=2880,n=7,k=2880,o=1)")
+    assert experts == MulMatId(2880, 2880, 7, 32, 4, True, "mxfp4")
+    attention = parse_op(
+        "FLASH_ATTN_EXT(hsk=192,hsv=128,nh=4,nr23=[4,2],kv=512,nb=3,mask=1,sinks=1,max_bias=8.000000,"
+        "logit_softcap=10.000000,prec=f32,type_KV=f16,permute=[0,1,2,3])"
+    )
+    assert attention == FlashAttn(16, 4, 3, 512, 192, 128, 2, True, True, 8, 10)
+    assert parse_op("FLASH_ATTN_EXT(hs=64,nh=8,nr=4,kv=256,nb=1)") == FlashAttn(32, 8, 1, 256, 64, 64)
+    for op in (experts, attention, MulMat(96, 64, 1, "q4_0", parts=(64, 32))):
+        assert parse_op(str(op)) == op
 
 
 def test_counts():
@@ -39,6 +53,9 @@ def test_what_is_not_modelled_is_said(key):
         ("MUL_MAT(m=1,n=1,k=1,bs=[2])", "bs must be a list of 2"),
         ("MUL_MAT(m=1,n=1,k=32,typea=f16)", "Did you mean 'type_a'"),
         ("MUL_MAT(m=1,n=1,k=32,type_a=q40)", "Did you mean 'q4_0'"),
+        ("MUL_MAT_ID(n_mats=2,n_used=3,m=1,n=1,k=1)", "cannot use n_used=3 of n_mats=2"),
+        ("FLASH_ATTN_EXT(hsk=64,nh=8,nb=1)", "lacks kv"),
+        ("FLASH_ATTN_EXT(hsk=64,nh=8,kv=1,nb=1,max_bias=nan)", "max_bias must be a number of at least 0"),
         ("MUL_MAT(m=1,n=1,k=33,type_a=q4_0)", "not a whole number of q4_0 blocks"),
     ],
 )

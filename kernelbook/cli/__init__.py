@@ -101,7 +101,7 @@ def explain(
 @_json_option
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
-    from kernelbook.cost.device import device_file
+    from kernelbook.cost.device_files import device_file, standalone_text
     from kernelbook.designs import load_device
 
     if device is not None:
@@ -109,7 +109,7 @@ def devices(device: str | None, as_json: bool) -> None:
         if as_json:
             _print_json(loaded.model_dump(exclude_none=True))
         else:
-            print(files.read_text(device_file(device)), end="")
+            print(standalone_text(device_file(device)), end="")
         return
     header = ["name", "title", "design"]
     rows = [[getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")]
@@ -133,6 +133,7 @@ def validate(as_json: bool) -> None:
     rows = [[f"{v:.1%}" if isinstance(v, float) else str(v) for v in score.values()] for score in scores]
     _print_table([name.replace("_", " ") for name in header], rows)
     print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
+    print("Those of a speedup are differences: 1.05x for a published 1.01x is 4%.")
 
 
 def main() -> None:

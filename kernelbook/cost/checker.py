@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelbook.cost.steps import Buffer, Range, Step
+from kernelbook.cost.steps import Buffer, Pipeline, Range, Step
 
 
 class Finding(NamedTuple):
@@ -31,9 +31,14 @@ def check(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[
     return list(first.values())
 
 
-def first_race(steps: Sequence[Step]) -> int | None:
-    """The first step that fails to wait for an earlier one. Hurrying it makes the fault show."""
-    return next((step for rule, _, _, step in _hazards(steps) if rule == "race"), None)
+def unlucky_order(pipeline: Pipeline) -> Iterable[Step]:
+    """A legal order in which a fault shows.
+
+    A buffer that is overwritten in the order as issued shows there. Otherwise the first step that lacks a wait
+    is hurried ahead of its rival.
+    """
+    first = {rule: step for rule, _, _, step in reversed(list(_hazards(pipeline.steps)))}
+    return pipeline.steps if "overlap" in first else pipeline.legal_order(hurry=first.get("race"))
 
 
 _Fault = tuple[str, Buffer, str]

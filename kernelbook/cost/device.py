@@ -1,19 +1,13 @@
 """A device: named figures, each with its unit, status and source. `docs/devices.md` gives the file format."""
 
-import os
-import tomllib
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, field_validator, model_validator
 
-from kernelbook import files
 from kernelbook.errors import InputError, describe, unknown
-
-FORMAT = 1
 
 
 class Unit(NamedTuple):
@@ -124,7 +118,7 @@ class Device(_Table):
     @cached_property
     def timed(self) -> tuple[str, ...]:
         """The figures that set times and leave the plan alone. Vectors over figures are in this order."""
-        return tuple(name for name, figure in self.figures.items() if UNITS[figure.unit].power)
+        return tuple(sorted(name for name, figure in self.figures.items() if UNITS[figure.unit].power))
 
     def log_values(self) -> np.ndarray:
         return np.log([self.figures[name].base for name in self.timed])
@@ -167,20 +161,3 @@ class Device(_Table):
                 raise InputError(f"the figure {name!r} is missing: add [figures.{name}], in {units}")
             if UNITS[self.figures[name].unit].measures != measures:
                 raise InputError(f"figures.{name} must be in {units}, not {self.figures[name].unit}")
-
-
-def device_file(name: str | os.PathLike[str]) -> Path:
-    return files.locate("device", name, files.bundled("data/devices", ".toml"), ".toml")
-
-
-def read_device(path: Path) -> Device:
-    try:
-        table = tomllib.loads(files.read_text(path))
-        version = table.get("format", FORMAT)
-        if isinstance(version, int) and version > FORMAT:
-            raise InputError(f"{path} has format {version}, and this kernelbook reads up to {FORMAT}: upgrade it")
-        return Device.model_validate({"name": path.stem} | table)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    except ValidationError as error:
-        raise InputError(f"{path}: {describe(error)}") from None

@@ -49,7 +49,7 @@ def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
 
     steps = pipeline.steps
     size = _SMALL if len(steps) < _SMALL else _padded(len(steps) + 1, _LARGE)
-    waits = max(3, *(len(step.after) for step in steps))
+    waits = max(4, *(len(step.after) for step in steps))
     rows: dict[tuple[Any, Any], int] = {((), ()): 0}
     row, after = np.zeros(size, np.int32), np.full((size, waits), size - 1, np.int32)
     for number, step in enumerate(steps):
@@ -60,11 +60,10 @@ def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
     work, traffic = np.zeros((2, _padded(len(rows), 32), len(figures)))
     for (own, shared), index in rows.items():
         work[index], traffic[index] = vector(dict(own)), vector(dict(shared))
-    repeats, times = np.zeros((_padded(len(pipeline.repeats), 32), 3), np.int64), np.ones(size)
+    repeats = np.zeros((_padded(len(pipeline.repeats), 32), 3), np.int64)
     for index, repeat in enumerate(pipeline.repeats):
         repeats[index] = repeat
-        times[repeat.first : repeat.stop] += repeat.times
-    load = np.bincount(row, times, len(traffic)) @ traffic + vector(pipeline.background)
+    load = np.bincount(row[: len(steps)], pipeline.counts(), len(traffic)) @ traffic + vector(pipeline.background)
     return Packed(work, traffic, len(steps), row, after, last, repeats, vector(pipeline.overhead), load)
 
 
@@ -79,16 +78,18 @@ def _place(durations: jax.Array, packed: Packed) -> jax.Array:
 
 def _forward(durations: jax.Array, packed: Packed) -> tuple[jax.Array, Any]:
     ends = _place(durations, packed)
-    return ends, (packed.after[jnp.arange(len(ends)), ends[packed.after, 0].argmax(axis=1)], packed)
+    return ends, (ends, packed)
 
 
 def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None]:
     """Each step hands its weight to the one that held it up. JAX's own rule takes time in steps squared."""
-    held_up_by, packed = saved
+    ends, packed = saved
 
     def hand_back(done: jax.Array, weights: jax.Array) -> jax.Array:
         step = packed.length - 1 - done
-        return weights.at[held_up_by[step]].add(weights[step])
+        waits = packed.after[step]
+        held_up_by = jnp.arange(len(waits))[:, None] == ends[waits].argmax(axis=0)
+        return weights.at[waits].add(held_up_by * weights[step])
 
     weights = jax.lax.fori_loop(0, packed.length, hand_back, weights)
     return jax.ops.segment_sum(weights, packed.row, len(packed.work)), None
@@ -129,7 +130,7 @@ def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.nda
 
 _compiled_schedule = _on_cpu_in_float64(_schedule)
 _compiled_seconds = _on_cpu_in_float64(_seconds)
-_gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, costs)[0], argnums=1))
+_gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, costs).sum(), argnums=1))
 
 
 def schedule(packed: Packed, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,5 +145,8 @@ def sampled_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:
 
 
 def seconds_by_figure(packed: Packed, costs: np.ndarray) -> np.ndarray:
-    """The time owed to each figure. Doubling every cost doubles the time, so these add up to it."""
-    return _gradient(packed, costs[:, None])[:, 0] * costs
+    """The time owed to each figure, for one row of costs or several.
+
+    Doubling every cost doubles the time, so these add up to it.
+    """
+    return _gradient(packed, np.atleast_2d(costs).T).T.reshape(costs.shape) * costs

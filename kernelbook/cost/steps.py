@@ -99,8 +99,18 @@ class Pipeline:
                 first = len(self.steps)
                 yield number
             if kept < count:
+                for index, inner in enumerate(self.repeats):
+                    if inner.first >= first:  # a loop within the round repeats with it
+                        self.repeats[index] = inner._replace(times=inner.times * (1 + count - kept))
                 self.repeats.append(Repeat(first, len(self.steps), count - kept))
             start += count
+
+    def counts(self) -> list[int]:
+        """How many steps of the whole pipeline each step stands for."""
+        counts = [1] * len(self.steps)
+        for first, stop, times in self.repeats:
+            counts[first:stop] = [count + times for count in counts[first:stop]]
+        return counts
 
     def legal_order(self, hurry: int | None = None, seed: int | None = None) -> Iterator[Step]:
         """The steps in an order that honours every wait and nothing else.

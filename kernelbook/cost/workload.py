@@ -22,7 +22,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    calls: list[tuple[simulator.Packed, int]]  # each with its count
+    calls: list[tuple[simulator.Packed, float]]  # each with its count
 
     def seconds(self, device: Device) -> float:
         return float(self.seconds_by_figure(device).sum())
@@ -59,8 +59,7 @@ def _quantiles(seed: int) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def _sampled_costs(device: Device) -> np.ndarray:
-    names = sorted(device.timed)
-    draws = {name: _quantiles(1 + names.index(name)) for name in names}
+    draws = {name: _quantiles(number) for number, name in enumerate(device.timed, 1)}
     fitted = {}
     if device.fit.figures:
         normal = ndtri([draws[name] for name in device.fit.figures])

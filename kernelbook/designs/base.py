@@ -3,28 +3,41 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 from kernelbook.cost.checker import Finding, check
 from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Buffer, Pipeline, Step
 from kernelbook.display import Displayed, Section
-from kernelbook.shapes import Op
+from kernelbook.errors import choose
+from kernelbook.shapes import MulMat, Op
 
 VARIANTS = ("before", "after")
+
+# Every device file has these.
+FIGURES = {
+    "clock": "frequency",
+    "peak_rate": "rate",
+    "dram_bandwidth": "bandwidth",
+    "dram_size": "size",
+    "launch": "time",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Plan(Displayed, ABC):
     """Frozen data: which kernel runs an op on a device, with what work split and buffers."""
 
+    ROUGH: ClassVar[str] = "a roofline at assumed rates"  # what a plan without buffers is
+
     op: Op
     device: Device
     variant: str
     kernel: str
     reason: str
+    refused: tuple[tuple[str, str], ...] = ()  # the kernels that were tried first, each with why it was not taken
     buffers: tuple[Buffer, ...] = ()  # of one worker
     capacities: tuple[tuple[str, int], ...] = ()  # bytes of each memory; the first is the local memory
     unused: tuple[str, ...] = ()  # overrides that this kernel has no use for
@@ -37,6 +50,14 @@ class Plan(Displayed, ABC):
     @abstractmethod
     def execute(self, steps: Iterable[Step], *arrays: Any) -> Any:
         """Do the steps' arithmetic in the order given, for all workers at once."""
+
+    def for_operands(self, *arrays: Any) -> Self:
+        """The plan as it runs on these values, if they decide any of its steps."""
+        return self
+
+    def remarks(self) -> list[Section]:
+        """What else a reader should know of this plan."""
+        return []
 
     def choices(self) -> dict[str, Any]:
         """All that was decided for this kernel, by the names of the overrides."""
@@ -74,6 +95,7 @@ class Plan(Displayed, ABC):
     def sections(self) -> list[Section]:
         rows = [("Op", str(self.op)), ("Device", f"{self.device.name}, {self.variant} the change")]
         rows.append(("Kernel", f"{self.kernel}: {self.reason}"))
+        rows += [("Refused", f"{kernel}: {reason}") for kernel, reason in self.refused]
         if choices := self.choices():
             rows.append(("Choices", ", ".join(f"{name}={str(v).lower()}" for name, v in choices.items())))
         if self.local_buffers:
@@ -82,11 +104,41 @@ class Plan(Displayed, ABC):
             rows.append(("Buffers", f"{self.local_bytes:,} of {capacity:,} B of {memory}: {places}"))
         if self.unused:
             rows.append(("Unused", f"{', '.join(self.unused)}: no effect on the {self.kernel} kernel"))
-        return rows
+        return rows + self.remarks()
+
+
+class BaseOverrides(BaseModel):
+    """The choices in a design's plans that a user can change. None leaves one to the backend's own rule."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    KERNELS: ClassVar[tuple[str, ...]]
+    DISPATCH: ClassVar[set[str]] = {"kernel"}  # the overrides that choose among kernels
+
+    kernel: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read(cls, value: Any, field: ValidationInfo) -> Any:
+        name = str(field.field_name)
+        if isinstance(value, bool) and cls.model_fields[name].annotation not in (bool, bool | None):
+            raise ValueError(f"is not a switch, so it cannot be {value}")
+        return choose("kernel", value, cls.KERNELS) if name == "kernel" and value is not None else value
+
+    def unused(self, used: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(self.model_fields_set - self.DISPATCH - set(used)))
+
+
+class Habits(NamedTuple):
+    """How a backend changes a model's list of ops."""
+
+    joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
+    adds: bool = False  # a product takes in a sum that follows it
+    host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
 
 
 class Design(NamedTuple):
     figures: Mapping[str, str]  # that its device files must have, and what each measures
-    overrides: type[BaseModel]
-    refusal: Callable[[Op], str | None]  # why it does not model an op, if it does not
-    plan: Callable[[Any, Device, str, Any], Plan]  # (op, device, variant, overrides)
+    overrides: type[BaseOverrides]
+    plan: Callable[[Op, Device, str, Any], Plan]  # (op, device, variant, overrides)
+    habits: Habits = Habits()

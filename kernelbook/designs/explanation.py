@@ -9,9 +9,10 @@ import pandas as pd
 from kernelbook.cost import simulator
 from kernelbook.cost.checker import Finding
 from kernelbook.cost.roofline import Roofline
+from kernelbook.cost.stalls import Stall, engine_use
 from kernelbook.cost.steps import Buffer
 from kernelbook.cost.workload import Interval, Workload, speedup, time_of
-from kernelbook.designs import fallback, require_plan
+from kernelbook.designs import require_plan
 from kernelbook.designs.base import Plan
 from kernelbook.display import Displayed, Section, duration
 
@@ -37,6 +38,8 @@ class Explanation(Displayed):
     shares: dict[str, float]  # of the time, by device figure
     local_bytes: int
     buffers: list[Buffer]
+    busy: dict[str, float]  # the fraction of the time that each engine works
+    stalls: list[Stall]  # of the engine that finishes the op
     findings: list[Finding]
     speedup: Interval | None  # over the plan without its overrides
 
@@ -65,13 +68,21 @@ class Explanation(Displayed):
             ),
             ("Owed to", ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items() if share >= 0.01)),
         ]
+        if len(self.busy) > 1:
+            rows.append(
+                ("Busy", ", ".join(f"{name} {share:.0%}" for name, share in self.busy.items() if share >= 0.01))
+            )
+            waits = [f"for {s.step!r} on {s.on} {s.share:.0%}" for s in self.stalls if s.share >= 0.01]
+            rows.append(
+                ("Stalls", f"{self.stalls[0].engine} waits {', '.join(waits)} of the time" if waits else "none")
+            )
         if gain := self.speedup:
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time is owed to what they change"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
-        if self.kernel == fallback.KERNEL:
-            return [*rows, ("Check", "none: all of this time is a roofline at assumed rates, with no steps to check")]
+        if not self.plan.buffers:
+            return [*rows, ("Check", f"none: all of this time is {self.plan.ROUGH}, with no steps to check")]
         failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
         return rows + (failed or [("Check", "passed: every access is in bounds and ordered by a wait")])
 
@@ -84,11 +95,15 @@ class Explanation(Displayed):
             "variant": plan.variant,
             "kernel": self.kernel,
             "reason": plan.reason,
+            "refused": [{"kernel": kernel, "reason": reason} for kernel, reason in plan.refused],
+            "remarks": [text for _, text in plan.remarks()],
             "choices": plan.choices(),
             "unused": list(plan.unused),
             "provenance": "modelled",
             **{name: getattr(self, name) for name in numbers},
             "buffers": [{"name": b.name, "offset": b.offset, "size": b.size} for b in self.buffers],
+            "busy": self.busy,
+            "stalls": [stall._asdict() for stall in self.stalls],
             "findings": [finding._asdict() for finding in self.findings],
             "speedup": self.speedup._asdict() if self.speedup else None,
         }
@@ -113,7 +128,8 @@ def explain(plan: Plan) -> Explanation:
     """Time and check a plan. If it has overrides, say too what they gain."""
     require_plan(plan)
     op, device, stock, work = plan.op, plan.device, plan.stock, Workload([(packed(plan), 1)])
-    time, shares = time_of(work, device), work.shares(device)
+    time, shares = time_of(work, device, "op"), work.shares(device)
+    busy, stalls = engine_use(plan.pipeline(), *simulator.schedule(packed(plan), device.costs()), time.value)
     return Explanation(
         plan=plan,
         kernel=plan.kernel,
@@ -127,6 +143,8 @@ def explain(plan: Plan) -> Explanation:
         shares=shares,
         local_bytes=plan.local_bytes,
         buffers=plan.local_buffers,
+        busy=busy,
+        stalls=stalls,
         findings=plan.check(),
         speedup=speedup(Workload([(packed(stock), 1)]), work, stock.device, changed=device) if stock else None,
     )

@@ -7,17 +7,12 @@ from typing import Any
 from kernelbook.cost.steps import Pipeline, Step
 from kernelbook.designs.base import Plan
 from kernelbook.errors import InputError
-from kernelbook.shapes import FlashAttn, MulMat, SmallOp
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Recurrence, SmallOp
 
 KERNEL = "roofline"
 
-# Every device file has these.
+# A design that falls back needs these.
 FIGURES = {
-    "clock": "frequency",
-    "peak_rate": "rate",
-    "dram_bandwidth": "bandwidth",
-    "dram_size": "size",
-    "launch": "time",
     "small_op_bandwidth": "bandwidth",
     "attention_rate": "rate",
     "fallback_bandwidth": "bandwidth",
@@ -25,6 +20,8 @@ FIGURES = {
 }
 _LIMITS = {
     MulMat: ("fallback_bandwidth", "fallback_rate"),
+    MulMatId: ("fallback_bandwidth", "fallback_rate"),
+    Recurrence: ("small_op_bandwidth", "attention_rate"),
     FlashAttn: ("small_op_bandwidth", "attention_rate"),
     SmallOp: ("small_op_bandwidth", "peak_rate"),
 }

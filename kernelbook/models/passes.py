@@ -1,19 +1,22 @@
 """The ops that llama.cpp runs for a prompt or a generated token, with their call counts."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Workload
 from kernelbook.designs import plan
+from kernelbook.designs.base import Habits
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
-from kernelbook.models.dense import Layer, Matrix, Model
-from kernelbook.shapes import F16, F32, FlashAttn, MulMat, Op, SmallOp
+from kernelbook.models.layers import LayerOps, product, row_wise
+from kernelbook.models.shapes import Model
+from kernelbook.shapes import HostWork, Op, round_up
 
 _KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
 BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
+_PLAIN = Habits()
 
 
 def micro_batches(tokens: int, ubatch: int) -> list[int]:
@@ -23,52 +26,46 @@ def micro_batches(tokens: int, ubatch: int) -> list[int]:
     return [min(ubatch, batch - start) for batch in batches for start in range(0, batch, ubatch)]
 
 
-def prompt_ops(model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0) -> Counter[Op]:
+def prompt_ops(
+    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, all_logits: bool = False
+) -> Counter[Op]:
     """A prompt fed after `depth` cached tokens, with logits for its last token. Decode is a prompt of one."""
     calls: Counter[Op] = Counter()
     done = 0
     for count in micro_batches(tokens, ubatch):
         done += count
-        wanted = int(done % BATCH == 0 or done == tokens)  # the last token of each batch
-        calls.update(_pass(model, count, depth + done, wanted))
+        wanted = count if all_logits else int(done % BATCH == 0 or done == tokens)  # the last token of each batch
+        calls.update(_pass(model, count, depth + done, wanted, ubatch, habits))
     return calls
 
 
-def _mul_mat(matrix: Matrix, tokens: int) -> MulMat:
-    return MulMat(matrix.rows, matrix.k, tokens, matrix.type)
+def generation_ops(
+    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN
+) -> Counter[Op]:
+    """`tokens` steps of decode after `depth` cached tokens."""
+    calls: Counter[Op] = Counter()
+    for cached, steps in Counter(round_up(depth + n + 1, _KV_PADDING) for n in range(tokens)).items():
+        for op in _pass(model, 1, cached, 1, ubatch, habits):
+            calls[op] += steps
+    return calls
 
 
-def _pass(model: Model, tokens: int, cached: int, wanted: int) -> Iterator[Op]:
+def _pass(model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits) -> list[Op]:
     """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
     width = model.head.k
-    yield SmallOp(2 * tokens * width * F32)  # the embedding look-up
+    calls: list[Op] = [row_wise(tokens, width)]  # the embedding look-up
     for number, layer in enumerate(model.layers, 1):
-        yield from _attention(layer, width, tokens, -(-cached // _KV_PADDING) * _KV_PADDING)
+        ops, held = LayerOps(layer, width, habits), min(cached, layer.window + ubatch) if layer.window else cached
+        calls += ops.mix(tokens, round_up(held, _KV_PADDING))
         if going_on := wanted if number == len(model.layers) else tokens:
-            yield from _feed_forward(layer, width, going_on)
+            calls += ops.feed_forward(going_on)
     if wanted:
-        yield SmallOp(2 * wanted * width * F32)  # the last norm
-        yield _mul_mat(model.head, wanted)
+        calls += [row_wise(wanted, width), product(model.head, wanted)]  # with the last norm
+    if habits.host_work:
+        calls.append(HostWork(len(calls), sum(matrix.bytes for matrix in model.matrices[:-1])))
+    return calls
 
 
-def _attention(layer: Layer, width: int, tokens: int, kv: int) -> Iterator[Op]:
-    yield SmallOp(2 * tokens * width * F32)  # norm
-    yield from (_mul_mat(matrix, tokens) for matrix in layer.matrices if matrix.role.startswith("attn"))
-    for heads in (layer.heads, layer.kv_heads):
-        yield SmallOp(2 * tokens * heads * layer.dk * F32)  # rotation of q and of k
-    for size in (layer.dk, layer.dv):
-        yield SmallOp(tokens * layer.kv_heads * size * (F32 + F16))  # k and v into the cache
-    yield FlashAttn(layer.heads, layer.kv_heads, tokens, kv, layer.dk, layer.dv)
-
-
-def _feed_forward(layer: Layer, width: int, tokens: int) -> Iterator[Op]:
-    matrices = [matrix for matrix in layer.matrices if matrix.role.startswith("ffn")]
-    yield from [SmallOp(3 * tokens * width * F32)] * 2  # the residual sums before and after it
-    yield SmallOp(2 * tokens * width * F32)  # norm
-    yield from (_mul_mat(matrix, tokens) for matrix in matrices)
-    yield SmallOp(tokens * (sum(matrix.rows for matrix in matrices[:-1]) + matrices[-1].k) * F32)  # activation
-
-
-def workload(calls: Mapping[Op, int], device: Device, variant: str, **overrides: Any) -> Workload:
+def workload(calls: Mapping[Op, float], device: Device, variant: str, **overrides: Any) -> Workload:
     """The calls, one after another. `overrides` are the design's, and apply to every op."""
     return Workload([(packed(plan(op, device, None, variant, **overrides)), n) for op, n in calls.items()])

@@ -41,6 +41,13 @@ def flash_attn_ext(
     turns on ALiBi. `sinks` gives each head a logit that has no value. A row masked everywhere gives zeros.
     """
     implementation_of("flash_attn_ext", implementation, [])
+    return _attend(*checked(q, k, v, mask, sinks, scale, max_bias, logit_softcap))
+
+
+def checked(
+    q: Any, k: Any, v: Any, mask: Any, sinks: Any, scale: Any, max_bias: float, logit_softcap: float
+) -> tuple[Any, ...]:
+    """The same arguments as arrays, weights and numbers."""
     q = as_array("q", q)
     k, v = (a if isinstance(a, Weight) else as_array(name, a) for name, a in (("k", k), ("v", v)))
     mask, sinks = (a if a is None else as_array(name, a) for name, a in (("mask", mask), ("sinks", sinks)))
@@ -57,7 +64,7 @@ def flash_attn_ext(
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_array("scale", scale)
     if np.ndim(scale):
         raise InputError(f"scale is one number, not an array of shape {np.shape(scale)}")
-    return _attend(q, as_weight(k), as_weight(v), mask, sinks, scale, float(max_bias), float(logit_softcap))
+    return q, as_weight(k), as_weight(v), mask, sinks, scale, float(max_bias), float(logit_softcap)
 
 
 def _check_operands(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
@@ -84,7 +91,7 @@ def _check_mask(mask: Any, q: tuple[int, ...], kv: int) -> None:
             raise InputError(f"the {ours} {name} of q are not a multiple of the mask's {own}")
 
 
-def _slopes(heads: int, max_bias: float) -> np.ndarray:
+def slopes(heads: int, max_bias: float) -> np.ndarray:
     """ALiBi's: a geometric series over the largest power of two of heads, and its midpoints for the rest."""
     whole, head = 2 ** int(log2(heads)), np.arange(heads)
     return np.exp2(-max_bias * np.where(head < whole, head + 1, head - whole + 0.5) / whole).astype(np.float32)
@@ -135,7 +142,7 @@ def _token_block(
             bias = jax.lax.dynamic_slice_in_dim(bias, first_token, tokens, 2).astype(jnp.float32)
             bias = jnp.tile(bias, (sequences // mask.shape[0], heads // mask.shape[1], 1, 1))
             scores, hidden = (
-                scores + _slopes(heads, settings.max_bias)[:, None, None] * bias,
+                scores + slopes(heads, settings.max_bias)[:, None, None] * bias,
                 hidden | (bias == -np.inf),
             )
         scores = jnp.where(hidden, -np.inf, scores)

@@ -21,6 +21,10 @@ def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax
     An id out of range raises if the ids are concrete, and gives a row of NaN under `jit`.
     """
     implementation = implementation_of("mul_mat_id", implementation, ["cpu"])
+    return _grouped(*checked(w, x, ids), implementation)
+
+
+def checked(w: Any, x: Any, ids: Any) -> tuple[Weight, Any, Any]:
     w, x, ids = as_weight(w), as_array("the activation", x), as_array("ids", ids)
     if (len(w.shape), x.ndim, ids.ndim) != (3, 3, 2):
         wanted = "(experts, rows, k), (tokens, 1 or used, k) and (tokens, used)"
@@ -35,7 +39,7 @@ def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax
         ids = np.asarray(ids)
         for token, slot in np.argwhere((ids < 0) | (ids >= w.shape[0]))[:1]:
             raise InputError(f"ids[{token}, {slot}] is {ids[token, slot]}, but there are {w.shape[0]} experts")
-    return _grouped(w, x, ids, implementation)
+    return w, x, ids
 
 
 @partial(jax.jit, static_argnums=3)

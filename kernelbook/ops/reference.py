@@ -67,3 +67,10 @@ def relative_error(result: Any, expected: np.ndarray) -> float:
     if np.isnan(worst):
         return np.inf
     return worst / (float(np.max(np.abs(expected))) or 1.0)
+
+
+def nmse(result: Any, expected: np.ndarray) -> float:
+    """ggml's measure: the sum of squared differences over the sum of squares. A NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        error = float(np.sum((np.asarray(result, np.float64) - expected) ** 2) / (np.sum(expected**2) or 1.0))
+    return np.inf if np.isnan(error) else error

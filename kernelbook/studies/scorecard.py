@@ -1,8 +1,9 @@
 """Every cost model against its published measurements."""
 
 from kernelbook.studies.et import published as et
+from kernelbook.studies.hexagon import published as hexagon
 
-STUDIES = {"et": et.validate}
+STUDIES = {"et": et.validate, "hexagon-vtcm": hexagon.validate}
 
 
 def scorecard() -> list[dict[str, object]]:

@@ -8,6 +8,8 @@ import pandas as pd
 from kernelbook import files
 from kernelbook.cost.device import Device
 
+KINDS = {"pp": "prefill", "tg": "decode"}
+
 
 def measurements(name: str) -> pd.DataFrame:
     return pd.read_csv(files.ROOT / "data" / "measurements" / f"{name}.csv")
@@ -15,14 +17,19 @@ def measurements(name: str) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Validation:
-    """`cells` has a study, and seconds that are published, left_out, roofline and naive, for each cell."""
+    """`cells` has a study, and seconds that are published, left_out, roofline and naive, for each cell.
 
-    device: Device  # fitted to every cell
+    In a study whose name ends in "-speedup", they are speedups and not seconds.
+    """
+
+    devices: list[Device]  # fitted to every cell
+    unknowns: int
     cells: pd.DataFrame
 
     def errors(self, column: str) -> pd.Series:
-        """In tokens per second, as the cells were published. Positive is too optimistic."""
-        return self.cells["published"] / self.cells[column] - 1
+        """Relative errors in tokens per second, or differences of speedups. Positive is too optimistic."""
+        published, predicted = self.cells["published"], self.cells[column]
+        return (published / predicted - 1).mask(self.cells["study"].str.endswith("-speedup"), predicted - published)
 
     def scores(self) -> list[dict[str, object]]:
         scores: list[dict[str, object]] = []
@@ -32,7 +39,7 @@ class Validation:
                 {
                     "study": study,
                     "cells": len(cells),
-                    "fitted": len(self.device.fit.figures),
+                    "fitted": self.unknowns,
                     "mean_error": float(model.mean()),
                     "worst_error": float(model.max()),
                     "roofline_error": float(roofline.mean()),

@@ -4,7 +4,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import files
-from kernelbook.cost.device import device_file
+from kernelbook.cost.device_files import device_file
 from kernelbook.designs import load_device
 
 DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'
@@ -61,6 +61,18 @@ def test_any_unit_of_the_right_kind(edited_device, et):
 def test_bad_files(edited_device, old, new, cause):
     with pytest.raises(kb.InputError, match=f"mine.toml.*{cause}"):
         load_device(edited_device(old, new))
+
+
+def test_a_file_with_a_base_gives_only_what_differs(tmp_path, phone):
+    path = tmp_path / "mine.toml"
+    path.write_text('base = "S26+"\n[figures.vtcm_size]\nvalue = 4\nunit = "MiB"\n')
+    mine = load_device(path)
+    assert (mine.name, mine.size("vtcm_size"), mine.fit) == ("mine", 4 << 20, phone.fit)
+    assert mine.costs() == pytest.approx(phone.costs(), abs=0)
+    for text, cause in [('base = "s26"', "Did you mean 's26\\+'"), ('base = "hexagon"', "'clock' is missing")]:
+        path.write_text(text)
+        with pytest.raises(kb.InputError, match=f"mine.toml.*{cause}"):
+            load_device(path)
 
 
 def test_a_missing_figure_is_named(edited_device):

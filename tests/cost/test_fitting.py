@@ -39,24 +39,24 @@ def test_units_and_shares():
 
 
 def test_fitting_finds_the_true_figures_whatever_the_file_held():
-    fits = [fit(start, observed(device(40, 300))) for start in (device(), device(99, 11))]
-    assert fits[0].device == fits[1].device
-    assert fits[0].device.figures["bus"].value == pytest.approx(40, rel=0.01)
-    assert fits[0].device.figures["step"].value == pytest.approx(300, rel=0.01)
+    fits = [fit([start], observed(device(40, 300))) for start in (device(), device(99, 11))]
+    assert fits[0].devices == fits[1].devices
+    assert fits[0].devices[0].figures["bus"].value == pytest.approx(40, rel=0.01)
+    assert fits[0].devices[0].figures["step"].value == pytest.approx(300, rel=0.01)
 
 
 def test_a_left_out_cell_has_no_say_in_its_own_prediction():
     seen = observed(device(40, 300))
     spoilt = [seen[0]._replace(seconds=seen[0].seconds * 3), *seen[1:]]
-    honest, misled = fit(device(), seen), fit(device(), spoilt)
+    honest, misled = fit([device()], seen), fit([device()], spoilt)
     assert misled.left_out[0] == honest.left_out[0]
     assert misled.left_out[1] > 1.2 * honest.left_out[1]
-    assert misled.device.fit.errors["all"] > 0.3 > honest.device.fit.errors["all"]
+    assert misled.devices[0].fit.errors["all"] > 0.3 > honest.devices[0].fit.errors["all"]
 
 
 def test_figures_stay_in_their_ranges():
     seen = [o._replace(seconds=o.seconds / 1000) for o in observed(device())]
-    figures = fit(device(), seen).device.figures
+    figures = fit([device()], seen).devices[0].figures
     assert (figures["bus"].value, figures["step"].value) == pytest.approx((100, 10))
 
 
@@ -76,3 +76,12 @@ def test_a_speedup_is_free_of_the_doubt_that_both_sides_share():
     doubtful = device(status="assumed", fit={"speedup_errors": {"all": 0.2}})
     assert speedup(work(1e9, 1), work(1e9, 1), doubtful) == pytest.approx((1, 1, 1))
     assert speedup(work(2e9, 1), work(1e9, 1), doubtful).low < 1.8
+
+
+def test_a_shared_figure_carries_over_to_a_device_that_never_showed_it():
+    computing, loading = observed(device(40, 300))[:2], observed(device(5, 300))[3:]
+    seen = computing + [one._replace(device=1) for one in loading]
+    together, apart = (fit([device(), device()], seen, shared) for shared in (["step"], []))
+    assert (together.unknowns, apart.unknowns) == (3, 4)
+    assert [together.devices[1].figures[name].value for name in ("bus", "step")] == pytest.approx([5, 300], rel=0.01)
+    assert apart.devices[1].figures["step"].value == pytest.approx(100)

@@ -45,6 +45,19 @@ def test_the_time_is_owed_to_the_critical_path(whole):
     assert owed.tolist() == [3, 50, 0]
 
 
+def test_a_loop_within_a_loop_repeats_with_it():
+    def nested(whole):
+        pipeline = Pipeline(whole)
+        for _ in pipeline.rounds([0] * 7):
+            pipeline.add("start", "core", {"load": 1})
+            for _ in pipeline.rounds([0] * 11):
+                pipeline.add("work", "core", {"compute": 1}, traffic={"bus": 1})
+        return pipeline
+
+    assert seconds(nested(False), [100, 2, 1]) == seconds(nested(True), [100, 2, 1]) == 700 + 154
+    assert sum(nested(False).counts()) == len(nested(True).steps) > len(nested(False).steps)
+
+
 @st.composite
 def pipelines(draw):
     pipeline, amounts = Pipeline(), st.integers(0, 20)
@@ -88,6 +101,8 @@ def test_against_simpy(pipeline, seed):
     np.testing.assert_allclose(simulator.sampled_seconds(packed, samples), list(map(expected, samples)))
     slopes = [(expected(costs * (1 + 1e-7 * one)) - expected(costs)) / 1e-7 for one in np.eye(3)]
     np.testing.assert_allclose(simulator.seconds_by_figure(packed, costs), slopes, atol=1e-3)
+    singly = [simulator.seconds_by_figure(packed, costs) for costs in samples]
+    np.testing.assert_allclose(simulator.seconds_by_figure(packed, samples), singly, atol=1e-9)
 
 
 @given(pipelines(), st.none() | st.integers(0, 1000))

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.models.dense import Matrix, load_model
+from kernelbook.models import load_model
+from kernelbook.models.shapes import Matrix
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, n
 
 def test_shapes_and_tied_embeddings(write_gguf):
     model = load_model(write_gguf(kind="Q8_0")[0])
-    assert [layer[1:] for layer in model.layers] == [(4, 2, 16, 16)] * 2
+    assert [layer[1:5] for layer in model.layers] == [(4, 2, 16, 16)] * 2
     assert model.layers[1].matrices[-1] == Matrix("blk.1.ffn_down.weight", 64, 160, "q8_0")
     assert (model.head, model.assumptions) == (Matrix("token_embd.weight", 320, 64, "q8_0"), ())
     assert load_model(write_gguf(extra={"output": (320, 64)})[0]).head.name == "output.weight"

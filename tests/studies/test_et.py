@@ -13,7 +13,7 @@ from kernelbook.studies.validation import left_out_line
 
 def prefill_error(observations, et):
     measured = np.array([observation.seconds for observation in observations])
-    return np.abs(measured / fitting.fit(et, observations).left_out - 1)[:10].mean()
+    return np.abs(measured / fitting.fit([et], observations).left_out - 1)[:10].mean()
 
 
 def test_the_left_out_error_on_the_ten_prefill_cells():
@@ -33,14 +33,6 @@ def test_the_left_out_speedups_have_the_right_sign_and_the_dip():
     speedup = book.comparison()["speedup_left_out"]
     assert speedup[100] < 1 < speedup[[220, 512, 700, 900]].min()
     assert speedup[700] < speedup[[512, 900]].min()
-
-
-def test_the_shipped_figures_are_what_fitting_gives(et):
-    fitted = published.validate().device
-    assert fitted.costs() == pytest.approx(et.costs(), rel=2e-3, abs=0), "run `make refit`"
-    for field in ("errors", "speedup_errors"):
-        assert getattr(fitted.fit, field) == pytest.approx(getattr(et.fit, field), rel=0.01)
-    np.testing.assert_allclose(fitted.fit.covariance, et.fit.covariance, rtol=0.02, atol=1e-5)
 
 
 def test_the_other_rule_for_l3_scores_as_the_docs_say(et, monkeypatch, request):

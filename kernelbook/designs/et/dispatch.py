@@ -7,6 +7,7 @@ from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemm_plan, gemv_plan
 from kernelbook.designs.et.hardware import LINE
 from kernelbook.designs.et.overrides import Overrides
+from kernelbook.designs.fallback import FallbackPlan
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat, Op
 
@@ -37,7 +38,11 @@ def choose_kernel(op: MulMat, variant: str, o: Overrides) -> tuple[str, str]:
     return matrix, f"the matrix engine takes more than {threshold} token(s)"
 
 
-def plan(op: MulMat, device: Device, variant: str, overrides: Overrides) -> Plan:
+def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
+    if reason := refusal(op):
+        unused = tuple(sorted(overrides.model_fields_set))
+        return FallbackPlan(op=op, device=device, variant=variant, reason=reason, unused=unused)
+    assert isinstance(op, MulMat)
     kernel, reason = choose_kernel(op, variant, overrides)
     if overrides.kernel:
         kernel, reason = overrides.kernel, "chosen by an override"
@@ -45,4 +50,4 @@ def plan(op: MulMat, device: Device, variant: str, overrides: Overrides) -> Plan
     if family is gemm_plan and (op.rows % LINE or op.k % LINE):
         raise InputError(f"the {kernel} kernel needs rows and k in multiples of {LINE}, not {op.rows} and {op.k}")
     made: Plan = family.plan(op, device, variant, kernel, reason, overrides)
-    return replace(made, unused=overrides.unused(set(made.choices())))
+    return replace(made, unused=overrides.unused(made.choices()))

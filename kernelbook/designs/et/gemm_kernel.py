@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from kernelbook.cost.steps import Range, Step
 from kernelbook.designs.et.gemm_plan import GemmPlan
 from kernelbook.designs.et.hardware import LINE, TILE_BYTES
+from kernelbook.ops.weights import Weight, dequantize
 
 Tiles = Float[Array, "minions 16 16"]
 
@@ -61,10 +62,10 @@ class _Memory:
             self.tiles[part.buffer.memory, part.start // TILE_BYTES] = value
 
 
-def execute(plan: GemmPlan, steps: Iterable[Step], w: jax.Array, x: Any) -> jax.Array:
+def execute(plan: GemmPlan, steps: Iterable[Step], w: Weight, x: Any) -> jax.Array:
     split, across = plan.k_split, plan.op.k // LINE
     slot, part = np.divmod(np.arange(len(plan.units_in(0)) * split, dtype=np.int32), split)
-    panels, activations = _tiled(w, True), _tiled(x, False)
+    panels, activations = _tiled(dequantize(w), True), _tiled(x, False)
     memory, zeros = _Memory(plan, len(slot)), jax.device_put(np.zeros((len(slot), LINE, LINE), np.float32))
     y = np.full((plan.token_tiles, LINE, plan.strips, LINE), np.nan, np.float32)
 

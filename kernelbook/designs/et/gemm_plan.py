@@ -14,10 +14,10 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Buffer, Pipeline, Step
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemm_steps
-from kernelbook.designs.et.hardware import HARTS_PER_MINION, LINE, LINE_BYTES, TILE_BYTES, ceil_div
+from kernelbook.designs.et.hardware import HARTS_PER_MINION, LINE, LINE_BYTES, TILE_BYTES
 from kernelbook.designs.et.overrides import Overrides
 from kernelbook.errors import InputError
-from kernelbook.shapes import MulMat
+from kernelbook.shapes import MulMat, ceil_div
 
 WINDOW = 16  # panels
 _L1, _L2 = "the minion's L1 scratchpad", "the minion's part of the shire's scratchpad"

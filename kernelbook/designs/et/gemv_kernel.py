@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 from kernelbook.cost.steps import Step
 from kernelbook.designs.et.gemv_plan import GemvPlan
 from kernelbook.designs.et.gemv_steps import BLOCK, SPAN
-from kernelbook.designs.et.hardware import LANES, LINE, ceil_div
-from kernelbook.shapes import F32
+from kernelbook.designs.et.hardware import LANES, LINE
+from kernelbook.ops.weights import dequantize
+from kernelbook.shapes import F32, ceil_div
 
 
 @jax.jit
@@ -97,7 +98,7 @@ class _Harts:
 
 
 def execute(plan: GemvPlan, steps: Iterable[Step], w: Any, x: Any) -> jax.Array:
-    harts, k = _Harts(plan, np.asarray(w), np.ascontiguousarray(x, np.float32)), plan.op.k
+    harts, k = _Harts(plan, np.asarray(dequantize(w)), np.ascontiguousarray(x, np.float32)), plan.op.k
     whole = k // BLOCK * BLOCK
     for step in steps:
         match step.kind:

@@ -11,9 +11,9 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Buffer, Pipeline, Step
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemv_steps
-from kernelbook.designs.et.hardware import HARTS_PER_MINION, LANES, LINE, LINE_BYTES, TILE_BYTES, ceil_div
+from kernelbook.designs.et.hardware import HARTS_PER_MINION, LANES, LINE, LINE_BYTES, TILE_BYTES
 from kernelbook.designs.et.overrides import Overrides
-from kernelbook.shapes import F32, MulMat
+from kernelbook.shapes import F32, MulMat, ceil_div
 
 MOST_STAGED = 512 << 10
 

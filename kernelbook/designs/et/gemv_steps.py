@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from kernelbook.cost.steps import Pipeline, Range
-from kernelbook.designs.et.hardware import LANES, LINE, TILE_BYTES, ceil_div, from_dram, missing_l3
-from kernelbook.shapes import F32
+from kernelbook.designs.et.hardware import LANES, LINE, TILE_BYTES, from_dram, missing_l3
+from kernelbook.shapes import F32, ceil_div
 
 if TYPE_CHECKING:
     from kernelbook.designs.et.gemv_plan import GemvPlan

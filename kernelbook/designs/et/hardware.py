@@ -31,7 +31,3 @@ def missing_l3(first: int, count: int, pieces: int, size: int, l3_size: int) -> 
     distinct = min(count, pieces)
     cold = min(distinct, max(pieces - first, 0))
     return cold + (distinct - cold) * max(1 - l3_size / size, 0)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -12,9 +12,10 @@ from kernelbook.designs import DeviceLike, load_device, plan
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
-from kernelbook.models.dense import Matrix, load_model
+from kernelbook.models import load_model
 from kernelbook.models.gguf_file import load_weight
 from kernelbook.models.passes import BATCH, prompt_ops, workload
+from kernelbook.models.shapes import Matrix
 from kernelbook.ops.weights import Weight, dequantize, quantize
 from kernelbook.shapes import F32, MulMat, Op
 from kernelbook.studies.et import published
@@ -45,6 +46,8 @@ class Case:
         self.device, self._stored = load_device(device), load_model(model)
         if self.device.design.lower() != "et":
             raise InputError(f"{self.device.name} has the design {self.device.design}, and this study is of et")
+        if any(matrix.experts or matrix.role == "ssm_out" for matrix in self._stored.matrices):
+            raise InputError(f"{self._stored.name} has experts or linear attention, and this study is of dense models")
         self.model = self._stored.as_type("f32")
         ubatch = min(ubatch, BATCH)
         self.name, self.rounds = self.model.name, rounds

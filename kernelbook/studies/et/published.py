@@ -10,15 +10,15 @@ from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
 from kernelbook.designs import load_device
-from kernelbook.models.dense import Model, load_model
+from kernelbook.models import load_model
 from kernelbook.models.passes import micro_batches, prompt_ops, workload
+from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
-from kernelbook.studies.validation import Validation, left_out_line, measurements
+from kernelbook.studies.validation import KINDS, Validation, left_out_line, measurements
 
 DEVICE, MODEL = "et-soc-1", "llama-3.2-1b"
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
-KINDS = {"pp": "prefill", "tg": "decode"}
 
 
 def cells() -> pd.DataFrame:
@@ -68,11 +68,11 @@ def _naive(table: pd.DataFrame) -> pd.DataFrame:
 @cache
 def validate() -> Validation:
     device, model, table = load_device(DEVICE), load_model(MODEL), _naive(cells())
-    fitted, roofline = fitting.fit(device, observations(device)), Roofline.of(device)
+    fitted, roofline = fitting.fit([device], observations(device)), Roofline.of(device)
     table["study"] = np.where(table["test"] == "pp", "et", "et-decode")
     table["left_out"] = fitted.left_out
     table["roofline"] = [
         sum(count * roofline.seconds(op) for op, count in ops_of(model, test, tokens).items())
         for test, tokens in zip(table["test"], table["tokens"], strict=True)
     ]
-    return Validation(fitted.device, table)
+    return Validation(fitted.devices, fitted.unknowns, table)

@@ -11,13 +11,12 @@ from kernelbook.designs import run
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
 from kernelbook.designs.et.gemm_plan import GemmPlan
-from kernelbook.designs.et.hardware import ceil_div
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import matmul
 from kernelbook.ops.weights import dequantize
-from kernelbook.shapes import MulMat
+from kernelbook.shapes import MulMat, ceil_div
 from kernelbook.studies.et.case import Case
 
 # The code that the notebook shows, under names that outlive its place in the package.

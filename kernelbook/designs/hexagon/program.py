@@ -1,0 +1,104 @@
+"""What the Hexagon plans share, and the thread that issues their steps."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kernelbook.cost.steps import NO_WORK, Buffer, Pipeline, Range, Work
+from kernelbook.designs.base import Plan
+from kernelbook.designs.hexagon.hardware import TILE_FLOPS, from_dram
+from kernelbook.designs.hexagon.overrides import Overrides
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class HexagonPlan(Plan):
+    SWITCHES: ClassVar[tuple[str, ...]] = ()  # the overrides that this kernel reads as they are
+
+    options: Overrides
+
+    @property
+    def threads(self) -> int:
+        return self.device.size("threads")
+
+    def sizes(self) -> dict[str, Any]:
+        """What the solver chose."""
+        return {}
+
+    def choices(self) -> dict[str, Any]:
+        switches = {name: getattr(self.options, name) for name in self.SWITCHES}
+        return self.sizes() | {name: value for name, value in switches.items() if value is not None}
+
+    def per_thread(self, buffer: Buffer, start: int = 0, size: int | None = None) -> tuple[Range, ...]:
+        """The same bytes of every thread's share of a buffer."""
+        share = buffer.size // self.threads
+        return tuple(buffer.part(t * share + start, share if size is None else size) for t in range(self.threads))
+
+
+class Caller:
+    """The thread that runs an op. It is one of the HVX threads, queues the DMA, and hands jobs to HMX.
+
+    Whatever it starts comes after all that it has done or waited for, and after nothing else.
+    """
+
+    def __init__(self, plan: HexagonPlan, pipeline: Pipeline) -> None:
+        self.options, self.pipeline = plan.options, pipeline
+        self.seen: dict[str, int] = {}  # the latest step on each engine that it knows to have ended
+
+    def wait(self, *steps: int | None) -> None:
+        for step in (step for step in steps if step is not None):
+            engine = self.pipeline.steps[step].engine
+            if self.options.wait_dma if engine == "DMA" else self.options.wait_hmx:
+                self.seen[engine] = max(step, self.seen.get(engine, step))
+
+    def compute(self, kind: str, work: Work = NO_WORK, *, dram: float = 0, **step: Any) -> None:
+        """Vector work. `work` is the busiest thread's, and `dram` the bytes that all of them move."""
+        traffic = from_dram(dram) if dram else NO_WORK
+        self.seen = {"HVX": self.pipeline.add(kind, "HVX", work, traffic=traffic, after=self.seen.values(), **step)}
+
+    def fork(self, threads: int) -> None:
+        """Start the other threads, which is quick only if they are polling."""
+        if threads > 1:
+            self.compute("wake", {"poll" if self.options.workers_poll else "wake": 1})
+
+    def lock(self) -> None:
+        if not self.options.hold_lock:
+            self.compute("lock HMX", {"hmx_lock": 1})
+
+    def fetch(self, kind: str, size: float, rows: int, writes: Iterable[Range], at: tuple[int, ...]) -> int:
+        """Queue a request of `rows` descriptor rows. `size` is the bytes that all the queues move."""
+        work = {"dma_request": 1, "dma_row": rows}
+        return self.pipeline.add(
+            kind, "DMA", work, traffic=from_dram(size), writes=writes, after=self.seen.values(), at=at
+        )
+
+    def multiply(self, kind: str, tiles: int, *, pipelined: bool, **step: Any) -> int:
+        """Start `tiles` tile products. Only the old, unpipelined kernels drive HMX from this thread."""
+        after: Iterable[int] = self.seen.values()
+        if pipelined or self.options.hold_lock:
+            handover = {"poll" if self.options.hmx_polls else "wake": 1}
+            after = [self.pipeline.add("wake", "HMX thread", handover, after=after)]
+        return self.pipeline.add(kind, "HMX", {"peak_rate": tiles * TILE_FLOPS}, after=after, **step)
+
+    def stream(
+        self, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int, int], int]
+    ) -> Iterator[tuple[int, int]]:
+        """Fill a ring now with `fetch(item, slot)`. Then give each (item, slot) as it arrives, and refill it after."""
+        ring = deque((slot, fetch(slot, slot)) for slot in range(min(depth, len(kinds))))
+        rounds = list(zip(kinds, [*kinds[depth:], *[None] * depth], strict=False))
+
+        def arrivals() -> Iterator[tuple[int, int]]:
+            for item in self.pipeline.rounds(rounds, keep=2 * depth + 2):
+                slot, step = ring.popleft()
+                self.wait(step)
+                yield item, slot
+                if item + depth < len(kinds):
+                    ring.append((slot, fetch(item + depth, slot)))
+
+        return arrivals()
+
+
+def pieces(length: int, size: int) -> list[int]:
+    """The lengths that `length` is cut into. Only the last may be short."""
+    whole, rest = divmod(length, size)
+    return [size] * whole + [rest] * (rest > 0)

@@ -1,0 +1,98 @@
+"""The arguments of `kb.run`, checked as the op checks them and then against the plan."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kernelbook.errors import InputError, unknown
+from kernelbook.ops import flash_attn, mul_mat_id
+from kernelbook.ops.arguments import as_array
+from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_weight, quantize
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
+
+
+class Attention(NamedTuple):
+    q: Any
+    k: Weight
+    v: Weight
+    mask: Any
+    sinks: Any
+    scale: Any
+    max_bias: float
+    logit_softcap: float
+
+
+def operands(op: Op, arrays: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """(w, x), (w, x, ids) or an `Attention`, with the weights in the plan's types."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arrays, options), _is_list)):
+        raise InputError("kb.run takes concrete arrays; use kb.mul_mat and the other ops under jit, vmap or grad")
+    if isinstance(op, FlashAttn):
+        return _attention(op, arrays, options)
+    if options:
+        raise InputError(f"a matrix product takes no options, and was given {', '.join(options)}")
+    if isinstance(op, MulMatId):
+        return _experts(op, arrays)
+    if isinstance(op, MulMat):
+        return _product(op, arrays)
+    raise InputError(f"{op} is costed only, and cannot be run")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def _weight(value: Any, type: str, name: str = "the weight") -> Weight:
+    """A plain array is converted. One that is already quantised is never quantised again to another format."""
+    if type not in TYPES:
+        raise InputError(f"a plan for {type} can be costed but not run: kb.run takes {', '.join(TYPES)}")
+    if isinstance(value, Weight) and value.type != type and not {value.type, type} & set(DTYPES):
+        raise InputError(f"the plan is for {type}, and {name} is {value.type}")
+    return quantize(as_weight(value, name), type)
+
+
+def _require_shapes(wanted: dict[str, tuple[int, ...]], *given: tuple[int, ...]) -> None:
+    """Leading axes of one may be left out."""
+    for shape, own in zip(wanted.values(), given, strict=True):
+        if len(own) < 2 or (1,) * (4 - len(own)) + own != (1,) * (4 - len(shape)) + shape:
+            shapes = " and ".join(f"a {shape} {name}" for name, shape in wanted.items())
+            raise InputError(f"the plan is for {shapes}, not {' and '.join(map(str, given))}")
+
+
+def _product(op: MulMat, arrays: tuple[Any, ...]) -> tuple[Weight, Any]:
+    if len(arrays) != 2:
+        raise InputError(f"MUL_MAT takes a weight and an activation, not {len(arrays)} arrays")
+    w, x = as_weight(arrays[0]), as_array("the activation", arrays[1])
+    shared, slices = op.batch[::-1], tuple(b * r for b, r in zip(op.batch, op.repeat, strict=True))[::-1]
+    if op.slices == 1:
+        shared = slices = ()
+    _require_shapes({"weight": (*shared, op.rows, op.k), "activation": (*slices, op.tokens, op.k)}, w.shape, x.shape)
+    return _weight(w, op.weight_type), x
+
+
+def _experts(op: MulMatId, arrays: tuple[Any, ...]) -> tuple[Weight, Any, np.ndarray]:
+    if len(arrays) != 3:
+        raise InputError(f"MUL_MAT_ID takes the experts, an activation and ids, not {len(arrays)} arrays")
+    w, x, ids = mul_mat_id.checked(*arrays)
+    wanted = {"weight": (op.experts, op.rows, op.k), "activation": (op.tokens, op.inputs // op.tokens, op.k)}
+    _require_shapes(wanted | {"array of ids": (op.tokens, op.used)}, w.shape, x.shape, ids.shape)
+    return _weight(w, op.weight_type), x, ids
+
+
+def _attention(op: FlashAttn, arrays: tuple[Any, ...], options: dict[str, Any]) -> Attention:
+    for name in options.keys() - Attention._fields[3:]:
+        raise unknown("option", name, Attention._fields[3:])
+    defaults = {"sinks": None, "scale": None, "max_bias": op.max_bias, "logit_softcap": op.logit_softcap}
+    try:
+        inspect.signature(flash_attn.flash_attn_ext).bind(*arrays, **options)
+    except TypeError:
+        raise InputError(f"FLASH_ATTN_EXT takes q, k, v and perhaps a mask, not {len(arrays)} arrays") from None
+    given: dict[str, Any] = {"mask": None} | defaults | dict(zip(Attention._fields, arrays, strict=False)) | options
+    a = Attention(*flash_attn.checked(**given))
+    leading = (op.sequences,) * (op.sequences > 1)
+    wanted = {"q": (op.heads, op.tokens, op.dk), "k": (op.kv_heads, op.kv, op.dk), "v": (op.kv_heads, op.kv, op.dv)}
+    _require_shapes({name: leading + shape for name, shape in wanted.items()}, a.q.shape, a.k.shape, a.v.shape)
+    if a.mask is not None and not op.mask:
+        raise InputError("the plan is for mask=0, and has no room for a mask")
+    return a._replace(k=_weight(a.k, op.key_type, "k"), v=_weight(a.v, op.value_type, "v"))

@@ -1,0 +1,113 @@
+"""The ops of one layer, as llama.cpp builds them."""
+
+from collections.abc import Iterable, Iterator
+
+from kernelbook.designs.base import Habits
+from kernelbook.models.shapes import Layer, Matrix
+from kernelbook.shapes import F16, F32, FlashAttn, MulMat, MulMatId, Op, Recurrence, SmallOp
+
+_CONVOLUTION = 4  # taps, before a gated delta-net
+
+
+def product(matrix: Matrix, tokens: int) -> MulMat | MulMatId:
+    if matrix.experts:
+        shared = "down" not in matrix.role
+        return MulMatId(matrix.rows, matrix.k, tokens, matrix.experts, matrix.used, shared, matrix.type)
+    return MulMat(matrix.rows, matrix.k, tokens, matrix.type)
+
+
+def row_wise(rows: int, width: int, inputs: int = 1, gated: bool = False, gelu: bool = False) -> SmallOp:
+    """An f32 result from `inputs` arrays of its shape: a norm or a rotation from one, a sum or a gate from two."""
+    return SmallOp((inputs + 1) * rows * width * F32, rows, gated * rows * width, gelu)
+
+
+class LayerOps:
+    def __init__(self, layer: Layer, width: int, habits: Habits) -> None:
+        self.layer, self.width, self.habits = layer, width, habits
+        self.matrices = {matrix.role: matrix for matrix in layer.matrices}
+
+    def _products(self, roles: Iterable[str], tokens: int) -> Iterator[Op]:
+        """Of one activation, with those of `roles` that the layer has."""
+        matrices = [self.matrices[role] for role in roles if role in self.matrices]
+        if len(matrices) > 1 and len({m.type for m in matrices}) == 1 and not matrices[0].experts:
+            parts = tuple(matrix.rows for matrix in matrices)
+            if self.habits.joins(joined := MulMat(sum(parts), matrices[0].k, tokens, matrices[0].type, parts=parts)):
+                yield joined
+                return
+        yield from (product(matrix, tokens) for matrix in matrices)
+
+    def _residual(self, tokens: int, after_product: bool = True) -> Iterator[Op]:
+        if self.layer.post_norms:
+            yield row_wise(tokens, self.width)
+        if self.layer.post_norms or not (after_product and self.habits.adds):
+            yield row_wise(tokens, self.width, 2)
+
+    def mix(self, tokens: int, kv: int) -> Iterator[Op]:
+        """Attention over `kv` positions, or its linear stand-in."""
+        yield row_wise(tokens, self.width)
+        yield from self._linear(tokens) if "ssm_out" in self.matrices else self._attention(tokens, kv)
+
+    def _attention(self, tokens: int, kv: int) -> Iterator[Op]:
+        layer, caches = self.layer, bool({"attn_k", "attn_qkv"} & self.matrices.keys())
+        yield from self._products(["attn_qkv", "attn_q", "attn_k", "attn_v"], tokens)
+        for heads in [layer.heads] + [layer.kv_heads] * caches:
+            yield from [row_wise(tokens * heads, layer.dk)] * (1 + layer.head_norms)  # rotation, and perhaps a norm
+        for size in (layer.dk, layer.dv) * caches:
+            yield SmallOp(tokens * layer.kv_heads * size * (F32 + F16), tokens)  # k and v into the cache
+        yield FlashAttn(layer.heads, layer.kv_heads, tokens, kv, layer.dk, layer.dv, sinks=layer.sinks)
+        if "attn_q" in self.matrices and self.matrices["attn_q"].rows == 2 * layer.heads * layer.dk:
+            yield row_wise(tokens, layer.heads * layer.dv, 2, gated=True)  # the query's other half gates the result
+        yield from self._products(["attn_output"], tokens)
+
+    def _linear(self, tokens: int) -> Iterator[Op]:
+        layer, mixed = self.layer, self.matrices["attn_qkv"].rows
+        for role in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"):
+            yield from self._products([role], tokens)
+        yield from [row_wise(tokens, layer.heads)] * 4  # the decay and the step size
+        yield from [
+            row_wise(1, (_CONVOLUTION - 1) * mixed),
+            row_wise(1, layer.heads * layer.dk * layer.dv),
+        ] * 2  # states
+        yield from [row_wise(tokens + _CONVOLUTION - 1, mixed)] * 2  # joining the old inputs on, and the convolution
+        yield row_wise(tokens, mixed, gated=True)
+        yield from [row_wise(tokens * layer.kv_heads, layer.dk)] * 2  # norms of q and of k
+        yield Recurrence(tokens, layer.heads, layer.dv)
+        yield row_wise(tokens * layer.heads, layer.dv)
+        yield row_wise(tokens * layer.heads, layer.dv, 2, gated=True)
+        yield from self._products(["ssm_out"], tokens)
+
+    def feed_forward(self, tokens: int) -> Iterator[Op]:
+        """From the sum that ends attention to the end of the layer."""
+        matrices = self.matrices
+        yield from self._residual(tokens, after_product=not self.layer.biases)
+        if "ffn_down" in matrices:
+            inputs = sum(matrices[role].rows for role in ("ffn_gate", "ffn_up") if role in matrices)
+            yield row_wise(tokens, self.width)
+            yield from self._products(["ffn_gate", "ffn_up"], tokens)
+            yield row_wise(tokens, matrices["ffn_down"].k, inputs // matrices["ffn_down"].k, True, self.layer.gelu)
+            yield from self._products(["ffn_down"], tokens)
+        if "ffn_down_exps" in matrices:
+            yield from self._experts(tokens)
+        yield from self._residual(tokens, after_product="ffn_down_exps" not in matrices)
+        if "inp_gate" in matrices:  # the layer's own input
+            yield from self._products(["inp_gate"], tokens)
+            yield row_wise(tokens, matrices["proj"].k, 2, True, self.layer.gelu)
+            yield from self._products(["proj"], tokens)
+            yield from self._residual(tokens)
+        yield from self._products(["per_layer_model_proj"], tokens)
+
+    def _experts(self, tokens: int) -> Iterator[Op]:
+        down = self.matrices["ffn_down_exps"]
+        pairs = tokens * down.used
+        yield row_wise(tokens, self.width)
+        yield from self._products(["ffn_gate_inp"], tokens)
+        yield from [row_wise(tokens, down.experts)] * 3  # sorting, picking and normalising the router's weights
+        yield from self._products(["ffn_gate_exps", "ffn_up_exps"], tokens)
+        yield row_wise(pairs, down.k, 2, True, self.layer.gelu)
+        yield product(down, tokens)
+        if self.layer.biases:
+            yield from (row_wise(pairs, width) for width in (down.k, down.k, down.rows))
+        yield row_wise(pairs, self.width)  # weighting
+        yield from [row_wise(tokens, self.width, 2)] * (down.used - 1)
+        if "ffn_down" in self.matrices:  # each branch has a norm, and then they are added
+            yield from [row_wise(tokens, self.width)] * 2 + [row_wise(tokens, self.width, 2)]

@@ -1,0 +1,56 @@
+"""The bundled models. Each `[[run]]` of a preset changes its sizes for the layers that it picks."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from kernelbook import files
+from kernelbook.models.shapes import Layer, Matrix, Model
+
+_Shapes = dict[str, tuple[int, int]]
+
+
+def read_preset(path: Path) -> Model:
+    preset = tomllib.loads(files.read_text(path))
+    layers = []
+    for number in range(preset["layers"]):
+        sizes = dict(preset)
+        for run in preset.get("run", []):
+            if number >= run.get("from", 0) and (number + 1) % run.get("every", 1) == 0:
+                sizes |= run
+        layers.append(_layer(number, sizes))
+    head = Matrix("output.weight", preset["vocabulary"], preset["width"], preset["head_type"])
+    return Model(path.stem, tuple(layers), head, assumptions=tuple(preset.get("assumptions", ())))
+
+
+def _attention(s: dict[str, Any]) -> _Shapes:
+    width, q, kv = s["width"], s["heads"] * s["head_size"], s["kv_heads"] * s["head_size"]
+    if s.get("linear"):
+        decays = dict.fromkeys(["ssm_alpha", "ssm_beta"], (s["heads"], width))
+        return {"attn_qkv": (q + 2 * kv, width), "attn_gate": (q, width), **decays, "ssm_out": (width, q)}
+    own = [] if s.get("shared_kv") else ["attn_k"] if s.get("k_is_v") else ["attn_k", "attn_v"]
+    query = q * (2 if s.get("gated_output") else 1)
+    return {"attn_q": (query, width), **dict.fromkeys(own, (kv, width)), "attn_output": (width, q)}
+
+
+def _feed_forward(width: int, hidden: int, suffix: str = "") -> _Shapes:
+    shapes = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+    return {role + suffix: shape for role, shape in shapes.items() if hidden}
+
+
+def _layer(number: int, s: dict[str, Any]) -> Layer:
+    def matrices(shapes: _Shapes, type: str, *experts: int) -> list[Matrix]:
+        return [Matrix(f"blk.{number}.{role}.weight", *shape, type, *experts) for role, shape in shapes.items()]
+
+    width = s["width"]
+    found = matrices(_attention(s) | _feed_forward(width, s.get("feed_forward", 0)), s["type"])
+    if experts := s.get("experts"):
+        found += matrices({"ffn_gate_inp": (experts, width)}, "f32")
+        shapes = _feed_forward(width, s["expert_feed_forward"], "_exps")
+        found += matrices(shapes, s.get("expert_type", s["type"]), experts, s["experts_used"])
+    if extra := s.get("per_layer_input"):
+        found += matrices({"inp_gate": (extra, width), "proj": (width, extra)}, s["type"])
+        if number == 0:  # one product makes the inputs of all the layers
+            found += matrices({"per_layer_model_proj": (extra * s["layers"], width)}, s["type"])
+    flags = {name: s[name] for name in Layer._field_defaults if name in s}
+    return Layer(tuple(found), s["heads"], s["kv_heads"], s["head_size"], s["head_size"], **flags)

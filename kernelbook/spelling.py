@@ -1,0 +1,131 @@
+"""Reading an op as llama.cpp's test-backend-ops spells it."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernelbook.errors import InputError, choose, near_matches, unknown
+from kernelbook.shapes import BLOCKS, FlashAttn, MulMat, MulMatId, Op
+
+
+class _Given(dict[str, str]):
+    """An op's parameters as text."""
+
+    def integers(self, key: str, count: int) -> tuple[int, ...]:
+        parts = self[key].strip("[]").split(",")
+        if len(parts) != count or not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
+            wanted = "a whole number" if count == 1 else f"a list of {count} whole numbers"
+            raise InputError(f"{key} must be {wanted}, not {self[key]!r}")
+        return tuple(map(int, parts))
+
+    def integer(self, key: str) -> int:
+        return self.integers(key, 1)[0]
+
+    def number(self, key: str) -> float:
+        try:
+            return float(self[key])
+        except ValueError:
+            raise InputError(f"{key} must be a number, not {self[key]!r}") from None
+
+    def switch(self, key: str) -> bool:
+        if self[key] not in ("0", "1", "false", "true"):
+            raise InputError(f"{key} must be 0 or 1, not {self[key]!r}")
+        return self[key] in ("1", "true")
+
+    def type(self, key: str) -> str:
+        return choose("type", self[key], BLOCKS)
+
+
+def _mul_mat(given: _Given) -> MulMat:
+    parts = tuple(_Given(m=part).integer("m") for part in given["m"].split("+"))
+    sizes = sum(parts), given.integer("k"), given.integer("n")
+    batch, repeat = given.integers("bs", 2), given.integers("nr", 2)
+    return MulMat(*sizes, given.type("type_a"), given.type("type_b"), batch, repeat, parts if len(parts) > 1 else ())
+
+
+def _mul_mat_id(given: _Given) -> MulMatId:
+    rows, k, tokens, experts, used = map(given.integer, ["m", "k", "n", "n_mats", "n_used"])
+    return MulMatId(rows, k, tokens, experts, used, given.switch("b"), given.type("type_a"), given.type("type_b"))
+
+
+def _flash_attn(given: _Given) -> FlashAttn:
+    given.setdefault("hsv", given["hsk"])
+    kv_heads, tokens, kv, dk, dv = map(given.integer, ["nh", "nb", "kv", "hsk", "hsv"])
+    group, sequences = given.integers("nr23", 2)
+    flags = given.switch("mask"), given.switch("sinks"), given.number("max_bias"), given.number("logit_softcap")
+    types = given.type("type_k"), given.type("type_v")
+    return FlashAttn(kv_heads * group, kv_heads, tokens, kv, dk, dv, sequences, *flags, *types)
+
+
+class _Form(NamedTuple):
+    build: Callable[[_Given], Op]
+    example: str  # it has the keys that are required
+    hint: str
+    usual: dict[str, str | None]  # the optional keys
+    plain: dict[str, str | None]  # keys that change only the layout, with the value at which they do not, if any
+
+
+_TYPES: dict[str, str | None] = {"type_a": "f32", "type_b": "f32"}
+_FORMS = {
+    "MUL_MAT": _Form(
+        _mul_mat,
+        "m=8192,n=1,k=2048",
+        "m is rows, n is tokens",
+        _TYPES | {"bs": "[1,1]", "nr": "[1,1]"},
+        {"per": "[0,1,2,3]", "v": "0", "k_v": "0", "o": "1", "src_overlap": "0"},
+    ),
+    "MUL_MAT_ID": _Form(
+        _mul_mat_id,
+        "n_mats=32,n_used=4,m=2880,n=1,k=2880",
+        "m is an expert's rows, n is tokens",
+        _TYPES | {"b": "0"},
+        {"o": "1"},
+    ),
+    "FLASH_ATTN_EXT": _Form(
+        _flash_attn,
+        "hsk=64,nh=8,kv=4096,nb=1",
+        "nh is KV heads, nb is tokens",
+        {"hsv": None, "nr23": "[1,1]", "mask": "1", "sinks": "0", "max_bias": "0", "logit_softcap": "0"}
+        | {"type_k": "f16", "type_v": "f16"},
+        {"prec": None, "permute": "[0,1,2,3]", "kv_view": None, "v_is_view_of_k": "0"},
+    ),
+}
+# Keys of older versions of the tool, and those that replaced them.
+_RENAMED = {"hs": ("hsk", "hsv"), "type_kv": ("type_k", "type_v"), "nr": ("nr23",)}
+
+
+def parse_op(text: str) -> Op:
+    """The op in a line of test-backend-ops output. Colour codes and the figures after it are passed over."""
+    found = re.search(r"(\w+)\s*\(([^()]*)\)", re.sub(r"\x1b\[[0-9;]*m", "", text))
+    if not found:
+        example = f"MUL_MAT(type_a=f32,type_b=f32,{_FORMS['MUL_MAT'].example})"
+        raise InputError(f"{text!r} is not an op. Write it as test-backend-ops does: {example}")
+    name = choose("op", found[1], _FORMS)
+    form = _FORMS[name]
+    given, required = _parameters(found[2], form), _parameters(form.example, form)
+    keys = [*required, *form.usual, *form.plain]
+    if missing := [key for key in required if key not in given]:
+        raise InputError(f"the op lacks {' and '.join(missing)} ({form.hint}), as in {name}({form.example})")
+    for key, value in given.items():
+        if key not in keys and (len(key) == 1 or near_matches(key, keys)):
+            raise unknown("op parameter", key, keys)
+        # The tool gains keys every few months, so a new one must not stop a pasted line.
+        if key not in keys or form.plain.get(key) not in (None, value):
+            warnings.warn(f"{key}={value} is not modelled: costing one plain, contiguous op", stacklevel=2)
+    return form.build(_Given({key: value for key, value in form.usual.items() if value} | given))
+
+
+def _parameters(text: str, form: _Form) -> dict[str, str]:
+    given: dict[str, str] = {}
+    # Split on the commas outside brackets.
+    for item in filter(None, re.split(r",(?![^\[]*\])", re.sub(r"\s", "", text).lower())):
+        spelt, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"expected key=value in the op, found {item!r}")
+        keys = _RENAMED.get(spelt, (spelt,)) if form.build is _flash_attn else (spelt,)
+        for key in keys:
+            if key in given:
+                raise InputError(f"the op gives {key} twice")
+            given[key] = f"[{value},1]" if key == "nr23" and "," not in value else value
+    return given
