@@ -6,9 +6,9 @@ import pytest
 import kernelbook as kb
 from kernelbook import book
 from kernelbook.cost.device import UNITS
-from kernelbook.designs.et.overrides import Overrides
-from kernelbook.reports.notebooks import Notebook, find
-from kernelbook.studies.scorecard import scorecard
+from kernelbook.designs import DESIGNS
+from kernelbook.reports.notebooks import Notebook
+from kernelbook.studies.scorecard import STUDIES, scorecard
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,16 +22,18 @@ def test_the_accuracy_table_is_what_validate_gives():
     row = "| {study} | {cells} | {fitted} | {mean_error:.1%} | {worst_error:.1%} | "
     row += "{roofline_error:.0%} | {naive_error:.1%} |"
     for score in scorecard():
-        assert row.format_map(score) in (ROOT / "docs/et.md").read_text()
-    assert f"mean error is {scorecard()[0]['mean_error']:.1%}" in (ROOT / "README.md").read_text()
+        assert row.format_map(score) in (ROOT / "docs/accuracy.md").read_text()
+        if score["study"] in STUDIES:
+            assert f"| {score['mean_error']:.1%} | {score['naive_error']:.1%} |" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__ + book.et.__all__ + book.plots.__all__),
-        ("api.md", Notebook.read(find("01")).defaults),
-        ("et.md", Overrides.model_fields),
+        ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__),
+        *[("api.md", module.__all__) for module in (book.et, book.hexagon, book.plots)],
+        *[("api.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
+        *[(f"{name.partition('-')[0]}.md", design.overrides.model_fields) for name, design in DESIGNS.items()],
         ("devices.md", UNITS),
     ],
 )

@@ -130,3 +130,19 @@ def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, 
     assert not re.search(
         r'<i>|<u>|output_stderr"|src="http|<script|<link|\bnan\b', re.sub('"data:image[^"]*', "", page)
     )
+
+
+def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_path):
+    path, _ = write_gguf("my <i>_$1$*.gguf", "Q5_0", 256)
+    settings = {"model": path, "device": "S24U", "quant": "q8_0", "tokens": 40, "ubatch": 64, "acceptance": 0.5}
+    settings |= {"rounds": 1, "seed": 5}
+    code, _, err = command("report", "02", "--out", tmp_path, *(x for pair in settings.items() for x in ("-p", *pair)))
+    assert code == 0, err
+    record = json.loads((tmp_path / "02_hexagon_vtcm.json").read_text())
+    page = re.sub('"data:image[^"]*', "", (tmp_path / "02_hexagon_vtcm.html").read_text())
+    assert {row["tokens"] for row in record["measured"]["errors"]} == {1, 40}
+    assert {row["tokens"] for row in record["modelled"]["contexts"]} == {1, 64}
+    assert record["modelled"]["speculation"][1]["kept"] == 1.5
+    assert "Its Q5_0 matrices are taken as Q8_0" in page
+    assert "No measurement tests those" in page
+    assert not re.search(r'<i>|output_stderr"|src="http|<script|<link|\bnan\b', page)

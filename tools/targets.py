@@ -2,10 +2,14 @@
 
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
+from itertools import product
 
 ROUNDS = 41
 
@@ -46,7 +50,21 @@ def products() -> None:
     print(table.rename(columns={"seconds": "ms"}).round(2).to_string())
 
 
+def layouts() -> None:
+    from kernelbook import plan
+    from kernelbook.book import hexagon
+
+    seconds = []
+    for case in map(hexagon.Case, ["gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b"]):
+        for name, tokens, depth in product(case.parts, [1, 48, 1024], [0, 32768]):
+            op = case.op(name, tokens, depth)
+            seconds.append(statistics.median(timeit.repeat(partial(plan, op, case.device), number=1, repeat=5)))
+    middle, most = statistics.median(seconds) * 1e3, max(seconds) * 1e3
+    print(f"Hexagon plans of {len(seconds)} ops: median {middle:.2f} ms, slowest {most:.1f} ms")
+
+
 report()
 for variant in ("before", "after"):
     subprocess.run([sys.executable, "-c", LAYER, variant], check=True)
 products()
+layouts()

@@ -11,7 +11,7 @@ from kernelbook.designs.base import Habits
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
 from kernelbook.models.layers import LayerOps, product, row_wise
-from kernelbook.models.shapes import Model
+from kernelbook.models.shapes import Layer, Model
 from kernelbook.shapes import HostWork, Op, round_up
 
 _KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
@@ -50,13 +50,18 @@ def generation_ops(
     return calls
 
 
+def attended(layer: Layer, cached: int, ubatch: int) -> int:
+    """The positions that a layer's attention covers. A window's cache has room for a micro-batch beside it."""
+    return round_up(min(cached, layer.window + ubatch) if layer.window else cached, _KV_PADDING)
+
+
 def _pass(model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits) -> list[Op]:
     """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
     width = model.head.k
     calls: list[Op] = [row_wise(tokens, width)]  # the embedding look-up
     for number, layer in enumerate(model.layers, 1):
-        ops, held = LayerOps(layer, width, habits), min(cached, layer.window + ubatch) if layer.window else cached
-        calls += ops.mix(tokens, round_up(held, _KV_PADDING))
+        ops = LayerOps(layer, width, habits)
+        calls += ops.mix(tokens, attended(layer, cached, ubatch))
         if going_on := wanted if number == len(model.layers) else tokens:
             calls += ops.feed_forward(going_on)
     if wanted:

@@ -1,11 +1,25 @@
 """Bars: where modelled time goes, and timings made on this machine."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelbook.display import duration
 from kernelbook.plots.style import BLUE, GREEN, GREY, MEASURED, ORANGE, PUBLISHED, PURPLE, RED, WIDTH, picture
+
+
+def _stacked(axes: Axes, table: pd.DataFrame) -> np.ndarray:
+    """A bar for each row, in pairs from the top down. Gives their places."""
+    places = np.arange(len(table)) + np.arange(len(table)) // 2 * 0.5
+    starts = table.cumsum(axis=1) - table
+    for cause, colour in zip(table, (ORANGE, RED, PURPLE, GREY, BLUE), strict=False):
+        if table[cause].any():
+            axes.barh(places, table[cause], left=starts[cause], color=colour, label=cause)
+    axes.invert_yaxis()
+    return places
 
 
 @picture
@@ -13,23 +27,31 @@ def causes(seconds: pd.DataFrame, published: pd.DataFrame | None = None) -> Figu
     """Modelled seconds of each prompt, before and after, divided by cause."""
     figure = Figure((WIDTH, 1.3 + 0.34 * len(seconds)))
     axes = figure.subplots()
-    places = np.arange(len(seconds)) + np.arange(len(seconds)) // 2 * 0.5
-    starts = seconds.cumsum(axis=1) - seconds
-    for cause, colour in zip(seconds, (ORANGE, RED, PURPLE, GREY, BLUE), strict=False):
-        axes.barh(places, seconds[cause], left=starts[cause], color=colour, label=cause)
+    places = _stacked(axes, seconds)
     if published is not None:
         times = [tokens / published[variant][tokens] for tokens, variant in seconds.index]
         axes.plot(times, places, color="white", label="published total", **PUBLISHED)
     axes.set_yticks(places, [f"{tokens} tokens, {variant}" for tokens, variant in seconds.index])
-    axes.invert_yaxis()
     axes.set_xlabel("seconds (modelled)")
     figure.legend(loc="outside lower center", ncols=3)
     return figure
 
 
 @picture
+def shares(seconds: Mapping[str, pd.DataFrame]) -> Figure:
+    """For each pass, its modelled time before and after by cause, as a share of the time before."""
+    figure = Figure((WIDTH, 1.2 + 0.62 * len(seconds)))
+    axes, table = figure.subplots(), pd.concat({n: 100 * own / own.loc["before"].sum() for n, own in seconds.items()})
+    places = _stacked(axes, table)
+    axes.set_yticks(places, [f"{title}, {variant}" for title, variant in table.index])
+    axes.set(xlabel="% of the time before the change (modelled)", xlim=(0, 101))
+    figure.legend(loc="outside lower center", ncols=3)
+    return figure
+
+
+@picture
 def timings(table: pd.DataFrame) -> Figure:
-    """Times measured on this machine, with their quartiles: our kernels in green, the libraries in grey."""
+    """Times measured on this machine, with their quartiles: the ideas on trial in green, their rivals in grey."""
     groups = [(tokens, rows.droplevel("tokens")) for tokens, rows in table.groupby(level="tokens")]
     figure = Figure((WIDTH, 0.65 * len(groups) + 0.25 * len(table)))
     panels = figure.subplots(len(groups), height_ratios=[len(rows) for _, rows in groups], squeeze=False)[:, 0]

@@ -1,10 +1,10 @@
-"""Diagrams of the ET-SoC-1 and of its GEMM's vocabulary. They are not to scale."""
+"""Diagrams of the chips and of their kernels' vocabulary. They are not to scale."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from kernelbook.plots.style import BLUE, GREY, ORANGE, PURPLE, WIDTH, picture
+from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, picture
 
 
 def _canvas(height: float) -> tuple[Figure, Axes]:
@@ -65,4 +65,27 @@ def et_tiles() -> Figure:
     axes.text(left + (panels - 0.5) * side, 18.2, "a panel: 16 × 16", ha="right", va="top")
     _arrow(axes, (left + (panels - 1.5) * side, 18.4), (left + (panels - 1.5) * side, 22))
     axes.text(left, 1.4, "One window meets every token tile before its buffer is given back.")
+    return figure
+
+
+@picture
+def hexagon_chip() -> Figure:
+    """A chunk of weights on its way from DRAM through the DMA, HVX and HMX engines, with VTCM between them."""
+    figure, axes = _canvas(28)
+    axes.add_patch(Rectangle((13, 1), 74, 12.5, fill=False, edgecolor="black", linestyle="--"))
+    axes.text(14, 11, "VTCM", weight="bold")
+    _box(axes, 0.5, 2.5, 10, 7, "DRAM:\nweights")
+    _box(axes, 89.5, 2.5, 10, 7, "DRAM:\nresult")
+    for x, text, colour in [(17, "raw weights", GREEN), (36, "f16 weights", ORANGE), (70, "output", RED)]:
+        _box(axes, x, 2.5, 13, 7, text, colour)
+    _box(axes, 53, 2.5, 13, 7, "activations", PURPLE)
+    engines = {"DMA\nfetches": GREEN, "HVX threads\ndequantise": ORANGE, "HMX\nmultiplies": BLUE}
+    for x, (text, colour) in zip(
+        (5, 26, 52, 79), (engines | {"HVX threads\nwiden and store": RED}).items(), strict=True
+    ):
+        _box(axes, x, 19, 16, 8, text, colour)
+    for low, high in [(6, 9), (26, 30), (45, 55), (59.5, 59.5), (80, 83)]:
+        _arrow(axes, (low, 9.5), (high, 19))
+    for high, low in [(18, 22), (37, 41), (65, 73), (91, 94)]:
+        _arrow(axes, (high, 19), (low, 9.5))
     return figure

@@ -9,9 +9,10 @@ from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, picture
+from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, WIDTH, picture
 
 _IDLE = "#ececec"
+_UNSHOWN = {"host", "HMX thread"}  # they only start other engines
 _KINDS = {
     "transpose": ORANGE,
     "multiply": BLUE,
@@ -19,6 +20,12 @@ _KINDS = {
     "load activation": PURPLE,
     "load tiles": RED,
     "prefetch": GREEN,
+    **dict.fromkeys(["fetch weights", "fetch K", "fetch V"], GREEN),
+    **dict.fromkeys(["fetch activations", "convert", "gather", "tile Q"], PURPLE),
+    **dict.fromkeys(["dequantise", "tile K", "tile V"], ORANGE),
+    **dict.fromkeys(["scores", "update"], BLUE),
+    "softmax": SKY,
+    "store": RED,
 }
 
 
@@ -50,13 +57,13 @@ def _busy(steps: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
 @picture
 def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
     """The engines of one worker on a common time axis, so that a stall shows as a gap."""
-    engines = sorted({engine for steps in timelines.values() for engine in steps["engine"]} - {"host"})
+    engines = sorted({engine for steps in timelines.values() for engine in steps["engine"]} - _UNSHOWN)
     figure = Figure((WIDTH, 0.9 + len(timelines) * (0.36 + 0.19 * len(engines))))
     panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
     drawn: dict[str, str] = {}
-    edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 300)
+    edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 600)
     for axes, (title, steps) in zip(panels, timelines.items(), strict=True):
-        for (engine, kind), group in steps[steps["engine"] != "host"].groupby(["engine", "kind"]):
+        for (engine, kind), group in steps[~steps["engine"].isin(_UNSHOWN)].groupby(["engine", "kind"]):
             colour = drawn.setdefault(kind if kind in _KINDS else "other", _KINDS.get(str(kind), GREY))
             strip = np.tile(to_rgba(colour), (1, len(edges) - 1, 1))
             strip[0, :, 3] = np.sqrt(_busy(group, edges))  # the root keeps a little work visible
@@ -66,6 +73,10 @@ def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
         axes.set(title=title, yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
     panels[-1].set(xlabel="ms from the launch (modelled)", xlim=(0, edges[-1] * 1.01e3))
-    keys = [Patch(color=drawn[kind], label=kind) for kind in [*_KINDS, "other"] if kind in drawn]
+    alike: dict[str, list[str]] = {}
+    for kind in [*_KINDS, "other"]:
+        if kind in drawn:
+            alike.setdefault(drawn[kind], []).append(kind)
+    keys = [Patch(color=colour, label=", ".join(kinds)) for colour, kinds in alike.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     return figure

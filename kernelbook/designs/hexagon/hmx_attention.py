@@ -14,7 +14,7 @@ from kernelbook.designs.hexagon.program import Caller, HexagonPlan, pieces
 from kernelbook.designs.hexagon.solvers import Block
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
 
-_SOFTMAX_ROWS = 64  # that a thread takes at once
+SOFTMAX_ROWS = 64  # that a thread takes at once
 
 
 class At(NamedTuple):
@@ -47,7 +47,7 @@ class HmxAttention(HexagonPlan):
 
     def add_steps(self, pipeline: Pipeline) -> None:
         op, caller = self.op, Caller(self, pipeline)
-        steps, blocks = _Steps(self, caller), pieces(op.tokens, self.block.tokens)
+        steps, blocks = Steps(self, caller), pieces(op.tokens, self.block.tokens)
         masks_stay = ceil_div(op.kv, self.block.keys) <= MASK_SLOTS  # then the first KV head fetches them for all
         caller.lock()
         caller.compute("set scales", writes=[steps.scales])
@@ -63,7 +63,7 @@ class HmxAttention(HexagonPlan):
         return attention.on_hmx(self, steps, *arrays)
 
 
-class _Steps:
+class Steps:
     def __init__(self, plan: HmxAttention, caller: Caller) -> None:
         self.plan, self.caller, self.op = plan, caller, plan.op
         self.buffers: dict[str, Buffer] = {buffer.name: buffer for buffer in plan.buffers}
@@ -181,8 +181,8 @@ class _Steps:
 
     def softmax(self, at: At, turn: int) -> None:
         rows = self.op.group * at.tokens
-        groups = ceil_div(rows, _SOFTMAX_ROWS)
-        own = min(ceil_div(groups, self.threads) * _SOFTMAX_ROWS, rows)
+        groups = ceil_div(rows, SOFTMAX_ROWS)
+        own = min(ceil_div(groups, self.threads) * SOFTMAX_ROWS, rows)
         work = {"softmax_row": own, "softmax_vector": own * ceil_div(at.keys * F16, VECTOR)}
         statistics, slopes, scratch = (self.buffers[name].whole() for name in ("statistics", "slopes", "row buffers"))
         reads = [self._tiles("scores", rows, at.keys), statistics, slopes, *[self._mask(at, turn)] * self.op.mask]

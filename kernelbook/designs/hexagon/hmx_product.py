@@ -79,7 +79,7 @@ class HmxProduct(ProductPlan):
                 continue
             if isinstance(self.op, MulMatId):
                 caller.lock()
-            steps = _Steps(self, caller, *self.tiling(jobs[job]))
+            steps = Steps(self, caller, *self.tiling(jobs[job]))
             blocks = pieces(jobs[job], steps.chunk.tokens)
             caller.compute("set scales", writes=[steps.scales])
             for block in pipeline.rounds(blocks, keep=1):
@@ -93,7 +93,7 @@ class HmxProduct(ProductPlan):
         return products.on_hmx(self, steps, *arrays)
 
 
-class _Steps:
+class Steps:
     """Of one job."""
 
     def __init__(self, plan: HmxProduct, caller: Caller, chunk: Chunk, layout: Layout) -> None:

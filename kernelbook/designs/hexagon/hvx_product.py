@@ -84,7 +84,7 @@ class HvxProduct(ProductPlan):
     def add_steps(self, pipeline: Pipeline) -> None:
         """A step is `at` (job, part, unit of each thread's share)."""
         caller, jobs, shape = Caller(self, pipeline), self.jobs, self.shape
-        steps = _Steps(self, caller)
+        steps = Steps(self, caller)
         caller.fork(self.threads)
         if isinstance(self.op, MulMatId):
             steps.prepare()
@@ -105,7 +105,7 @@ class HvxProduct(ProductPlan):
         return products.on_hvx(self, steps, *arrays)
 
 
-class _Steps:
+class Steps:
     def __init__(self, plan: HvxProduct, caller: Caller) -> None:
         self.plan, self.caller, self.shape, self.op = plan, caller, plan.shape, plan.op
         size = self.shape.unit_bytes

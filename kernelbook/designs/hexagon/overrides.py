@@ -9,6 +9,7 @@ from kernelbook.designs.hexagon.hardware import SIDE
 
 _Tiles = Annotated[int, Field(gt=0, multiple_of=SIDE)]
 _POLLING_ARCH = 81
+CHANGES = ("new_layout", "early_fetch", "q_by_dma", "hold_lock", "workers_poll", "hmx_polls")
 
 
 class Overrides(BaseOverrides):
@@ -38,6 +39,5 @@ class Overrides(BaseOverrides):
     def filled(self, variant: str, arch: int) -> Self:
         """With each of the pull request's changes that was left open as `variant` has it."""
         after, polls = variant == "after", variant == "after" and arch >= _POLLING_ARCH
-        stock = dict.fromkeys(["new_layout", "early_fetch", "q_by_dma", "hold_lock"], after)
-        stock |= {"workers_poll": polls, "hmx_polls": polls or not after}
+        stock = dict.fromkeys(CHANGES, after) | {"workers_poll": polls, "hmx_polls": polls or not after}
         return self.model_copy(update={name: value for name, value in stock.items() if getattr(self, name) is None})

@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from kernelbook.cost.workload import Interval, speedup, time_of
+from kernelbook.cost.workload import Interval, speedup
 from kernelbook.designs.base import VARIANTS
+from kernelbook.studies.case import totals
 from kernelbook.studies.et import published
 from kernelbook.studies.et.case import Case
 from kernelbook.studies.validation import measurements
@@ -19,33 +20,6 @@ _CAUSES = {
     "launches": ["launch"],
 }
 _REST = "products and their loads"
-
-
-def _totals(case: Case, tokens: int) -> dict[str, int]:
-    ops = case.ops(tokens)
-    return {total: sum(n * getattr(op, total) for op, n in ops.items()) for total in ("flops", "bytes")}
-
-
-def rates(case: Case, prompts: Iterable[int] | None = None) -> pd.DataFrame:
-    """By prompt length: modelled tokens/s before and after, and speedup, each with its _low and _high."""
-    if prompts is None:
-        steps = {max(case.ubatch * i // 16, 1) for i in range(1, 33)}
-        prompts = sorted(steps | {1, 2, 3, 4, 8, 16, case.tokens, case.ubatch, case.ubatch + 4})
-    rows = {}
-    for tokens in prompts:
-        kind = "decode" if tokens == 1 else "prefill"
-        before, after = (case.workload(tokens, variant) for variant in VARIANTS)
-        row: dict[str, float] = {**_totals(case, tokens)}
-        for variant, work in (("before", before), ("after", after)):
-            time = time_of(work, case.device, kind)
-            row |= {
-                variant: tokens / time.value,
-                f"{variant}_low": tokens / time.high,
-                f"{variant}_high": tokens / time.low,
-            }
-        row["speedup"], row["speedup_low"], row["speedup_high"] = speedup(before, after, case.device, kind)
-        rows[tokens] = row
-    return pd.DataFrame.from_dict(rows, "index").rename_axis("tokens")
 
 
 def rate(case: Case, tokens: int, variant: str = "after", **overrides: Any) -> float:
@@ -62,7 +36,7 @@ def comparison() -> pd.DataFrame:
     """By prompt length (1 is decode): published before, after and speedup, and the same with _left_out."""
     cells, case = published.validate().cells, Case()
     seconds = cells.pivot(index="tokens", columns="variant", values=["published", "left_out"])
-    table = pd.DataFrame([_totals(case, tokens) for tokens in seconds.index], seconds.index)
+    table = pd.DataFrame([totals(case, tokens) for tokens in seconds.index], seconds.index)
     for column, suffix in (("published", ""), ("left_out", "_left_out")):
         for variant in VARIANTS:
             table[variant + suffix] = table.index / seconds[column, variant]

@@ -1,22 +1,18 @@
 """The tables that walk through the ET design, and the check of its kernels."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from kernelbook.cost.roofline import Roofline
-from kernelbook.cost.workload import Workload, speedup
 from kernelbook.designs import run
-from kernelbook.designs.base import Plan
 from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
 from kernelbook.designs.et.gemm_plan import GemmPlan
-from kernelbook.designs.explanation import packed
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import matmul
 from kernelbook.ops.weights import dequantize
 from kernelbook.shapes import MulMat, ceil_div
+from kernelbook.studies.case import seconds_of
 from kernelbook.studies.et.case import Case
 
 # The code that the notebook shows, under names that outlive its place in the package.
@@ -27,21 +23,6 @@ SOURCES: dict[str, list[Any]] = {
     "pipelined": [gemm_steps.pipelined, gemm_steps.consume],
     "cpu": [matmul.row_dots],
 }
-
-
-def figures(case: Case) -> pd.DataFrame:
-    """The device's figures by name: value, unit, status, low, high and source."""
-    rows = {
-        name: (figure.value, figure.unit, figure.status, *(figure.range or [figure.value] * 2), figure.source)
-        for name, figure in case.device.figures.items()
-    }
-    return pd.DataFrame.from_dict(rows, "index", columns=["value", "unit", "status", "low", "high", "source"])
-
-
-def peaks(case: Case) -> tuple[float, float]:
-    """FLOP per second, and DRAM bytes per second."""
-    roofline = Roofline.of(case.device)
-    return roofline.flops_per_s, roofline.bytes_per_s
 
 
 def products(case: Case, tokens: int) -> pd.DataFrame:
@@ -64,26 +45,9 @@ def splits(case: Case) -> pd.DataFrame:
             few, full = (case.plan(name, tokens, kernel=kernel) for tokens in (case.tokens, case.ubatch))
             assert isinstance(few, GemmPlan)
             row[f"{kernel}_parts"], row["windows"] = few.k_split, ceil_div(few.panels, few.window)
-            row[kernel], row[f"{kernel}_full"] = (_work(plan).seconds(case.device) * 1e3 for plan in (few, full))
+            row[kernel], row[f"{kernel}_full"] = (seconds_of(plan) * 1e3 for plan in (few, full))
         rows[name] = row
     return pd.DataFrame.from_dict(rows, "index")
-
-
-def _work(plan: Plan) -> Workload:
-    return Workload([(packed(plan), 1)])
-
-
-def what_if(case: Case, name: str, tokens: int, changes: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
-    """The modelled seconds and speedup of one product under each set of overrides, and the checker's verdict."""
-    stock, rows = _work(case.plan(name, tokens)), []
-    for label, overrides in changes.items():
-        plan = case.plan(name, tokens, **overrides)
-        work = _work(plan)
-        gain = speedup(stock, work, case.device, changed=plan.device)
-        verdict = ", ".join(dict.fromkeys(finding.rule for finding in plan.check())) or "passes"
-        verdict = f"unused by the {plan.kernel} kernel" if plan.unused else verdict
-        rows.append((label, work.seconds(plan.device), *gain, verdict))
-    return pd.DataFrame(rows, columns=["change", "seconds", "speedup", "low", "high", "check"])
 
 
 def check(case: Case) -> pd.DataFrame:

@@ -1,0 +1,77 @@
+"""Modelled curves, and published cells beside their predictions."""
+
+from collections.abc import Mapping
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from kernelbook.plots.style import BLUE, GREEN, GREY, LEFT_OUT, ORANGE, PUBLISHED, PURPLE, SKY, VARIANTS, WIDTH, picture
+
+
+@picture
+def curves(
+    panels: Mapping[str, pd.DataFrame], x: str, y: str, *, log_x: bool = False, level: float | None = None
+) -> Figure:
+    """A line for each column of each table, against its index. `level` is a value to compare with.
+
+    Columns NAME_low and NAME_high become a band around the line NAME.
+    """
+    figure = Figure((WIDTH, 3.8))
+    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    colours, spare = dict(VARIANTS), cycle([BLUE, ORANGE, GREEN, PURPLE, SKY, GREY])
+    lines = {}
+    for axes, (title, table) in zip(all_axes, panels.items(), strict=True):
+        for name in table.columns[~table.columns.str.endswith(("_low", "_high"))]:
+            while name not in colours:
+                if (colour := next(spare)) != BLUE or "after" not in table:
+                    colours[name] = colour
+            (lines[name],) = axes.plot(table[name].dropna(), color=colours[name], marker=".", label=name)
+            if f"{name}_low" in table:
+                band = table[[f"{name}_low", f"{name}_high"]].dropna()
+                axes.fill_between(band.index, *band.to_numpy().T, color=colours[name], alpha=0.15, linewidth=0)
+        if log_x:
+            axes.set_xscale("log", base=2)
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        if level is None:
+            axes.set_ylim(0)
+        else:
+            axes.axhline(level, color="black", linewidth=0.8)
+        axes.set(title=title, xlabel=x)
+    all_axes[0].set_ylabel(y)
+    figure.legend(handles=lines.values(), loc="outside lower center", ncols=2 if max(map(len, lines)) > 24 else 4)
+    return figure
+
+
+@picture
+def cells(table: pd.DataFrame, noise: float) -> Figure:
+    """Published rates and speedups, each beside the prediction of a fit that left its device and model out."""
+    pairs = table.index.droplevel("test").unique()
+    figure = Figure((WIDTH, 1.3 + 0.28 * len(pairs)))
+    panels = figure.subplots(1, 4, sharey=True)
+    for number, (test, phase) in enumerate({"pp": "Prefill", "tg": "Decode"}.items()):
+        own, places = table.xs(test, level="test").loc[pairs], np.arange(len(pairs))
+        rates, ratios = panels[number], panels[2 + number]
+        for axes, column in ((rates, "after"), (ratios, "speedup")):
+            axes.hlines(places, own[column], own[f"{column}_left_out"], color=GREY, linewidth=1)
+            axes.plot(own[column].to_numpy(), places, color=BLUE, **PUBLISHED)
+            axes.plot(own[f"{column}_left_out"].to_numpy(), places, color=BLUE, **LEFT_OUT)
+        rates.set(title=f"{phase}, after", xlabel="tokens/s", xlim=(0, own["after"].max() * 1.15))
+        ratios.axvspan(1 - noise, 1 + noise, color=GREY, alpha=0.2, linewidth=0)
+        ratios.axvline(1, color="black", linewidth=0.8)
+        ratios.set(title=f"{phase} speedup", xlabel="after / before", xlim=(0.94, table["speedup"].max() + 0.02))
+    panels[0].set_yticks(places, [f"{model}, {device}" for device, model in pairs])
+    panels[0].invert_yaxis()
+    keys = [
+        Line2D([], [], color=BLUE, label="published", **PUBLISHED),
+        Line2D([], [], color=BLUE, label="modelled, with this row left out", **LEFT_OUT),
+        Patch(color=GREY, alpha=0.2, label="within noise"),
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    return figure

@@ -1,0 +1,39 @@
+"""What the pull request gains for single ops, and why: modelled, since it published no op timings."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from kernelbook.cost.workload import interval
+from kernelbook.designs import plan
+from kernelbook.designs.base import VARIANTS
+from kernelbook.designs.hexagon.overrides import CHANGES, Overrides
+from kernelbook.studies.case import seconds_of, work_of
+from kernelbook.studies.hexagon.case import Case
+
+
+def op_times(case: Case, names: Iterable[str], prompts: Iterable[int], depth: int = 0) -> pd.DataFrame:
+    """By (op, tokens): flops, bytes, seconds before and after, and speedup.
+
+    `low` and `high` hold 80% of the speedups that the device's uncertain figures allow.
+    """
+    rows, prompts = {}, list(prompts)
+    for name in names:
+        for tokens in prompts:
+            op = case.op(name, tokens, depth)
+            old, new = (plan(op, case.device, variant=variant) for variant in VARIANTS)
+            ratios = work_of(old).samples(case.device) / work_of(new).samples(case.device)
+            before, after = seconds_of(old), seconds_of(new)
+            rows[name, tokens] = op.flops, op.bytes, before, after, *interval(before / after, ratios)
+    index = pd.MultiIndex.from_tuples(rows, names=["op", "tokens"])
+    return pd.DataFrame(rows.values(), index, ["flops", "bytes", "before", "after", "speedup", "low", "high"])
+
+
+def ablation(case: Case, name: str, tokens: int, depth: int = 0) -> pd.Series:
+    """The speedup of the old kernel from each of the pull request's changes alone, and from "all" of them."""
+    op, merged = case.op(name, tokens, depth), Overrides().filled("after", case.device.size("arch"))
+
+    def seconds(*changes: str) -> float:
+        return seconds_of(plan(op, case.device, None, "before", **{name: getattr(merged, name) for name in changes}))
+
+    return seconds() / pd.Series({change: seconds(change) for change in CHANGES} | {"all": seconds(*CHANGES)})
