@@ -2,15 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PEERS := $(VENV)/.peers
 
-.PHONY: report test lint notebooks refit targets
+.PHONY: report test bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
 
-test: $(READY)
+test: $(PEERS)
 	$(BIN)/pytest
 	$(BIN)/pytest --nbval --nbval-current-env notebooks
+
+bench: $(PEERS)
+	mkdir -p reports
+	$(BIN)/kernelbook bench --plot reports/bench.png
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,4 +36,10 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kernelbook needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# ggml is built for this CPU, so it must come neither from a wheel nor from pip's cache.
+$(PEERS): $(READY)
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_LLAMAFILE=ON" $(BIN)/python -m pip install --quiet --no-cache-dir \
+		--no-binary ggml-python --constraint constraints.txt --editable '.[bench]'
 	touch $@

@@ -83,3 +83,15 @@ def write_gguf(tmp_path):
         return tmp_path / name, stored
 
     return write
+
+
+@pytest.fixture(scope="session")
+def as_int8():
+    """Activations as the tuned kernels for block formats round them: int8, with a scale for each block of 32."""
+
+    def rounded(x):
+        blocks = np.asarray(x, np.float32).reshape(-1, 32)
+        top = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-30))
+        return (np.rint(blocks.astype(np.float64) * (np.float32(127) / top)) * top / 127).reshape(np.shape(x))
+
+    return rounded

@@ -2,7 +2,7 @@
 
 from kernelbook.studies.case import figures, peaks, rates
 from kernelbook.studies.hexagon.case import Case
-from kernelbook.studies.hexagon.gains import ablation, op_times
+from kernelbook.studies.hexagon.gains import ablation, op_times, survey
 from kernelbook.studies.hexagon.host import timings
 from kernelbook.studies.hexagon.rates import causes, comparison, contexts, scores, slowdowns, speculation
 from kernelbook.studies.hexagon.search import chunk_map, search
@@ -10,5 +10,6 @@ from kernelbook.studies.hexagon.walkthrough import SOURCES, check, devices, kern
 
 __all__ = [
     "SOURCES", "Case", "ablation", "causes", "check", "chunk_map", "comparison", "contexts", "devices", "figures",
-    "kernels", "op_times", "peaks", "rates", "scores", "search", "sizes", "slowdowns", "speculation", "timings",
+    "kernels", "op_times", "peaks", "rates", "scores", "search", "sizes", "slowdowns", "speculation", "survey",
+    "timings",
 ]  # fmt: skip

@@ -5,11 +5,11 @@ import signal
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import click
 
 from kernelbook import __version__, files
+from kernelbook.cli.printing import print_json, print_table, progress
 from kernelbook.errors import InputError
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -19,20 +19,6 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 @click.version_option(__version__, message="%(version)s")
 def app() -> None:
     """LLM kernel designs that run, check and cost themselves."""
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
-
-
-def _print_table(header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in [header, *rows]:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @app.command()
@@ -48,12 +34,12 @@ def report(notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], 
     from kernelbook import reports
 
     try:
-        written = reports.write(notebooks, dict(parameters), Path(out).expanduser(), _progress)
+        written = reports.write(notebooks, dict(parameters), Path(out).expanduser(), progress)
     except reports.Stopped as error:
-        _progress(f"error: {error}")
+        progress(f"error: {error}")
         sys.exit(error.exit_code)
     if as_json:
-        _print_json([str(path) for path in written])
+        print_json([str(path) for path in written])
     else:
         print(*written, sep="\n")
 
@@ -89,11 +75,11 @@ def explain(
     if trace:
         files.write_texts({Path(trace).expanduser(): json.dumps(result.trace())})
     if as_json:
-        _print_json(result.as_dict())
+        print_json(result.as_dict())
     else:
         print(result)
     if result.findings:
-        _progress("warning: this plan fails the check, so it can give a wrong answer")
+        progress("warning: this plan fails the check, so it can give a wrong answer")
 
 
 @app.command()
@@ -107,16 +93,16 @@ def devices(device: str | None, as_json: bool) -> None:
     if device is not None:
         loaded = load_device(device)
         if as_json:
-            _print_json(loaded.model_dump(exclude_none=True))
+            print_json(loaded.model_dump(exclude_none=True))
         else:
             print(standalone_text(device_file(device)), end="")
         return
     header = ["name", "title", "design"]
     rows = [[getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")]
     if as_json:
-        _print_json([dict(zip(header, row, strict=True)) for row in rows])
+        print_json([dict(zip(header, row, strict=True)) for row in rows])
     else:
-        _print_table(header, rows)
+        print_table(header, rows)
 
 
 @app.command()
@@ -127,20 +113,36 @@ def validate(as_json: bool) -> None:
 
     scores = scorecard()
     if as_json:
-        _print_json(scores)
+        print_json(scores)
         return
     header = list(scores[0])
     rows = [[f"{v:.1%}" if isinstance(v, float) else str(v) for v in score.values()] for score in scores]
-    _print_table([name.replace("_", " ") for name in header], rows)
+    print_table([name.replace("_", " ") for name in header], rows)
     print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
     print("Those of a speedup are differences: 1.05x for a published 1.01x is 4%.")
 
 
+@app.command()
+@click.argument("filters", nargs=-1)
+@click.option("--rounds", default=9, show_default=True, help="Times that each contender is timed.")
+@click.option("--plot", metavar="FILE", help="Draw the result here, as PNG.")
+@click.option("--list", "only_list", is_flag=True, help="Name the cases, and time nothing.")
+@_json_option
+def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bool, as_json: bool) -> None:
+    """Time the tuned ops beside ggml, NumPy's BLAS and XLA.
+
+    A filter picks the cases that have all of its words: 'prefill q4_0'. The default is every case.
+    """
+    from kernelbook.cli import benchmark
+
+    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, as_json)
+
+
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: _progress(f"warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()
     except InputError as error:
-        _progress(f"error: {error}")
+        progress(f"error: {error}")
         sys.exit(2)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernelbook.errors import InputError, choose
+from kernelbook.errors import InputError
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -18,11 +18,3 @@ def as_array(name: str, value: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise InputError(f"{name} must hold real numbers, not {array.dtype}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-
-def implementation_of(op: str, name: str, tuned: list[str]) -> str:
-    """The implementation that `name` spells, if `op` has it."""
-    name = choose("implementation", name, ["auto", "xla", "cpu", "gpu"])
-    if name not in ("auto", "xla", *tuned):
-        raise InputError(f'{op} has no "{name}" kernel; implementation="xla" runs on a {name.upper()}')
-    return name

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError
-from kernelbook.ops.arguments import as_array, implementation_of
-from kernelbook.ops.weights import Weight, as_weight, dequantize, rows_of
+from kernelbook.ops.arguments import as_array
+from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
+from kernelbook.ops.weights import DTYPES, Weight, as_weight, rows_of
 
 TOKEN_BLOCK, KEY_BLOCK = 128, 512
 _EXACT = jax.lax.Precision.HIGHEST
@@ -40,8 +41,8 @@ def flash_attn_ext(
     with up to two leading axes that repeat over heads and sequences. `scale` defaults to 1 / sqrt(dk). `max_bias`
     turns on ALiBi. `sinks` gives each head a logit that has no value. A row masked everywhere gives zeros.
     """
-    implementation_of("flash_attn_ext", implementation, [])
-    return _attend(*checked(q, k, v, mask, sinks, scale, max_bias, logit_softcap))
+    implementation = implementation_of("flash_attn_ext", implementation)
+    return _attend(*checked(q, k, v, mask, sinks, scale, max_bias, logit_softcap), implementation)
 
 
 def checked(
@@ -102,21 +103,41 @@ def _block(number: jax.Array, size: int, total: int) -> jax.Array:
     return jnp.minimum(number * size, total - size)
 
 
-@partial(jax.jit, static_argnums=(6, 7))
-def _attend(q: jax.Array, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any, *options: float) -> jax.Array:
-    *leading, heads, tokens, _ = q.shape
-    out = jnp.zeros((*(leading or [1]), tokens, heads, v.shape[-1]), jnp.float32)
-    if out.size and k.shape[-2]:
-        q, k, v, mask = jax.tree.map(lambda a: a.reshape((1,) * (4 - a.ndim) + a.shape), (q, k, v, mask))
-        size, settings = min(TOKEN_BLOCK, tokens), _Settings(jnp.asarray(scale, jnp.float32), *options)
+@partial(jax.jit, static_argnums=(6, 7, 8))
+def _attend(
+    q: jax.Array, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any, max_bias: float, softcap: float, choice: str
+) -> jax.Array:
+    shape = *q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]
+    tuned = on_cpu(choice, None if {k.type, v.type} <= DTYPES.keys() else "K and V must be f32, f16 or bf16")
+    if 0 in (*shape, k.shape[-2]):
+        return jnp.zeros(shape, jnp.float32)
+    q, k, v, mask = jax.tree.map(lambda a: a.reshape((1,) * (4 - a.ndim) + a.shape), (q, k, v, mask))
+    function: Any = partial(_in_blocks, max_bias, softcap)
+    if tuned and q.size:
+        function = differentiable(partial(_tuned, max_bias, softcap), function)
+    return function(q, k, v, mask, sinks, jnp.asarray(scale, jnp.float32)).reshape(shape)
 
-        def fill(number: jax.Array, out: jax.Array) -> jax.Array:
-            first = _block(number, size, tokens)
-            result = _token_block(jax.lax.dynamic_slice_in_dim(q, first, size, 2), k, v, mask, first, sinks, settings)
-            return jax.lax.dynamic_update_slice_in_dim(out, result.swapaxes(1, 2), first, 1)
 
-        out = jax.lax.fori_loop(0, -(-tokens // size), fill, out)
-    return out if leading else out[0]
+def _tuned(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
+    from kernelbook.ops.cpu.attention import attend
+
+    return attend(
+        q, k.data, v.data, mask, sinks, slopes(q.shape[1], max_bias), jnp.stack([scale, jnp.float32(softcap)])
+    )
+
+
+def _in_blocks(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
+    (sequences, heads, tokens, _), settings = q.shape, _Settings(scale, max_bias, softcap)
+    size = min(TOKEN_BLOCK, tokens)
+
+    def fill(number: jax.Array, out: jax.Array) -> jax.Array:
+        first = _block(number, size, tokens)
+        result = _token_block(jax.lax.dynamic_slice_in_dim(q, first, size, 2), k, v, mask, first, sinks, settings)
+        return jax.lax.dynamic_update_slice_in_dim(out, result.swapaxes(1, 2), first, 1)
+
+    return jax.lax.fori_loop(
+        0, -(-tokens // size), fill, jnp.zeros((sequences, tokens, heads, v.shape[-1]), jnp.float32)
+    )
 
 
 def _token_block(
@@ -132,7 +153,7 @@ def _token_block(
     def add_keys(number: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         largest, total, values = state
         first = _block(number, size, kv)
-        keys = dequantize(rows_of(k, first, size))
+        keys = rows_of(k, first, size)
         scores = jnp.einsum("srhgtd,shkd->srhgtk", q, keys, precision=_EXACT).reshape(*rows, size)
         if settings.softcap:
             scores = settings.softcap * jnp.tanh(scores / settings.softcap)
@@ -151,7 +172,7 @@ def _token_block(
         weights, fade = jnp.exp(scores - base), jnp.exp(largest - base)
         # As in ggml, a position that no token sees is skipped, so stale NaN in the cache does no harm.
         unseen = jnp.broadcast_to(hidden, scores.shape).reshape(*grouped, size).all(axis=(1, 3, 4))
-        block = jnp.where(unseen[..., None], 0, dequantize(rows_of(v, first, size)))
+        block = jnp.where(unseen[..., None], 0, rows_of(v, first, size))
         added = jnp.einsum("srhgtk,shkd->srhgtd", weights.reshape(*grouped, size), block, precision=_EXACT)
         return now, total * fade + weights.sum(axis=-1, keepdims=True), values * fade + added.reshape(*rows, dv)
 

@@ -9,12 +9,9 @@ import jax.numpy as jnp
 
 from kernelbook.errors import InputError
 from kernelbook.ops import xla
-from kernelbook.ops.arguments import as_array, implementation_of
-from kernelbook.ops.weights import DTYPES, Weight, as_weight
-
-# Past this many tokens, XLA's packed GEMM overtakes the tuned kernel (docs/speed.md). XLA must first
-# widen a 16-bit weight, so it needs more tokens to catch up there.
-_TUNED_UP_TO = {"f32": 64, "f16": 512, "bf16": 512}
+from kernelbook.ops.arguments import as_array
+from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
+from kernelbook.ops.weights import DTYPES, Weight, as_weight, reshaped
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
@@ -23,7 +20,7 @@ def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
     `w` is an array or the result of `quantize`. Each leading axis of `x` is a multiple of that of `w`,
     and neighbouring slices of `x` share a slice of `w`. `implementation` is "auto", "xla", "cpu" or "gpu".
     """
-    implementation = implementation_of("mul_mat", implementation, ["cpu"])
+    implementation = implementation_of("mul_mat", implementation)
     return _mul_mat(as_weight(w), as_array("the activation", x), implementation)
 
 
@@ -36,7 +33,7 @@ def _mul_mat(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     order = [*range(0, 2 * axes, 2), *range(1, 2 * axes, 2), 2 * axes, 2 * axes + 1]
     x = x.astype(jnp.float32).reshape(*split, tokens, k).transpose(order)
     x = x.reshape(prod(shared), prod(repeats) * tokens, k)
-    y = _product(Weight(w.data.reshape(prod(shared), *w.data.shape[-2:]), w.type), x, implementation)
+    y = _product(reshaped(w, (prod(shared),)), x, implementation)
     y = y.reshape(*shared, *repeats, tokens, rows).transpose([order.index(i) for i in range(len(order))])
     return y.reshape(*(s * r for s, r in zip(shared, repeats, strict=True)), tokens, rows)
 
@@ -55,16 +52,13 @@ def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[
     return shared, repeats
 
 
-def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
-    if w.type not in DTYPES:
-        if implementation == "cpu":
-            raise InputError(f'implementation="cpu" takes {", ".join(DTYPES)} weights, not {w.type}')
-        return xla.mul_mat_blocks(w, x)
-    if implementation == "cpu" or (implementation == "auto" and x.shape[1] <= _TUNED_UP_TO[w.type]):
-        from kernelbook.ops.cpu import bridge, matmul  # Numba is slow to import
+def _plain(w: Weight, x: jax.Array) -> jax.Array:
+    return xla.mul_mat(w.data, x) if w.type in DTYPES else xla.mul_mat_blocks(w, x)
 
-        if (refusal := bridge.refusal()) is None:
-            return matmul.mul_mat(w.data, x)
-        if implementation == "cpu":
-            raise InputError(f'implementation="cpu" cannot run here: {refusal}')
-    return xla.mul_mat(w.data, x)
+
+def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
+    if not (on_cpu(implementation) and w.data.size and x.size):
+        return _plain(w, x)
+    from kernelbook.ops.cpu import products
+
+    return differentiable(products.mul_mat, _plain)(w, x)

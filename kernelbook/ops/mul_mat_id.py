@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError
-from kernelbook.ops.arguments import as_array, implementation_of
+from kernelbook.ops.arguments import as_array
+from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
 from kernelbook.ops.mul_mat import mul_mat
 from kernelbook.ops.weights import Weight, as_weight
 
@@ -20,8 +21,8 @@ def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax
 
     An id out of range raises if the ids are concrete, and gives a row of NaN under `jit`.
     """
-    implementation = implementation_of("mul_mat_id", implementation, ["cpu"])
-    return _grouped(*checked(w, x, ids), implementation)
+    implementation = implementation_of("mul_mat_id", implementation)
+    return _mul_mat_id(*checked(w, x, ids), implementation)
 
 
 def checked(w: Any, x: Any, ids: Any) -> tuple[Weight, Any, Any]:
@@ -43,14 +44,25 @@ def checked(w: Any, x: Any, ids: Any) -> tuple[Weight, Any, Any]:
 
 
 @partial(jax.jit, static_argnums=3)
-def _grouped(w: Weight, x: jax.Array, ids: jax.Array, implementation: str) -> jax.Array:
+def _mul_mat_id(w: Weight, x: jax.Array, ids: jax.Array, implementation: str) -> jax.Array:
+    experts, rows, k = w.shape
+    if 0 in (ids.size, experts):
+        return jnp.full((*ids.shape, rows), jnp.nan, jnp.float32)
+    if ids.dtype.itemsize > 4:  # narrowing must not bring an id into range
+        ids = jnp.minimum(jnp.maximum(ids, 0) + experts * (ids < 0), experts)
+    operands = w, x.astype(jnp.float32), ids.astype(jnp.int32)
+    if not (on_cpu(implementation) and rows and k):
+        return _grouped(*operands)
+    from kernelbook.ops.cpu import products
+
+    return differentiable(products.mul_mat_id, _grouped)(*operands)
+
+
+def _grouped(w: Weight, x: jax.Array, ids: jax.Array) -> jax.Array:
     """Pairs are sorted by expert into tiles, so that an expert is read once for each tile and an idle one never."""
     (experts, rows, k), (tokens, used), pairs = w.shape, ids.shape, ids.size
-    if 0 in (pairs, experts):
-        return jnp.full((tokens, used, rows), jnp.nan, jnp.float32)
-    wanted = ids.ravel() if ids.dtype.itemsize >= 4 else ids.ravel().astype(jnp.int32)
-    valid = (wanted >= 0) & (wanted < experts)
-    expert = jnp.where(valid, wanted, 0).astype(jnp.int32)
+    valid = (ids.ravel() >= 0) & (ids.ravel() < experts)
+    expert = jnp.where(valid, ids.ravel(), 0)
 
     tile = min(-(-pairs // experts), _LARGEST_TILE)
     most_tiles = min(pairs, pairs // tile + experts)
@@ -60,12 +72,12 @@ def _grouped(w: Weight, x: jax.Array, ids: jax.Array, implementation: str) -> ja
     # Each expert's pairs start on a tile of their own.
     gap = (jnp.cumsum(tiles) - tiles) * tile - (jnp.cumsum(counts) - counts)
     place = jnp.zeros(pairs, gap.dtype).at[order].set(jnp.arange(pairs) + gap[expert[order]])
-    inputs = jnp.broadcast_to(x.astype(jnp.float32), (tokens, used, k)).reshape(pairs, k)
+    inputs = jnp.broadcast_to(x, (tokens, used, k)).reshape(pairs, k)
     inputs = jnp.zeros((most_tiles * tile, k), jnp.float32).at[place].set(inputs).reshape(most_tiles, tile, k)
     owners = jnp.full(most_tiles, -1, jnp.int32).at[place // tile].set(expert)
 
     def product(owner: jax.Array, inputs: jax.Array) -> jax.Array:
-        return mul_mat(Weight(w.data[owner], w.type), inputs, implementation=implementation)
+        return mul_mat(jax.tree.map(lambda part: part[owner], w), inputs, implementation="xla")
 
     def skip(*_: jax.Array) -> jax.Array:
         return jnp.zeros((tile, rows), jnp.float32)

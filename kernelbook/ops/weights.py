@@ -1,6 +1,6 @@
 """Weights, converted once and then passed to the ops."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gguf
@@ -10,8 +10,8 @@ import numpy as np
 
 from kernelbook.errors import InputError, choose
 from kernelbook.ops.arguments import as_array
-from kernelbook.ops.blocks import DECODERS
-from kernelbook.shapes import BLOCKS, row_bytes
+from kernelbook.ops.blocks import BLOCK, DECODERS, GROUP, code_bytes, deinterleave, interleave
+from kernelbook.shapes import ceil_div, row_bytes
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 TYPES = (*DTYPES, *DECODERS)
@@ -23,20 +23,22 @@ _ALIGNMENT = 64
 class Weight:
     """A pytree of shape (..., rows, k). `note` says how it differs from its source, if it does."""
 
-    data: jax.Array  # for a block format, each row's bytes as ggml lays them out
+    data: jax.Array  # the values, or a block format's interleaved codes
     type: str = field(metadata={"static": True})
     note: str = field(default="", metadata={"static": True})
+    # Only for a block format:
+    scales: Any = None
+    rows: int = field(default=0, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.type in DTYPES:
             return self.data.shape
-        values, size = BLOCKS[self.type]
-        return (*self.data.shape[:-1], self.data.shape[-1] // size * values)
+        return (*self.data.shape[:-2], self.rows, self.data.shape[-1] // code_bytes(self.type) * BLOCK)
 
     def tobytes(self) -> bytes:
         """The weight as a GGUF file stores it."""
-        return np.asarray(self.data).tobytes()
+        return stored_rows(self).tobytes()
 
     def __repr__(self) -> str:
         note = f", {self.note}" if self.note else ""
@@ -47,7 +49,7 @@ def quantize(array: Any, type: str) -> Weight:
     """`array`, of shape (..., rows, k), as a weight of type f32, f16, bf16, q4_0, q4_1, q8_0 or mxfp4."""
     type = choose("weight type", type, TYPES)
     if isinstance(array, Weight):
-        return array if array.type == type else Weight(quantize(dequantize(array), type).data, type, array.note)
+        return array if array.type == type else replace(quantize(dequantize(array), type), note=array.note)
     array = as_array("the weight", array)
     if array.ndim < 2:
         raise InputError(f"a weight has shape (..., rows, k), not {array.shape}")
@@ -71,7 +73,22 @@ def _encode(array: Any, type: str) -> np.ndarray:
 def from_bytes(raw: np.ndarray, type: str, shape: tuple[int, ...]) -> Weight:
     """A weight of one of `TYPES` from its bytes in ggml's layout."""
     data = raw.reshape(*shape[:-1], row_bytes(type, shape[-1])).view(DTYPES.get(type, np.uint8))
-    return Weight(_adopt(data, data.dtype), type)
+    if type in DTYPES:
+        return Weight(_adopt(data, data.dtype), type)
+    scales, codes = (_adopt(part, np.uint8) for part in interleave(data, type))
+    return Weight(codes, type, scales=scales, rows=shape[-2])
+
+
+def stored_rows(w: Weight) -> np.ndarray:
+    """(..., rows, bytes), in ggml's layout."""
+    if w.type in DTYPES:
+        return np.asarray(w.data).view(np.uint8)
+    blocks = deinterleave(np.asarray(w.scales), np.asarray(w.data), w.type)[..., : w.rows, :, :]
+    return np.asarray(blocks).reshape(*w.shape[:-1], row_bytes(w.type, w.shape[-1]))
+
+
+def reshaped(w: Weight, leading: tuple[int, ...]) -> Weight:
+    return jax.tree.map(lambda part: part.reshape(*leading, *part.shape[-2:]), w)
 
 
 def _adopt(array: np.ndarray, dtype: Any) -> jax.Array:
@@ -99,9 +116,15 @@ def dequantize(w: Any) -> jax.Array:
 
 @jax.jit
 def _decode(w: Weight) -> jax.Array:
-    size = BLOCKS[w.type][1]
-    return DECODERS[w.type](w.data.reshape(*w.shape[:-1], w.data.shape[-1] // size, size)).reshape(w.shape)
+    return DECODERS[w.type](deinterleave(w.scales, w.data, w.type)[..., : w.rows, :, :]).reshape(w.shape)
 
 
-def rows_of(w: Weight, first: Any, count: int) -> Weight:
-    return Weight(jax.lax.dynamic_slice_in_dim(w.data, first, count, axis=w.data.ndim - 2), w.type)
+def rows_of(w: Weight, first: Any, count: int) -> jax.Array:
+    """Some rows as f32. Of a block format, only the groups that hold them are expanded."""
+    axis = w.data.ndim - 2
+    if w.type in DTYPES:
+        return jax.lax.dynamic_slice_in_dim(w.data, first, count, axis).astype(jnp.float32)
+    groups = min(ceil_div(count, GROUP) + 1, w.data.shape[axis])
+    start = jnp.minimum(first // GROUP, w.data.shape[axis] - groups)
+    some = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, groups, axis), w)
+    return jax.lax.dynamic_slice_in_dim(_decode(replace(some, rows=groups * GROUP)), first - start * GROUP, count, axis)

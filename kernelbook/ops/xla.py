@@ -25,6 +25,6 @@ def mul_mat_blocks(
 
     def fill(slab: jax.Array, y: jax.Array) -> jax.Array:
         first = jnp.minimum(slab * height, rows - height)  # the last slab overlaps its neighbour
-        return jax.lax.dynamic_update_slice_in_dim(y, mul_mat(dequantize(rows_of(w, first, height)), x), first, 2)
+        return jax.lax.dynamic_update_slice_in_dim(y, mul_mat(rows_of(w, first, height), x), first, 2)
 
     return jax.lax.fori_loop(0, -(-rows // height), fill, jnp.zeros((*x.shape[:2], rows), jnp.float32))

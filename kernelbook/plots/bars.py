@@ -1,6 +1,7 @@
 """Bars: where modelled time goes, and timings made on this machine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -64,4 +65,28 @@ def timings(table: pd.DataFrame) -> Figure:
         axes.set(title="1 token" if tokens == 1 else f"{tokens} tokens", xlim=(0, ms["high"].max() * 1.15))
         axes.invert_yaxis()
     panels[-1].set_xlabel("ms for one product (measured here)")
+    return figure
+
+
+@picture
+def benchmark(results: Sequence[Mapping[str, Any]], summary: pd.DataFrame) -> Figure:
+    """For each row of the benchmark: its geometric mean against the fastest peer, each of its cases, and its target."""
+    figure = Figure((WIDTH, 1.3 + 0.42 * len(summary)))
+    axes, table = figure.subplots(), pd.DataFrame(results)
+    axes.barh(summary.index, summary["ratio"] - 1, left=1, color=(GREEN, 0.6), label="geometric mean", **MEASURED)
+    for place, row in enumerate(summary.index[:-1]):
+        ratios = table["ratio"][table["row"] == row]
+        spread = np.linspace(-0.3, 0.3, len(ratios) + 2)[1:-1]
+        axes.plot(ratios, place + spread, ".", color="black", markersize=4, label=None if place else "one case")
+    axes.plot(summary["target"], summary.index, "|", color=RED, markersize=22, markeredgewidth=2, label="target")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    ticks = [tick for tick in (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8) if tick <= 1.2 * max(table["ratio"].max(), 1.5)]
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks], minor=False)
+    axes.set_xticks([], minor=True)
+    peers = ", ".join(dict.fromkeys(name.split()[0] for result in results for name in result["peers"]))
+    axes.set(xlim=min(table["ratio"].min(), 1) / 1.1, xlabel=f"speed against the fastest of {peers} (measured here)")
+    axes.set_yticks(range(len(summary)), [f"{row}: {ratio:.2f}x" for row, ratio in summary["ratio"].items()])
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=3, markerscale=0.7)
     return figure

@@ -55,7 +55,7 @@ def chunk_map(chunks: pd.DataFrame) -> Figure:
     figure = Figure((WIDTH, 3.9))
     panels = figure.subplots(1, 2, sharey=True)
     scale, marks = LogNorm(1, 4), {"the solver's choice": ("o", chunks["chosen"].idxmax())}
-    marks["the simulator's"] = "*", chunks["seconds"].idxmin()
+    marks["the fastest, as modelled"] = "*", chunks["seconds"].idxmin()
     titles = {"cost": "The solver's cost", "seconds": "Time (modelled)"}
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
         grid = (chunks[column] / chunks[column].min()).unstack()

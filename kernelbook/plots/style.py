@@ -5,12 +5,15 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from kernelbook.errors import InputError
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
@@ -51,11 +54,20 @@ class Picture:
     def __repr__(self) -> str:
         return f"<Picture: {self.description}>"
 
-    def _repr_png_(self) -> tuple[str, dict[str, Any]]:
+    def _png(self) -> bytes:
         png = io.BytesIO()
         with matplotlib.rc_context(_SETTINGS):
             self.figure.savefig(png, format="png", metadata={"Software": None})
-        return base64.b64encode(png.getvalue()).decode(), {"alt": self.description, "width": 890}
+        return png.getvalue()
+
+    def _repr_png_(self) -> tuple[str, dict[str, Any]]:
+        return base64.b64encode(self._png()).decode(), {"alt": self.description, "width": 890}
+
+    def save(self, path: Path) -> None:
+        try:
+            path.write_bytes(self._png())
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:

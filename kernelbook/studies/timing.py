@@ -1,16 +1,18 @@
 """Timing rivals fairly on a noisy machine."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_info
 
 from kernelbook.ops.reference import relative_error
 
 TOLERANCE = 1e-5
 _NAP_S, _WARM_UP_S, _ROUND_S = 0.01, 0.008, 0.02
+_FAR_BEHIND = 3
 
 
 def _wait_for_quiet() -> None:
@@ -30,16 +32,39 @@ def _mean_seconds(call: Callable[[], Any], duration: float) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def alternate(
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    calls: Mapping[str, int] | None = None,
+    peers: Collection[str] = (),
+) -> pd.DataFrame:
+    """Time the contenders in turn. Gives the median and quartiles over rounds, for one of each one's `calls`.
+
+    After two rounds, any of `peers` that is far behind another sits out the rest.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for round in range(rounds):
+        least = {name: min(seconds[name]) for name in peers if round >= 2}
+        for name, call in contenders.items():
+            if name not in least or least[name] < _FAR_BEHIND * min(least.values()):
+                _wait_for_quiet()
+                _mean_seconds(call, _WARM_UP_S)
+                seconds[name].append(_mean_seconds(call, _ROUND_S) / (calls[name] if calls else 1))
+    rows = {name: np.quantile(own, [0.5, 0.25, 0.75]) for name, own in seconds.items()}
+    return pd.DataFrame.from_dict(rows, "index", columns=["seconds", "low", "high"])
+
+
 def race(contenders: Mapping[str, Callable[[], Any]], expected: np.ndarray, rounds: int) -> pd.DataFrame:
-    """Check each contender's result, then time them in turn. Gives the median and quartiles over rounds."""
+    """Check each contender's result, then time them in turn."""
     for name, call in contenders.items():
         if (error := relative_error(call(), expected)) > TOLERANCE:
             raise ArithmeticError(f"{name} is wrong, by a relative error of {error:.1e}, so it was not timed")
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            _wait_for_quiet()
-            _mean_seconds(call, _WARM_UP_S)
-            seconds[name].append(_mean_seconds(call, _ROUND_S))
-    table = pd.DataFrame(seconds).quantile([0.5, 0.25, 0.75]).T
-    return table.set_axis(["seconds", "low", "high"], axis="columns")
+    return alternate(contenders, rounds)
+
+
+def blas() -> str:
+    """What NumPy's is."""
+    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    pool: dict[str, Any] = next((pool for pool in pools if "numpy" in pool["filepath"]), pools[0] if pools else {})
+    library = f"{pool.get('internal_api', 'unknown')} {pool.get('version', '')}"
+    return f"{library} with {pool.get('architecture', 'its own')} kernels on {pool.get('num_threads')} threads"

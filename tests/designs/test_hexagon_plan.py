@@ -234,3 +234,13 @@ def test_a_chunk_that_does_not_fit_is_found(phone):
 def test_bad_overrides(phone, op, overrides, cause):
     with pytest.raises(kb.InputError, match=cause):
         kb.plan(op, phone, **overrides)
+
+
+def test_a_vtcm_given_in_bytes_is_not_taken_for_terabytes(phone):
+    with pytest.raises(kb.InputError, match="4,194,304 MiB, which no NPU has"):
+        kb.plan(MulMat(64, 64, 64, "q4_0"), phone, vtcm_size=4 * MIB)
+
+
+def test_the_hazard_of_alibi_is_named_where_it_applies(phone):
+    plans = [kb.plan(FlashAttn(6, 2, tokens, 256, 64, 64, max_bias=8), phone) for tokens in (7, 3)]
+    assert ["distant ones are lost" in " ".join(str(plan).split()) for plan in plans] == [True, False]

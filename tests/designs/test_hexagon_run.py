@@ -11,6 +11,7 @@ import kernelbook as kb
 from kernelbook.designs.hexagon.kernels import formats
 from kernelbook.designs.operands import operands
 from kernelbook.ops import reference
+from kernelbook.ops.weights import stored_rows
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 LIMIT = 5e-4  # ggml's
@@ -150,11 +151,11 @@ def test_hmx_clamps_mxfp4_scales_to_f16(phone):
 def test_where_a_tile_keeps_each_weight():
     values = np.random.default_rng(0).integers(-7, 8, (32, 32))
     values[:, 0] = -8
-    tile = formats.repack(np.asarray(kb.quantize(values, "q4_0").data), "q4_0")[0, 0]
+    tile = formats.repack(stored_rows(kb.quantize(values, "q4_0")), "q4_0")[0, 0]
     assert tile[32 * 5 + 7] == values[7, 10] + 8 + 16 * (values[7, 11] + 8)
     assert tile[512:].view(np.float16).tolist() == [1] * 32
     values[:, 0] = 127
-    tile = formats.repack(np.asarray(kb.quantize(values, "q8_0").data), "q8_0")[0, 0].view(np.int8)
+    tile = formats.repack(stored_rows(kb.quantize(values, "q8_0")), "q8_0")[0, 0].view(np.int8)
     assert (len(tile), *tile[64 * 5 + 14 :][:2]) == (1088, *values[7, 10:12])
 
 

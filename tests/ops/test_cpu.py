@@ -3,35 +3,20 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import kernelbook as kb
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import bridge, ffi, untuned
-from kernelbook.ops.cpu.matmul import Tuning, tuned
+from kernelbook.ops.cpu import bridge, dots, ffi, peaks, untuned
+from kernelbook.ops.cpu.routing import Product
+from kernelbook.ops.cpu.vector import target
 
-GUARDED = """
-import ctypes, mmap, jax, numpy as np, kernelbook as kb
-
-def before_a_guard_page(shape, dtype):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
-    array = memory[pages - size : pages].view(dtype).reshape(shape)
-    array[:] = 1
-    adopted = jax.device_put(array)
-    assert adopted.unsafe_buffer_pointer() == array.ctypes.data
-    return adopted
-
-for dtype in (np.float32, np.float16):
-    for rows, k, tokens in [(32, 13, 16), (9, 32, 1), (32, 1027, 16), (1027, 96, 2)]:
-        w, x = before_a_guard_page((rows, k), dtype), before_a_guard_page((tokens, k), np.float32)
-        assert (kb.mul_mat(w, x, implementation="cpu") == k).all()
-"""
+HERE = Path(__file__).parent
 
 
 def python(*arguments, **environment):
@@ -41,33 +26,63 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
-def test_nothing_is_read_past_the_end():
-    python("-c", GUARDED)
+def test_nothing_is_read_or_written_out_of_bounds():
+    assert python(str(HERE / "guarded.py")).strip() == "passed"
 
 
-def test_generic_vectors_pass_the_same_suite():
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    assert python("-c", "from kernelbook.ops.cpu.vector import LANES; print(LANES)", **generic).strip() == "4"
-    suite = Path(__file__).with_name("test_mul_mat.py")
-    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu", str(suite), **generic)
+OTHER_CPUS = {
+    "generic vectors": ("generic", ""),
+    "AVX2": ("haswell", "+avx,+avx2,+fma,+f16c"),
+    "AVX-512": ("skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CPUS)
+def test_other_instruction_sets_pass_the_same_suite(name):
+    """The narrowest and the commonest take all of it. AVX-512 without VNNI differs only in its integer dots."""
+    cpu, features = OTHER_CPUS[name]
+    if (
+        name == target.INSTRUCTION_SET
+        or not {feature[1:] for feature in features.split(",") if feature} <= target.FEATURES
+    ):
+        pytest.skip("this CPU has just that set, or lacks it")
+    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assert python("-c", f"import {target.__name__} as t; print(t.LANES)", **settings).strip() == {
+        "generic": "4",
+        "haswell": "8",
+    }.get(cpu, "16")
+    suites = [str(HERE / f"test_{op}.py") for op in ("mul_mat", "mul_mat_id", "flash_attn")]
+    chosen = "cpu and (block_formats or any_bytes)" if name == "AVX-512" else "cpu"
+    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *suites, **settings)
+    if name != "AVX-512" and os.name == "posix":
+        assert python(str(HERE / "guarded.py"), **settings).strip() == "passed"
 
 
 def test_a_second_process_loads_the_cache_and_an_unwritable_cache_is_no_error(tmp_path):
     program = (
         "import kernelbook as kb; from kernelbook.ops.cpu import bridge;"
-        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['mul_mat float32'].cache_hits)"
+        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots _kernel float32 1'].cache_hits)"
     )
     assert [python("-c", program, KERNELBOOK_CACHE=str(tmp_path)) for _ in range(2)] == ["6.0 0\n", "6.0 1\n"]
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    assert python("-c", program, KERNELBOOK_CACHE=str(tmp_path), **generic) == "6.0 0\n"  # another CPU's code is no use
     (tmp_path / "file").touch()
     assert python("-c", program, KERNELBOOK_CACHE=str(tmp_path / "file")) == "6.0 0\n"
 
 
 def test_tuning_leaves_the_bits_alone():
     random = np.random.default_rng(0)
-    w, x = random.standard_normal((1, 300, 203), np.float32), random.standard_normal((1, 5, 203), np.float32)
-    for tuning in [Tuning(prefetch_bytes=0), Tuning(tokens_at_once=1), Tuning(threads=False)]:
-        np.testing.assert_array_equal(tuned(w, x, tuning), tuned(w, x, Tuning()))
-    assert reference.relative_error(untuned.gemv(w[0], x[0, :1]), reference.mul_mat(w[0], x[0, :1])) < 1e-5
+    w, x = random.standard_normal((300, 203), np.float32), random.standard_normal((5, 203), np.float32)
+    for tuning in [dots.Tuning(prefetch=False), dots.Tuning(threads=False)]:
+        np.testing.assert_array_equal(dots.multiply(w, Product(1, 300, x), tuning), kb.mul_mat(w, x))
+    for y in (untuned.gemv(w, x[:1]), dots.multiply(w, Product(1, 300, x), dots.Tuning(tokens_at_once=1))[:1]):
+        assert reference.relative_error(y, reference.mul_mat(w, x[:1])) < 1e-5
+
+
+def test_the_ceilings_do_all_the_work_that_they_are_credited_with():
+    data = np.arange(64 * 1001, dtype=np.float32) % 7
+    assert peaks.read(data, data).sum() == data.sum()
+    assert np.unique(peaks.multiply(False)).tolist() == [target.LANES]  # x / 2 + 1 / 2 tends to 1 in every lane
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
@@ -75,6 +90,7 @@ def test_helpers_get_their_affinity_back():
     w = kb.quantize(np.ones((2048, 512)), "f32")
     for _ in range(200):
         kb.mul_mat(w, np.ones((1, 512))).block_until_ready()
+    time.sleep(0.1)
     assert all(os.sched_getaffinity(int(thread)) == os.sched_getaffinity(0) for thread in os.listdir("/proc/self/task"))
 
 
@@ -107,3 +123,23 @@ def test_a_handler_that_cannot_run_raises_rather_than_leave_the_result_unwritten
     monkeypatch.setattr(bridge, "_register", lambda *_: 12345)
     with pytest.raises(Exception, match="could not start"):
         untuned.gemv(np.ones((2, 2), np.float32), np.ones((1, 2), np.float32)).block_until_ready()
+
+
+def test_helpers_do_not_spin_for_long_after_a_call():
+    kb.mul_mat(np.ones((2048, 512)), np.ones((1, 512))).block_until_ready()
+    deadline = time.monotonic() + 30
+    while any(bridge._lobby):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+@pytest.mark.parametrize("type", ["f32", "f16", "q4_0", "mxfp4"])
+def test_auto_takes_the_tuned_kernels(type, tokens):
+    w, x, cache = kb.quantize(np.ones((2, 32, 64)), type), np.ones((2, tokens, 64)), np.ones((1, 9, 64), np.float16)
+    for function, operands in [
+        (kb.mul_mat, (w, x)),
+        (kb.mul_mat_id, (w, x.swapaxes(0, 1), np.ones((tokens, 2), int))),
+        (kb.flash_attn_ext, (x, cache, cache)),
+    ]:
+        assert "custom_call @kernelbook" in jax.jit(function).lower(*operands).as_text()

@@ -4,17 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.ops import reference
+from kernelbook.ops.weights import from_bytes, stored_rows
 
 
-@pytest.fixture(params=["xla", "cpu", "auto"], scope="module")
+@pytest.fixture(params=["xla", "cpu"], scope="module")
 def mul_mat(request):
     return partial(kb.mul_mat, implementation=request.param)
 
@@ -40,13 +40,14 @@ def test_the_reference_on_a_case_done_by_hand():
 @given(
     rows=st.integers(1, 70),
     k=st.integers(1, 100),
-    tokens=st.integers(1, 8),
+    tokens=st.integers(1, 30),
     type=st.sampled_from(["f32", "f16", "bf16"]),
 )
 @example(rows=1031, k=1027, tokens=1, type="f32")
 @example(rows=1031, k=1027, tokens=2, type="f16")
 @example(rows=5, k=70001, tokens=4, type="f32")
 @example(rows=70001, k=3, tokens=7, type="f32")
+@example(rows=33, k=4100, tokens=21, type="f32")
 @example(rows=130, k=515, tokens=300, type="f16")
 def test_any_shape(mul_mat, rows, k, tokens, type):
     w, x = kb.quantize(normal(rows, k), type), normal(tokens, k)
@@ -61,27 +62,86 @@ def test_broadcasting_is_ggmls(mul_mat, w_batch, x_batch):
     assert_right(mul_mat(w, x), w, x)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "auto"])
-@pytest.mark.parametrize("type", ["q4_0", "q4_1", "q8_0", "mxfp4"])
-@pytest.mark.parametrize(
-    ("w_shape", "x_shape"), [((5, 32), (1, 32)), ((1100, 2048), (3, 2048)), ((2, 3, 7, 96), (4, 3, 2, 96))]
-)
-def test_block_formats(implementation, type, w_shape, x_shape):
-    w, x = kb.quantize(normal(*w_shape), type), normal(*x_shape)
-    assert_right(jax.jit(partial(kb.mul_mat, implementation=implementation))(w, x), w, x)
+block_formats = pytest.mark.parametrize("type", ["q4_0", "q4_1", "q8_0", "mxfp4"])
 
 
-def test_a_block_format_is_never_expanded_whole():
-    w = jax.tree.map(
-        lambda data: jax.ShapeDtypeStruct((32768, *data.shape[1:]), data.dtype), kb.quantize(normal(1, 2048), "q4_0")
+@pytest.fixture(scope="module")
+def assert_right_in_blocks(mul_mat, as_int8):
+    def check(result, w, x):
+        assert_right(result, w, x if mul_mat.keywords["implementation"] == "xla" else as_int8(x))
+        assert reference.nmse(result, reference.mul_mat(kb.dequantize(w), x)) < 5e-4
+
+    return check
+
+
+@block_formats
+@settings(max_examples=6)
+@given(
+    shapes=st.tuples(st.integers(8, 70), st.integers(1, 5), st.integers(1, 20)).map(
+        lambda n: ((n[0], 32 * n[1]), (n[2], 32 * n[1]))
     )
-    spare = jax.jit(kb.mul_mat).lower(w, normal(1, 2048)).compile().memory_analysis().temp_size_in_bytes
+)
+@example(shapes=((1100, 2048), (15, 2048)))
+@example(shapes=((17, 16384), (37, 16384)))
+@example(shapes=((2, 3, 7, 96), (4, 3, 2, 96)))
+def test_block_formats(mul_mat, assert_right_in_blocks, type, shapes):
+    w, x = kb.quantize(normal(*shapes[0]), type), normal(*shapes[1])
+    assert_right_in_blocks(jax.jit(mul_mat)(w, x), w, x)
+
+
+@block_formats
+def test_outliers_zero_blocks_and_extreme_codes(mul_mat, assert_right_in_blocks, type):
+    values, x = np.random.default_rng(0).standard_t(4, (40, 512)), normal(7, 512)
+    values[0], values[1, :64] = -1, 0
+    x[0], x[1], x[2, 32:96] = 0, -3, 0
+    x[3, 5], x[4, ::32] = 3000, 50
+    x[5], x[6] = x[5] * 1e-20, x[6] * 1e20
+    w = kb.quantize(values, type)
+    for result, token in zip(mul_mat(w, x), x, strict=True):
+        assert_right_in_blocks(result[None], w, token[None])
+
+
+@block_formats
+def test_any_bytes_are_a_weight(mul_mat, assert_right_in_blocks, type):
+    """Files hold codes that our quantiser never writes, such as -128."""
+    blocks = stored_rows(kb.quantize(normal(20, 32), type)).copy()
+    blocks[:, -16:] = np.random.default_rng(0).integers(0, 256, (20, 16))
+    blocks[:3, -16:] = [[0x80], [0xFF], [0x77]]
+    w, x = from_bytes(blocks, type, (20, 32)), np.sign(normal(3, 32)) * [[1], [0], [0]] + [[0], [1], [-1]]
+    assert_right_in_blocks(mul_mat(w, x), w, x)
+
+
+@block_formats
+def test_nan_and_infinity_come_through_block_formats(mul_mat, type):
+    w, x = kb.quantize(normal(37, 64), type), normal(9, 64)
+    x[1, 3], x[4, 40], x[8, [0, 1]] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = reference.mul_mat(kb.dequantize(w), x)
+    assert np.isinf(expected[4]).any()
+    np.testing.assert_allclose(mul_mat(w, x), expected, atol=0.3)
+
+
+def test_block_formats_under_vmap_scan_and_grad(mul_mat, assert_right_in_blocks):
+    w, x = kb.quantize(normal(3, 20, 64), "q4_0"), normal(3, 2, 64)
+    first = jax.tree.map(lambda part: part[0], w)
+    assert_right_in_blocks(jax.vmap(mul_mat)(w, x), w, x)
+    assert_right_in_blocks(jax.vmap(mul_mat, (None, 0))(first, x), first, x)
+    assert_right_in_blocks(jax.lax.scan(lambda _, layer: (None, mul_mat(*layer)), None, (w, x))[1], w, x)
+    dx = jax.grad(lambda x: mul_mat(first, x).sum())(x[0])
+    np.testing.assert_allclose(dx, np.tile(kb.dequantize(first).sum(0), (2, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_a_block_format_is_never_expanded_whole(mul_mat, tokens):
+    w = from_bytes(np.zeros((32768, 1152), np.uint8), "q4_0", (32768, 2048))
+    spare = jax.jit(mul_mat).lower(w, normal(tokens, 2048)).compile().memory_analysis().temp_size_in_bytes
     assert spare < 32768 * 2048 * 4 / 10
 
 
 @pytest.mark.parametrize(("rows", "k", "tokens"), [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
 def test_empty(mul_mat, rows, k, tokens):
-    np.testing.assert_array_equal(mul_mat(np.ones((rows, k)), np.ones((tokens, k))), np.zeros((tokens, rows)))
+    for w in (np.ones((rows, 8 * k)), kb.quantize(np.ones((rows, 8 * k)), "q4_1")):
+        np.testing.assert_array_equal(mul_mat(w, np.ones((tokens, 8 * k))), np.zeros((tokens, rows)))
 
 
 def test_plain_inputs_of_any_type_and_layout(mul_mat):
@@ -95,8 +155,9 @@ def test_every_f16_value_is_widened_exactly(mul_mat):
     np.testing.assert_array_equal(mul_mat(w, np.ones((1, 1)))[0], w[:, 0].astype(np.float32))
 
 
-def test_nan_and_infinity_stay_in_their_own_rows(mul_mat):
-    w, x = normal(7, 13), np.abs(normal(2, 13))
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_nan_and_infinity_stay_in_their_own_rows(mul_mat, tokens):
+    w, x = normal(17, 13), np.abs(normal(tokens, 13))
     w[2, 0], w[5, 12] = np.nan, np.inf
     np.testing.assert_allclose(mul_mat(w, x), reference.mul_mat(w, x), atol=1e-5)
 
@@ -119,17 +180,12 @@ def test_scan_and_grad(mul_mat):
     np.testing.assert_allclose(dw, np.tile(x.sum(0), (12, 1)), atol=1e-5)
 
 
-def test_calls_from_several_threads(mul_mat):
-    w, xs = kb.quantize(normal(1500, 300), "f32"), normal(200, 1, 300)
+def test_calls_from_several_threads(mul_mat, assert_right_in_blocks):
+    w, blocks, xs = kb.quantize(normal(1500, 320), "f32"), kb.quantize(normal(4000, 320), "q8_0"), normal(200, 1, 320)
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda x: np.asarray(mul_mat(w, x)), xs))
-    assert_right(np.stack(results), w, xs)
-
-
-@pytest.mark.parametrize(("tokens", "tuned"), [(1, True), (2, True), (512, False)])
-def test_auto_takes_the_tuned_kernel_for_few_tokens(tokens, tuned):
-    program = jax.jit(kb.mul_mat).lower(jnp.ones((64, 64)), jnp.ones((tokens, 64))).as_text()
-    assert ("custom_call @kernelbook" in program) == tuned
+        results = list(pool.map(lambda x: [np.asarray(mul_mat(own, x)) for own in (w, blocks)], xs))
+    assert_right(np.stack([result[0] for result in results]), w, xs)
+    assert_right_in_blocks(np.stack([result[1] for result in results]), blocks, xs)
 
 
 def test_a_weight_keeps_its_own_copy():
@@ -149,7 +205,6 @@ def test_a_weight_keeps_its_own_copy():
         (lambda: kb.mul_mat(normal(2, 3) * 1j, normal(1, 3)), "real numbers"),
         (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="gpu"), 'no "gpu" kernel'),
         (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="cpuu"), "Did you mean 'cpu'"),
-        (lambda: kb.mul_mat(kb.quantize(normal(2, 32), "q4_0"), normal(1, 32), implementation="cpu"), "not q4_0"),
         (lambda: kb.quantize(normal(2, 3), "fp16"), "Did you mean 'f16'"),
     ],
 )

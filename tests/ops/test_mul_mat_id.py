@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from kernelbook.ops import reference
 
 def operands(experts=4, tokens=3, used=2, shared=True, skew=0):
     random = np.random.default_rng(tokens)
-    w, x = random.standard_normal((experts, 9, 64)), random.standard_normal((tokens, 1 if shared else used, 64))
+    w, x = random.standard_normal((experts, 19, 64)), random.standard_normal((tokens, 1 if shared else used, 64))
     return w, x, random.integers(0, max(experts - skew, 1), (tokens, used))
 
 
@@ -21,31 +23,36 @@ def test_the_reference_on_a_case_done_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("implementation", "type"), [("xla", "f32"), ("cpu", "f16"), ("auto", "mxfp4"), ("auto", "q4_0")]
+    ("implementation", "type"), [("xla", "f32"), ("xla", "mxfp4"), ("cpu", "f16"), ("cpu", "mxfp4"), ("cpu", "q4_0")]
 )
 @settings(max_examples=8)
 @given(sizes=st.tuples(st.integers(1, 12), st.integers(1, 40), st.integers(1, 4), st.booleans(), st.integers(0, 12)))
 @example(sizes=(2, 300, 2, False, 0))
+@example(sizes=(12, 300, 2, True, 11))
 @example(sizes=(128, 1, 8, True, 0))
-def test_any_routing(implementation, type, sizes):
+def test_any_routing(as_int8, implementation, type, sizes):
     w, x, ids = operands(*sizes)
     w = kb.quantize(w, type)
     result, expected = (
         kb.mul_mat_id(w, x, ids, implementation=implementation),
-        reference.mul_mat_id(kb.dequantize(w), x, ids),
+        reference.mul_mat_id(kb.dequantize(w), as_int8(x) if implementation == "cpu" and type != "f16" else x, ids),
     )
     assert result.shape == expected.shape
     assert reference.relative_error(result, expected) < 1e-5
 
 
-@pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1])
-def test_an_id_out_of_range_raises_or_gives_nan(bad):
+@pytest.mark.parametrize(("implementation", "type"), [("xla", "f32"), ("cpu", "f32"), ("cpu", "q8_0")])
+@pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1, 2**32 + 1])
+def test_an_id_out_of_range_raises_or_gives_nan(as_int8, bad, implementation, type):
     w, x, ids = operands()
-    expected = reference.mul_mat_id(w, x, ids)
+    w, x = kb.quantize(w, type), as_int8(x)
+    expected = reference.mul_mat_id(kb.dequantize(w), x, ids)
     ids[1, 0], expected[1, 0] = bad, np.nan
     with pytest.raises(kb.InputError, match=rf"ids\[1, 0\] is {bad}, but there are 4 experts"):
         kb.mul_mat_id(w, x, ids)
-    np.testing.assert_allclose(jax.jit(kb.mul_mat_id)(w, x, ids), expected, atol=1e-4)
+    with jax.enable_x64(bad > 2**31):
+        result = jax.jit(partial(kb.mul_mat_id, implementation=implementation))(w, x, ids)
+    np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
 def test_narrow_ids_vmap_grad_and_no_tokens():
@@ -54,7 +61,7 @@ def test_narrow_ids_vmap_grad_and_no_tokens():
     np.testing.assert_allclose(both[1], -reference.mul_mat_id(w, x, ids), atol=1e-4)
     dx = jax.grad(lambda x: kb.mul_mat_id(w, x, ids).sum())(x)
     np.testing.assert_allclose(dx[:, 0], w[ids].sum(axis=(1, 2)), atol=1e-4)
-    assert kb.mul_mat_id(w, x[:0], ids[:0]).shape == (0, 2, 9)
+    assert kb.mul_mat_id(w, x[:0], ids[:0]).shape == (0, 2, 19)
 
 
 def test_bad_input():

@@ -19,6 +19,7 @@ from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op, ceil_div
 
 FEW_TOKENS = 4  # up to this, HVX is preferred
 MOST_ROWS = 32768
+_LARGEST_VTCM = 1 << 30
 
 
 class _Request(NamedTuple):
@@ -156,6 +157,11 @@ def _choose(op: MulMat | MulMatId | FlashAttn, request: _Request) -> Plan:
 
 
 def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
+    if device.size("vtcm_size") > _LARGEST_VTCM:
+        figure = device.figures["vtcm_size"]
+        raise InputError(
+            f"vtcm_size is {figure.value:,.0f} {figure.unit}, which no NPU has: is that the unit you meant?"
+        )
     request = _Request(device, variant, overrides.filled(variant, device.size("arch")))
     if isinstance(op, MulMat) and op.parts and not joins(op) and not request.forced:
         raise InputError(f"the backend fuses only two or three quantised products of up to {FEW_TOKENS} tokens")

@@ -12,6 +12,7 @@ from kernelbook.designs.hexagon.layouts import MASK_SLOTS, Attending, Layout
 from kernelbook.designs.hexagon.overrides import Overrides
 from kernelbook.designs.hexagon.program import Caller, HexagonPlan, pieces
 from kernelbook.designs.hexagon.solvers import Block
+from kernelbook.display import Section
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
 
 SOFTMAX_ROWS = 64  # that a thread takes at once
@@ -44,6 +45,10 @@ class HmxAttention(HexagonPlan):
 
     def sizes(self) -> dict[str, Any]:
         return {"block_tokens": self.block.tokens, "block_keys": self.block.keys}
+
+    def remarks(self) -> list[Section]:
+        hazard = "on HMX, a mask of -16 or less hides a position before any slope is applied, so distant ones are lost"
+        return [("ALiBi", hazard)] if self.op.max_bias else []
 
     def add_steps(self, pipeline: Pipeline) -> None:
         op, caller = self.op, Caller(self, pipeline)

@@ -63,8 +63,10 @@ class HmxProduct(ProductPlan):
         if isinstance(self.op, MulMat):
             return []
         peak, busy = max(map(layouts.total, self._layouts())), [tokens for tokens in self.jobs if tokens]
-        routing = f"with uniform routing, {len(busy)} take {min(busy)} to {max(busy)} tokens each"
-        return [("Experts", f"{routing}. The host's buffers are nominal: the NPU solves for each, and uses {peak:,} B")]
+        each, chunk = " to ".join(map(str, sorted({min(busy), max(busy)}))), self.tiling(max(busy))[0]
+        text = f"with uniform routing, {len(busy)} take {each} tokens each. The host's buffers are nominal: the NPU "
+        text += f"solves for each ({chunk.tokens} tokens x {chunk.rows} rows for the busiest), and uses {peak:,} B"
+        return [("Experts", text)]
 
     def check(self) -> list[Finding]:
         buffers = [buffer for layout in self._layouts() for buffer in layout]

@@ -1,41 +1,41 @@
 """The one bridge from XLA to the Numba kernels.
 
-A kernel is a function `(job, task)` that does one of a call's independent tasks. The handler offers the
-tasks to XLA's own thread pool and works on them too, so it finishes even when the pool is busy. Numba's
-threads are no option: its fallback layer aborts the process when two calls overlap.
+A kernel is a function `(job, task, worker)` that does one of a call's tasks. The handler works on them with
+helpers from XLA's own thread pool. Numba's threads are no option: its fallback layer aborts the process when two
+calls overlap.
 """
 
 import ctypes
+import os
 import threading
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from llvmlite import binding
 from numba import types
 
-from kernelbook.ops.cpu import ffi
-from kernelbook.ops.cpu.cores import current_core, give_way, leave_core
-from kernelbook.ops.cpu.native import call, compile_c, fetch_add, inlined, pointer, symbol, words
+from kernelbook.ops.cpu import ffi, team
+from kernelbook.ops.cpu.cores import current_core, give_way
+from kernelbook.ops.cpu.native import call, compile_c, inlined, pointer, symbol, words
+from kernelbook.ops.cpu.team import FRAME, MOST_STAGES
 
-Kernel = Callable[[int, int], int]
+Kernel = Callable[[int, int, int], int]
 
 _TARGET = "kernelbook"
-# The words of a job, with the two contended counters on lines of their own. It lives on the heap, since a
-# helper may start after the call has returned.
-_NEXT, _DONE, _JOB_WORDS = 0, 8, 27
-_OWNERS, _TASKS, _KERNEL, _FRAME, _THREADS, _CORE, _REQUEST = range(16, 23)
 # The words of a call's one attribute; the kernel's own parameters follow.
-_KERNEL_ID, _TASK_COUNT, _PARAMETERS = 0, 1, 2
+_KERNEL_ID, _WORKERS, _TASKS, _PARAMETERS = 0, 1, 2, 2 + MOST_STAGES
 # The words of the table that the handler finds by its symbol; (id, address) pairs of kernels follow.
 _HELPER, _VERSION, _MESSAGE, _KERNELS = 0, 1, 2, 3
+_LEAST_SHARE = 4e-6  # seconds of work that are worth another thread
 
-_table = (ctypes.c_int64 * 512)()
+_table = (ctypes.c_int64 * 1024)()
 _spare = (ctypes.c_int64 * 5)()
+_lobby = (ctypes.c_int64 * team.LOBBY_WORDS)()
 _message = ctypes.create_string_buffer(b"kernelbook's CPU kernel could not start; use implementation='xla'")
 _compiled: dict[Any, Any] = {}  # keeps the machine code alive
 _lock = threading.RLock()
@@ -49,43 +49,29 @@ def _attribute(frame: int) -> int:
 @inlined
 def parameters(job: int) -> Any:
     """The integers given to `launch`."""
-    return words(_attribute(words(job)[_FRAME]) + 8 * _PARAMETERS)
+    return words(_attribute(words(job)[FRAME]) + 8 * _PARAMETERS)
 
 
 @inlined
 def argument(job: int, index: int, element: Any) -> Any:
-    buffers = words(words(words(job)[_FRAME])[ffi.FRAME_ARG_LIST])
+    buffers = words(words(words(job)[FRAME])[ffi.FRAME_ARG_LIST])
     return pointer(words(buffers[index])[ffi.BUFFER_DATA], element)
 
 
 @inlined
+def _output(job: int, index: int) -> int:
+    return words(words(words(words(job)[FRAME])[ffi.FRAME_RET_LIST])[index])[ffi.BUFFER_DATA]
+
+
+@inlined
 def result(job: int) -> Any:
-    buffers = words(words(words(job)[_FRAME])[ffi.FRAME_RET_LIST])
-    return pointer(words(buffers[0])[ffi.BUFFER_DATA], types.float32)
+    return pointer(_output(job, 0), types.float32)
 
 
 @inlined
-def _work(job: int) -> None:
-    while True:
-        task = fetch_add(job + 8 * _NEXT, 1)
-        if task >= words(job)[_TASKS]:
-            return
-        call(words(job)[_KERNEL], job, task, 0)
-        fetch_add(job + 8 * _DONE, 1)
-
-
-@inlined
-def _release(job: int) -> None:
-    if fetch_add(job + 8 * _OWNERS, -1) == 1:
-        call(symbol("free"), job, 0, 0)
-
-
-def _helper(job: int) -> int:
-    if fetch_add(job + 8 * _NEXT, 0) < words(job)[_TASKS]:
-        leave_core(words(job)[_CORE])
-    _work(job)
-    _release(job)
-    return 0
+def scratch(job: int) -> int:
+    """The address of the call's scratch memory, which starts on a cache line and holds anything."""
+    return (_output(job, 1) + 63) & -64
 
 
 @inlined
@@ -97,18 +83,18 @@ def _ask(frame: int, function: int, request: int, size: int, a: int, b: int, c: 
 
 
 @inlined
-def _recruit(job: int, frame: int, helper: int) -> None:
+def _recruit(job: int, frame: int, helper: int, wanted: int) -> None:
     """Ask the pool for helpers. If it has none, this thread does every task itself."""
-    context, request = words(frame)[ffi.FRAME_CONTEXT], job + 8 * _REQUEST
-    error = _ask(frame, ffi.API_NUM_THREADS, request, 32, context, job + 8 * _THREADS, 0)
-    for _ in range(min(words(job)[_THREADS], words(job)[_TASKS]) - 1):
-        fetch_add(job + 8 * _OWNERS, 1)
+    context, request = words(frame)[ffi.FRAME_CONTEXT], job + 8 * team.REQUEST
+    for _ in range(wanted):
+        team.share(job, 1)
         error = _ask(frame, ffi.API_SCHEDULE, request, 40, context, helper, job)
         if error:
-            fetch_add(job + 8 * _OWNERS, -1)
-            break
-    if error:
-        _ask(frame, ffi.API_ERROR_DESTROY, request, 24, error, 0, 0)
+            team.share(job, -1)
+            _ask(frame, ffi.API_ERROR_DESTROY, request, 24, error, 0, 0)
+            return
+    if wanted:
+        give_way()
 
 
 @inlined
@@ -123,7 +109,8 @@ def _find_kernel(frame: int, table: Any) -> int:
     return table[entry + 1]
 
 
-def _handler(frame: int) -> int:
+@inlined
+def _handler(frame: int, _: int, __: int) -> int:
     table = words(symbol("kernelbook_table"))
     extension = words(frame)[ffi.EXTENSION]
     if extension and words(extension)[ffi.EXTENSION_TYPE] & 0xFFFFFFFF == ffi.METADATA_QUERY:
@@ -133,21 +120,20 @@ def _handler(frame: int) -> int:
         metadata[ffi.METADATA_TRAITS] = 0
         return 0
     kernel = _find_kernel(frame, table)
-    job = call(symbol("calloc"), _JOB_WORDS, 8, 0) if kernel else 0
+    settings = words(_attribute(frame)) if kernel else table
+    job = team.new_job(settings[_WORKERS]) if kernel else 0
     if not job:
         spare = symbol("kernelbook_spare")  # racing threads write the same request here
         return _ask(frame, ffi.API_ERROR_CREATE, spare, 28, table[_MESSAGE], ffi.INTERNAL_ERROR, 0)
-    tasks = words(_attribute(frame))[_TASK_COUNT]
     fields = words(job)
-    fields[_OWNERS], fields[_TASKS], fields[_KERNEL], fields[_FRAME] = 1, tasks, kernel, frame
-    if tasks > 1:
-        fields[_CORE] = current_core()
-        _recruit(job, frame, table[_HELPER])
-        give_way()
-    _work(job)
-    while fetch_add(job + 8 * _DONE, 0) < tasks:
-        give_way()
-    _release(job)
+    fields[FRAME], fields[team.KERNEL] = frame, kernel
+    for stage in range(MOST_STAGES):
+        fields[team.TASKS + stage] = settings[_TASKS + stage]
+    if settings[_WORKERS] > 1:
+        fields[team.CORE] = current_core()
+        _recruit(job, frame, table[_HELPER], team.hand_out(job, symbol("kernelbook_lobby"), settings[_WORKERS] - 1))
+    team.work(job, 0)
+    team.share(job, -1)
     return 0
 
 
@@ -166,32 +152,58 @@ def refusal() -> str | None:
 
 
 def _register_handler() -> None:
-    binding.add_symbol("kernelbook_table", ctypes.addressof(_table))
-    binding.add_symbol("kernelbook_spare", ctypes.addressof(_spare))
-    helper, handler = compile_c(_helper, 1), compile_c(_handler, 1)
+    for name, memory in {"table": _table, "spare": _spare, "lobby": _lobby}.items():
+        binding.add_symbol(f"kernelbook_{name}", ctypes.addressof(memory))
+    helper, handler = compile_c("helper", team.helper), compile_c("handler", _handler)
+    # A helper may still be waiting in the lobby when Python exits, so none of this is ever freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((helper, _lobby)))
     major, minor = ffi.version(ffi.header())
     _table[:_KERNELS] = [helper.address, major | minor << 32, ctypes.addressof(_message)]
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     _compiled[_TARGET] = helper, handler
 
 
-def _register(name: str, kernel: Kernel) -> int:
+def _register(name: str, build: Callable[[], Kernel]) -> int:
     """Compile on first use. The id is the same in every process, so JAX's own caches stay valid."""
     kernel_id = zlib.crc32(name.encode()) + 1
     with _lock:
         if _TARGET not in _compiled:
             _register_handler()
         if name not in _compiled:
-            compiled = compile_c(kernel, 2)
+            compiled = compile_c(name, build())
             entry = _KERNELS + 2 * (len(_compiled) - 1)
             _table[entry + 1], _table[entry] = compiled.address, kernel_id
             _compiled[name] = compiled
     return kernel_id
 
 
-def launch(
-    name: str, kernel: Kernel, arrays: Sequence[jax.Array], shape: Sequence[int], tasks: int, integers: Sequence[int]
-) -> jax.Array:
-    """Run `kernel` once for each task, to fill an f32 array of `shape`. The caller has checked the shapes."""
-    settings = np.array([_register(name, kernel), tasks, *integers], np.int64)
-    return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, np.float32))(*arrays, settings=settings)
+def cores() -> int:
+    """How many threads a call may use."""
+    return min(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, team.MOST_WORKERS
+    )
+
+
+def workers_for(flops: float, size: float) -> int:
+    """For a call of so many operations and bytes, from rough rates of one core."""
+    return int(min(max((flops / 1e11 + size / 3e10) / _LEAST_SHARE, 1), cores()))
+
+
+class Launch(NamedTuple):
+    """A kernel, and the sizes of one call. The caller has checked the shapes."""
+
+    build: Callable[..., Kernel]
+    variant: tuple[Any, ...]  # the arguments of `build`: each set is compiled once
+    stages: Sequence[int]  # their tasks are numbered on from one stage to the next
+    workers: int
+    integers: Sequence[int]
+    scratch_bytes: int = 0
+
+    def __call__(self, shape: Sequence[int], *arrays: Any) -> jax.Array:
+        """Run the tasks, to fill an f32 array of `shape`."""
+        name = " ".join(map(str, [self.build.__module__.rpartition(".")[2], self.build.__name__, *self.variant]))
+        stages = [*self.stages, *[0] * MOST_STAGES][:MOST_STAGES]
+        kernel = _register(name, partial(self.build, *self.variant))
+        settings = np.array([kernel, min(self.workers, max(*stages, 1)), *stages, *self.integers], np.int64)
+        outputs = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct([self.scratch_bytes + 64], np.uint8)
+        return jax.ffi.ffi_call(_TARGET, outputs, vmap_method="sequential")(*arrays, settings=settings)[0]

@@ -29,7 +29,7 @@ METADATA_VERSION, METADATA_VERSION_NUMBERS, METADATA_TRAITS, VERSION_BYTES = 1, 
 
 # XLA_FFI_Api: a table of functions after seven words of heading.
 API_FIRST_FUNCTION = 6
-API_ERROR_CREATE, API_ERROR_DESTROY, API_SCHEDULE, API_NUM_THREADS = 6, 8, 17, 18
+API_ERROR_CREATE, API_ERROR_DESTROY, API_SCHEDULE = 6, 8, 17
 INTERNAL_ERROR = 13
 
 # The same layout in the header's own names, to compare with the installed jaxlib's.
@@ -45,13 +45,11 @@ _FIELDS = {
     "Error_Create_Args": f"{_HEAD} message errc",
     "Error_Destroy_Args": f"{_HEAD} error",
     "ThreadPool_Schedule_Args": f"{_HEAD} ctx task data",
-    "ThreadPool_NumThreads_Args": f"{_HEAD} ctx num_threads",
 }
 _FUNCTIONS = {
     "Error_Create": API_ERROR_CREATE,
     "Error_Destroy": API_ERROR_DESTROY,
     "ThreadPool_Schedule": API_SCHEDULE,
-    "ThreadPool_NumThreads": API_NUM_THREADS,
 }
 
 

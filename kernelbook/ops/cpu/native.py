@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -48,6 +50,27 @@ def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def exchange(typing: Any, address: Any, expected: Any, value: Any) -> Any:
+    """Atomically set the int64 at `address` if it is as `expected`, and say whether it was."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        outcome = builder.cmpxchg(builder.inttoptr(args[0], _I64.as_pointer()), args[1], args[2], "acq_rel", "acquire")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(*[types.int64] * 3), build
+
+
+@intrinsic
+def peek(typing: Any, address: Any) -> Any:
+    """The int64 at `address`, with all that its writer wrote before it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], _I64.as_pointer()), "acquire", 8, typ=_I64)
+
+    return types.int64(types.int64), build
+
+
+@intrinsic
 def call(typing: Any, function: Any, a: Any, b: Any, c: Any) -> Any:
     """Call the C function at an address. One that takes fewer than three words ignores the rest."""
 
@@ -72,7 +95,7 @@ def symbol(typing: Any, name: Any) -> Any:
 @cache
 def cache_folder() -> Path | None:
     """Numba sees edits to a function's own file only, so the folder is named after all of them."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     root = os.environ.get("KERNELBOOK_CACHE") or platformdirs.user_cache_dir("kernelbook")
     folder = Path(root) / hashlib.sha256(sources).hexdigest()[:16]
     try:
@@ -82,12 +105,20 @@ def cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def compile_c(function: Callable[..., int], arguments: int) -> Any:
-    """`function` as a C function from int64 words to one, compiled now or loaded from the disk cache."""
+def _entry(a: int, b: int, c: int) -> int:
+    return body(a, b, c)  # type: ignore[name-defined]  # noqa: F821
+
+
+def compile_c(name: str, body: Callable[[int, int, int], int]) -> Any:
+    """An `inlined` function as a C function from three int64 words to one, compiled now or loaded from the cache.
+
+    Numba cannot cache a closure over other kernels, so `body` reaches it as a global, and `name` must identify it.
+    """
+    function = FunctionType(_entry.__code__, {"__name__": __name__, "body": body})
+    function.__qualname__ = re.sub(r"\W+", "_", name)  # Numba names its symbols and cache files after this
     folder, usual = cache_folder(), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder)
     try:
-        signature = types.int64(*[types.int64] * arguments)
-        return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
+        return numba.cfunc(types.int64(*[types.int64] * 3), cache=folder is not None, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = usual

@@ -5,23 +5,29 @@ from numba import types
 
 from kernelbook.ops.cpu import bridge
 from kernelbook.ops.cpu.bridge import argument, parameters, result
-from kernelbook.ops.cpu.vector import LANES, fma, load, total, zeros
+from kernelbook.ops.cpu.native import inlined
+from kernelbook.ops.cpu.vector import load, store, total
+
+_BLOCK = 16
 
 
-def _kernel(job: int, task: int) -> int:
-    w, x, y = argument(job, 0, types.float32), argument(job, 1, types.float32), result(job)
-    rows, k = parameters(job)[0], parameters(job)[1]
-    whole = k - k % (2 * LANES)
-    for row in range(rows):
-        y[row] = 0
-        for i in range(0, whole, 2 * LANES):
-            lanes = fma(load(w, row * k + i), load(x, i), zeros())
-            y[row] += total(fma(load(w, row * k + i + LANES), load(x, i + LANES), lanes))
-        for i in range(whole, k):
-            y[row] += w[row * k + i] * x[i]
-    return 0
+def _kernel() -> bridge.Kernel:
+    @inlined
+    def kernel(job: int, task: int, worker: int) -> int:
+        w, x, y = argument(job, 0, types.float32), argument(job, 1, types.float32), result(job)
+        rows, k = parameters(job)[0], parameters(job)[1]
+        whole = k - k % _BLOCK
+        for row in range(rows):
+            y[row] = 0
+            for i in range(0, whole, _BLOCK):
+                store(y, row, total(load(w, row * k + i, _BLOCK) * load(x, i, _BLOCK)) + y[row])
+            for i in range(whole, k):
+                y[row] += w[row * k + i] * x[i]
+        return 0
+
+    return kernel
 
 
 def gemv(w: jax.Array, x: jax.Array) -> jax.Array:
     """(rows, k), (1, k) -> (1, rows) on one thread, with every block summed across lanes and into memory."""
-    return bridge.launch("untuned gemv", _kernel, (w, x), (1, len(w)), 1, w.shape)
+    return bridge.Launch(_kernel, (), [1], 1, w.shape)((1, len(w)), w, x)

@@ -8,31 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from threadpoolctl import threadpool_info
 
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import bridge, untuned, vector
-from kernelbook.ops.cpu.matmul import Tuning, tuned
+from kernelbook.ops.cpu import bridge, dots, untuned, vector
+from kernelbook.ops.cpu.routing import Product
 from kernelbook.ops.mul_mat import mul_mat
 from kernelbook.ops.weights import Weight
 from kernelbook.studies.et.case import Case
-from kernelbook.studies.timing import race
+from kernelbook.studies.timing import blas, race
 
 TUNED = "tuned kernel"
 Call = Callable[[], Any]
 
 
-def _blas() -> dict[str, Any]:
-    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    return next((pool for pool in pools if "numpy" in pool["filepath"]), pools[0] if pools else {})
-
-
 def machine() -> str:
     """The instruction sets of the contenders."""
-    blas = _blas()
-    library = f"{blas.get('internal_api', 'unknown')} {blas.get('version', '')}"
-    peer = f"{library} with {blas.get('architecture', 'its own')} kernels on {blas.get('num_threads')} threads"
-    return f"the tuned kernel uses {vector.INSTRUCTION_SET}, and NumPy's BLAS is {peer}"
+    return f"the tuned kernel uses {vector.INSTRUCTION_SET}, and NumPy's BLAS is {blas()}"
 
 
 def _fastest(*ways: Call) -> Call:
@@ -49,7 +40,7 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
         return lambda: compiled(*operands).block_until_ready()
 
     def without(**ideas: Any) -> Call:
-        return under_jit(lambda w, x: tuned(w[None], x[None], Tuning(**ideas))[0])
+        return under_jit(lambda w, x: dots.multiply(w, Product(1, len(w), x), dots.Tuning(**ideas)))
 
     peers = {
         "NumPy's BLAS": _fastest(lambda: x @ matrix.T, lambda: (matrix @ x.T).T),
@@ -62,8 +53,8 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
     else:
         ours = {
             "one thread, sums through memory": under_jit(untuned.gemv),
-            "+ sums in registers": without(threads=False, prefetch_bytes=0),
-            "+ rows striped over all cores": without(prefetch_bytes=0),
+            "+ sums in registers": without(threads=False, prefetch=False),
+            "+ rows striped over all cores": without(prefetch=False),
         }
     return ours | {TUNED: under_jit(partial(mul_mat, implementation="cpu"))}, peers
 

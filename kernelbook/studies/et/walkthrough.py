@@ -9,7 +9,7 @@ from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
 from kernelbook.designs.et.gemm_plan import GemmPlan
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import matmul
+from kernelbook.ops.cpu import dots
 from kernelbook.ops.weights import dequantize
 from kernelbook.shapes import MulMat, ceil_div
 from kernelbook.studies.case import seconds_of
@@ -21,7 +21,7 @@ SOURCES: dict[str, list[Any]] = {
     "row dot": [gemv_kernel.accumulate, gemv_kernel.sum_lanes],
     "serial": [gemm_steps.serial, gemm_kernel.multiply],
     "pipelined": [gemm_steps.pipelined, gemm_steps.consume],
-    "cpu": [matmul.row_dots],
+    "cpu": [dots.row_dots],
 }
 
 

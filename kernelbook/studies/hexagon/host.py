@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernelbook.models.shapes import Matrix
 from kernelbook.ops import reference, xla
-from kernelbook.ops.weights import Weight, dequantize
+from kernelbook.ops.weights import dequantize, reshaped
 from kernelbook.studies.hexagon.case import Case
 from kernelbook.studies.timing import race
 
@@ -25,7 +25,7 @@ def timings(case: Case, name: str) -> pd.DataFrame:
     heights = {f"chunks of {rows} rows": rows for rows in (32, 256) if rows < matrix.rows} | {WHOLE: matrix.rows}
 
     def chunked(x: jax.Array, rows: int) -> Callable[[], Any]:
-        batched = Weight(w.data[None], w.type), x[None]
+        batched = reshaped(w, (1,)), x[None]
         compiled = jax.jit(lambda w, x: xla.mul_mat_blocks(w, x, rows * matrix.k)[0])
         return lambda: compiled(*batched).block_until_ready()
 

@@ -14,7 +14,7 @@ from kernelbook.designs.hexagon.hardware import SIDE
 from kernelbook.designs.hexagon.hmx_attention import HmxAttention
 from kernelbook.designs.hexagon.hmx_product import HmxProduct
 from kernelbook.designs.hexagon.layouts import Chunk
-from kernelbook.shapes import MulMat, ceil_div, round_up
+from kernelbook.shapes import MulMat, MulMatId, ceil_div, round_up
 from kernelbook.studies.case import seconds_of, work_of
 from kernelbook.studies.hexagon.case import Case
 
@@ -79,6 +79,12 @@ def _chunks(stock: HmxProduct) -> Iterator[Any]:
                 yield _with_chunk(stock, Chunk(height, width, threads))
 
 
+def _expert_chunks(stock: HmxProduct) -> Iterator[Any]:
+    widest = stock.tiling(max(stock.jobs))[0].rows
+    for rows in _thinned(range(SIDE, widest + 1, SIDE), _MOST_TRIED, widest):
+        yield plan(stock.op, stock.device, chunk_rows=rows)
+
+
 def _blocks(stock: HmxAttention, **overrides: Any) -> Iterator[Any]:
     """For each length of keys: the most tokens that fit, and the most that give every thread as much softmax."""
     op, options = stock.op, stock.options.model_copy(update=overrides)
@@ -92,6 +98,8 @@ def _blocks(stock: HmxAttention, **overrides: Any) -> Iterator[Any]:
 
 
 def _overrides(made: Any) -> dict[str, int]:
+    if isinstance(made.op, MulMatId):  # those of the busiest expert
+        return dict(zip(["chunk_tokens", "chunk_rows"], made.tiling(max(made.jobs))[0], strict=False))
     return {name: size for name, size in made.sizes().items() if name != "pipelined"}
 
 
@@ -106,8 +114,8 @@ def search(case: Case, names: Iterable[str], tokens: int, depth: int = 0, **over
         stock = plan(case.op(name, tokens, depth), case.device)
         if isinstance(stock, HmxAttention):
             candidates = _blocks(stock, **overrides)
-        elif isinstance(stock, HmxProduct) and isinstance(stock.op, MulMat):
-            candidates = _chunks(stock)
+        elif isinstance(stock, HmxProduct):
+            candidates = _chunks(stock) if isinstance(stock.op, MulMat) else _expert_chunks(stock)
         else:
             continue
         tried = {made: seconds_of(made) for made in (stock, *candidates)}

@@ -13,7 +13,7 @@ from kernelbook.designs.hexagon import hmx_attention, hmx_product, layouts, solv
 from kernelbook.errors import InputError
 from kernelbook.models.shapes import Matrix
 from kernelbook.ops import reference
-from kernelbook.ops.weights import dequantize, rows_of
+from kernelbook.ops.weights import dequantize, from_bytes, stored_rows
 from kernelbook.shapes import FlashAttn, MulMatId
 from kernelbook.studies.hexagon import published
 from kernelbook.studies.hexagon.case import BigOp, Case
@@ -71,7 +71,7 @@ def _example(case: Case, name: str, tokens: int) -> tuple[BigOp, tuple[Any, ...]
         x = random.standard_normal((tokens, op.inputs // tokens, op.k), np.float32)
         ids = random.random((tokens, op.experts)).argsort()[:, : op.used]
         return op, (w, x, ids), {}, reference.mul_mat_id(dequantize(w), x, ids)
-    w = rows_of(case.values(matrix._replace(rows=op.rows)), 0, op.rows)
+    w = from_bytes(stored_rows(case.values(matrix._replace(rows=op.rows)))[: op.rows], matrix.type, (op.rows, op.k))
     x = random.standard_normal((tokens, op.k), np.float32)
     return op, (w, x), {}, reference.mul_mat(dequantize(w), x)
 

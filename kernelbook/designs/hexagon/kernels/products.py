@@ -16,7 +16,7 @@ from kernelbook.designs.hexagon.jobs import ProductPlan
 from kernelbook.designs.hexagon.kernels import formats
 from kernelbook.designs.hexagon.kernels.formats import Tiles, from_tiles, to_tiles
 from kernelbook.designs.hexagon.kernels.vtcm import Vtcm
-from kernelbook.ops.weights import DTYPES, Weight
+from kernelbook.ops.weights import DTYPES, Weight, stored_rows
 from kernelbook.shapes import MulMatId, row_bytes
 
 
@@ -60,7 +60,7 @@ class _Dram:
 
     def __init__(self, plan: ProductPlan, w: Weight, x: Any, ids: Any = None) -> None:
         self.plan, op = plan, plan.op
-        self.w = np.asarray(w.data).view(np.uint8).reshape(-1, op.rows, row_bytes(op.weight_type, op.k))
+        self.w = stored_rows(w).reshape(-1, op.rows, row_bytes(op.weight_type, op.k))
         self.x = np.asarray(x, np.float32).reshape(-1, op.k)
         self.ids = None if ids is None else np.ravel(ids)
         self.shape = (op.tokens, op.used) if isinstance(op, MulMatId) else (1,) * (len(w.shape) - x.ndim) + x.shape[:-1]

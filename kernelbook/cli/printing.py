@@ -1,0 +1,19 @@
+"""Results go to stdout, and progress to stderr."""
+
+import json
+import sys
+from typing import Any
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in [header, *rows]:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,100 @@
+"""Products of f32, f16 and bf16 weights with a few tokens: rows striped over workers, sums in registers, prefetch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from numba import types
+
+from kernelbook.ops.cpu import bridge
+from kernelbook.ops.cpu.bridge import argument, parameters, result
+from kernelbook.ops.cpu.native import inlined
+from kernelbook.ops.cpu.routing import MORE, ROWS, VALUES, K, Product, X, route, run_at
+from kernelbook.ops.cpu.vector import (
+    ELEMENTS,
+    LANES,
+    REGISTERS,
+    at,
+    crossed,
+    fma,
+    listed,
+    load,
+    prefetch,
+    steps,
+    store,
+    totals,
+    zeros,
+)
+from kernelbook.shapes import ceil_div
+
+_STRIPE_BYTES = 64 << 10  # of weights in a task
+_LONGEST_RUN = 64
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Choices that change the speed and not the result."""
+
+    prefetch: bool = True
+    tokens_at_once: int = 4  # that share one load of the weight
+    threads: bool = True
+
+
+def row_dots(height: int, tokens: int, line: int) -> Any:
+    """`height` rows times `tokens` tokens. A cache line holds `line` weights."""
+    count = height * tokens
+
+    @inlined
+    def dots(w: Any, rows: Any, x: Any, inputs: Any, k: int, ahead: int) -> Any:
+        sums, whole = zeros(count, LANES), k - k % line
+        for start in range(0, whole, line):
+            if ahead:
+                prefetch(at(w, start + ahead), rows, 1)
+            for i in range(start, start + line, LANES):
+                sums = fma(*crossed(load(at(x, i), inputs, LANES), load(at(w, i), rows, LANES)), sums)
+        for i in range(whole, k, LANES):
+            sums = fma(*crossed(load(at(x, i), inputs, LANES, k - i), load(at(w, i), rows, LANES, k - i)), sums)
+        return totals(sums, height)
+
+    return dots
+
+
+def _kernel(dtype: str, tokens: int) -> bridge.Kernel:
+    height, element = 4 if REGISTERS > 16 or tokens < 4 else 2, ELEMENTS[dtype]
+    dots = row_dots(height, tokens, 512 // element.bitwidth)
+
+    @inlined
+    def kernel(job: int, task: int, worker: int) -> int:
+        if task == 0:
+            route(job)
+            return 0
+        p, x, y = parameters(job), argument(job, X, types.float32), result(job)
+        rows, k, stripes, stripe_rows, prefetching = p[ROWS], p[K], p[MORE], p[MORE + 1], p[MORE + 2]
+        run, stripe = divmod(task - 1, stripes)
+        matrix, _, count, inputs, outputs = run_at(job, run)
+        for row in range(stripe * stripe_rows, min((stripe + 1) * stripe_rows, rows), height):
+            w, own = at(argument(job, VALUES, element), (matrix * rows + row) * k), steps(height, k, rows - row)
+            for token in range(0, count, tokens):
+                some, ahead = steps(tokens, 1, count - token), height * k * prefetching * (token == 0)
+                sums = dots(w, own, x, listed(at(inputs, token), some), k, ahead)
+                store(at(y, row), listed(at(outputs, token), some), sums, rows - row)
+        return 0
+
+    return kernel
+
+
+def multiply(w: jax.Array, product: Product, tuning: Tuning = Tuning()) -> jax.Array:
+    """(pairs, rows)."""
+    row_bytes = product.k * w.dtype.itemsize
+    tokens = min(1 << (product.typical - 1).bit_length(), tuning.tokens_at_once)
+    stripe_rows = 4 * max(_STRIPE_BYTES // (4 * row_bytes), 1)
+    stripes, common = ceil_div(product.rows, stripe_rows), product.integers(_LONGEST_RUN)
+    launch = bridge.Launch(
+        _kernel,
+        (w.dtype.name, tokens),
+        stages=[1, product.runs(_LONGEST_RUN) * stripes],
+        workers=bridge.workers_for(product.flops, product.touched * product.rows * row_bytes) if tuning.threads else 1,
+        integers=[*common, stripes, stripe_rows, tuning.prefetch],
+        scratch_bytes=common[-1],
+    )
+    return launch((product.pairs, product.rows), *product.arguments, w)

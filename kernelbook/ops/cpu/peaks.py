@@ -1,0 +1,80 @@
+"""Kernels that only read, or only multiply: the ceilings of this machine's roofline."""
+
+import jax
+import numpy as np
+from numba import types
+
+from kernelbook.ops.cpu import bridge
+from kernelbook.ops.cpu.bridge import argument, parameters, result
+from kernelbook.ops.cpu.native import inlined
+from kernelbook.ops.cpu.vector import (
+    LANES,
+    REGISTERS,
+    at,
+    bits,
+    byte_dots,
+    floats,
+    fma,
+    load,
+    prefetch,
+    steps,
+    store,
+    total,
+    totals,
+    zeros,
+)
+
+_STREAMS, _LINE, _AHEAD = 4, 16, 512  # the last two in floats
+_PIECE = 4096  # floats of each stream in a task
+_CHAINS, _TURNS, _TASKS = 12 if REGISTERS > 16 else 8, 1 << 14, 256
+
+
+def _reader() -> bridge.Kernel:
+    @inlined
+    def kernel(job: int, task: int, worker: int) -> int:
+        length, piece = parameters(job)[0], parameters(job)[1]
+        data, streams, sums = argument(job, 0, types.float32), steps(_STREAMS, length), zeros(_STREAMS, _LINE)
+        for i in range(task * piece, min((task + 1) * piece, length), _LINE):
+            prefetch(at(data, i + _AHEAD), streams, 2)
+            sums = sums + load(at(data, i), streams, _LINE)
+        store(result(job), task, total(totals(sums, _STREAMS)))
+        return 0
+
+    return kernel
+
+
+def read(data: jax.Array, after: jax.Array) -> jax.Array:
+    """Sums that add up to that of `data`, whose length is a multiple of 64. It waits for `after`."""
+    length, piece = len(data) // _STREAMS, _PIECE
+    tasks = -(-length // piece)
+    return bridge.Launch(_reader, (), [tasks], bridge.cores(), [length, piece])((tasks,), data, after)
+
+
+def _multiplier(integers: bool) -> bridge.Kernel:
+    @inlined
+    def kernel(job: int, task: int, worker: int) -> int:
+        data, words = argument(job, 0, types.float32), argument(job, 0, types.int32)
+        sums, factor = load(data, steps(_CHAINS, 1), LANES), load(data, 0, LANES)
+        if integers:
+            codes = load(words, steps(8, 1), LANES)
+            for turn in range(_TURNS // 8):
+                start = bits(zeros(_CHAINS, 1))
+                sums = sums + floats(byte_dots(start, codes, at(words, turn & 7), steps(_CHAINS, 8), 15))
+        else:
+            for _ in range(_TURNS):
+                sums = fma(sums, factor, factor)
+        store(at(result(job), task * _CHAINS), steps(_CHAINS, 1), total(sums))
+        return 0
+
+    return kernel
+
+
+def operations(integers: bool) -> int:
+    """Those of one call of `multiply`."""
+    return 2 * _TASKS * _TURNS * _CHAINS * LANES * (4 if integers else 1)
+
+
+def multiply(integers: bool) -> jax.Array:
+    """Multiply-adds of f32, or dots of blocks of 4-bit and 8-bit integers that are added up in f32."""
+    launch = bridge.Launch(_multiplier, (integers,), [_TASKS], bridge.cores(), [])
+    return launch((_TASKS * _CHAINS,), np.full(256, 0.5, np.float32))

@@ -1,0 +1,104 @@
+"""Sharing a call's tasks among threads.
+
+The tasks come in stages, and none starts before the last stage has ended. Each worker has its own run of a stage's
+tasks, so that it reads memory in one stream and meets the same weights again in the next call. When it has done
+those, it helps with the others' runs. So the caller alone can finish a call, however busy the other threads are.
+"""
+
+from kernelbook.ops.cpu.cores import give_way, leave_core
+from kernelbook.ops.cpu.native import call, exchange, fetch_add, inlined, peek, symbol, words
+
+MOST_STAGES, MOST_WORKERS = 3, 64
+_LINE = 8  # words
+# The words of a job. It lives on the heap, since a helper may start after the call has returned.
+FRAME, KERNEL, CORE, WORKERS, TASKS = 0, 1, 2, 3, 4
+_OWNERS, _JOINED, _DONE, REQUEST, _SEATS = 8, 9, 16, 24, 32
+_NOTE = MOST_STAGES  # each worker's seat is a line, with how many of its tasks are taken in each stage, and this
+
+# Waking a thread takes longer than a small op does. So a helper stays for a while after a job, at a line of the
+# lobby, where the next caller leaves the job's address.
+LOBBY_WORDS = _LINE * MOST_WORKERS
+_EMPTY, _WAITING = 0, 1
+_PATIENCE = 400  # times that it gives way: a few tenths of a millisecond
+
+
+@inlined
+def new_job(workers: int) -> int:
+    job = call(symbol("calloc"), _SEATS + _LINE * workers, 8, 0)
+    if job:
+        words(job)[WORKERS], words(job)[_OWNERS] = workers, 1
+    return job
+
+
+@inlined
+def share(job: int, change: int) -> None:
+    """Count an owner in or out. The last one frees the job."""
+    if fetch_add(job + 8 * _OWNERS, change) + change == 0:
+        call(symbol("free"), job, 0, 0)
+
+
+@inlined
+def note(job: int, worker: int) -> int:
+    """The address of a word that starts at 0, and that is this worker's for the length of the call."""
+    return job + 8 * (_SEATS + _LINE * worker + _NOTE)
+
+
+@inlined
+def work(job: int, worker: int) -> None:
+    """It returns when every task has ended."""
+    workers, first = words(job)[WORKERS], 0
+    for stage in range(MOST_STAGES):
+        count, done = words(job)[TASKS + stage], 0
+        for turn in range(workers if count else 0):
+            seat = (worker + turn) % workers
+            start, stop = -(-count * seat // workers), -(-count * (seat + 1) // workers)
+            while start < stop:
+                task = start + fetch_add(job + 8 * (_SEATS + _LINE * seat + stage), 1)
+                if task >= stop:
+                    break
+                call(words(job)[KERNEL], job, first + task, worker)
+                done += 1
+        first += count
+        if done:
+            fetch_add(job + 8 * _DONE, done)
+        while peek(job + 8 * _DONE) < first:
+            give_way()
+
+
+@inlined
+def hand_out(job: int, lobby: int, wanted: int) -> int:
+    """Give the job to helpers that are waiting. Returns how many more are wanted."""
+    for place in range(lobby, lobby + 8 * LOBBY_WORDS, 8 * _LINE):
+        if not wanted:
+            break
+        if peek(place) == _WAITING:
+            share(job, 1)
+            if exchange(place, _WAITING, job):
+                wanted -= 1
+            else:
+                share(job, -1)
+    return wanted
+
+
+@inlined
+def helper(job: int, _: int, __: int) -> int:
+    """What XLA's pool runs: one job, and then whichever others arrive soon."""
+    lobby = symbol("kernelbook_lobby")
+    while job != _WAITING:
+        leave_core(words(job)[CORE])
+        place = lobby
+        # It takes a place first, because the next call may come the moment that this one ends.
+        while place < lobby + 8 * LOBBY_WORDS and not exchange(place, _EMPTY, _WAITING):
+            place += 8 * _LINE
+        work(job, fetch_add(job + 8 * _JOINED, 1) + 1)
+        share(job, -1)
+        if place == lobby + 8 * LOBBY_WORDS:
+            break
+        for _ in range(_PATIENCE):
+            if peek(place) != _WAITING:
+                break
+            give_way()
+        job = peek(place)
+        while not exchange(place, job, _EMPTY):
+            job = peek(place)
+    return 0

@@ -1,0 +1,83 @@
+"""The CPU that Numba is set to, and the vector type."""
+
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import models, register_model
+
+FEATURES = {name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"}
+ARM = platform.machine().lower() in ("arm64", "aarch64")
+
+if "avx512bw" in FEATURES:
+    INSTRUCTION_SET, LANES, REGISTERS = "AVX-512", 16, 32
+elif "avx2" in FEATURES:
+    INSTRUCTION_SET, LANES, REGISTERS = "AVX2", 8, 16
+else:
+    INSTRUCTION_SET, LANES, REGISTERS = ("NEON", 4, 32) if ARM else ("generic vectors", 4, 16)
+VNNI = {16: "avx512vnni", 8: "avxvnni"}.get(LANES) in FEATURES
+INSTRUCTION_SET += " with VNNI" * VNNI
+
+I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+_SCALARS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
+
+
+class Vector(types.Type):
+    def __init__(self, element: Any, rows: int, lanes: int) -> None:
+        self.element, self.rows, self.lanes = element, rows, lanes
+        super().__init__(name=f"{element}x{rows}x{lanes}")
+
+    @property
+    def row_type(self) -> Any:
+        return ir.VectorType(_SCALARS[self.element], self.lanes)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.ArrayType(vector.row_type, vector.rows))
+
+
+def constant(number: Any) -> int:
+    """Numba tries a call with literal types first, and moves on if this fails."""
+    return number.literal_value
+
+
+def rows_in(builder: Any, value: Any) -> list[Any]:
+    return [builder.extract_value(value, row) for row in range(value.type.count)]
+
+
+def from_rows(builder: Any, rows: Sequence[Any]) -> Any:
+    return cgutils.pack_array(builder, rows)
+
+
+def pick(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """Lanes of `a` and then `b`, by their numbers."""
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def repeated(builder: Any, scalar: Any, lanes: int) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
+    return pick(builder, single, single, [0] * lanes)
+
+
+def concatenated(builder: Any, parts: Sequence[Any]) -> Any:
+    """Of a power of two of equal parts."""
+    while len(parts) > 1:
+        parts = [pick(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def by_register(builder: Any, function: Callable[..., Any], *rows: Any) -> Any:
+    """For an instruction that takes whole registers, and no wider vectors."""
+    spans = [range(first, first + LANES) for first in range(0, rows[0].type.count, LANES)]
+    return concatenated(builder, [function(*(pick(builder, row, row, span) for row in rows)) for span in spans])
+
+
+def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)

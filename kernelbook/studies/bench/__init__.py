@@ -1,0 +1,1 @@
+"""The tuned ops beside ggml, OpenBLAS and XLA, on this machine."""

@@ -1,0 +1,68 @@
+"""What the benchmark times, and the ratio that each row of cases aims for."""
+
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from kernelbook.errors import InputError
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+
+TARGETS = {
+    "decode-cache": 1.4,
+    "decode-dram": 1.0,
+    "prefill": 1.2,
+    "tall-skinny": 1.2,
+    "experts": 1.3,
+    "attention": 1.5,
+}
+_QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4")
+_LLAMA = ((512, 2048), (2048, 2048), (8192, 2048), (2048, 8192))  # Llama-3.2-1B's matrices
+_HEADS = ((32, 8, 64), (32, 8, 128), (8, 2, 256))  # those of Llama-3.2-1B, Llama-3.1-8B and Qwen3.5-2B
+_EXPERTS = (
+    MulMatId(2880, 2880, 1, 32, 4, True, "mxfp4"),  # GPT-OSS-20B's
+    MulMatId(704, 2816, 1, 128, 8, True, "q4_0"),  # gemma-4-26B's
+    MulMatId(2816, 704, 1, 128, 8, False, "q4_0"),
+)
+
+
+class Case(NamedTuple):
+    row: str
+    op: MulMat | MulMatId | FlashAttn
+
+    @property
+    def name(self) -> str:
+        op = self.op
+        if isinstance(op, FlashAttn):
+            return f"{self.row} f16 {op.heads}/{op.kv_heads}x{op.dk} kv={op.kv} n={op.tokens}"
+        experts = f"{op.used}/{op.experts}x" if isinstance(op, MulMatId) else ""
+        return f"{self.row} {op.weight_type} {experts}{op.rows}x{op.k} n={op.tokens}"
+
+
+def _products(row: str, types: tuple[str, ...], shapes: tuple[tuple[int, int], ...], *tokens: int) -> list[Case]:
+    return [Case(row, MulMat(*shape, n, type)) for type, shape, n in product(types, shapes, tokens)]
+
+
+CASES = [
+    *_products("decode-cache", _QUANTISED, _LLAMA, 1, 2, 4),
+    *_products("decode-dram", (*_QUANTISED, "f16", "f32"), _LLAMA[2:3], 1, 2, 4),
+    *_products("prefill", _QUANTISED, _LLAMA[1::2], 32, 128, 512),
+    *_products("tall-skinny", ("f32",), ((32, 2048),), 64, 128, 256, 512, 1024, 2048, 4096),
+    *(Case("experts", replace(op, tokens=tokens)) for op in _EXPERTS for tokens in (1, 128)),
+    *(
+        Case("attention", FlashAttn(heads, kv_heads, tokens, kv, size, size))
+        for heads, kv_heads, size in _HEADS
+        for tokens, kv in [(1, 1024), (1, 8192), (1, 32768), (512, 512)]
+    ),
+]
+
+
+def matching(filters: tuple[str, ...]) -> list[Case]:
+    """The cases that have every word of any one filter among the words of their names."""
+    chosen: dict[Case, None] = {}
+    for text in filters or [""]:
+        found = [case for case in CASES if set(text.lower().split()) <= set(case.name.split())]
+        if not found:
+            hint = f"Cases look like {CASES[0].name!r}, in the rows {', '.join(TARGETS)}"
+            raise InputError(f"no case has all the words of {text!r}. {hint}")
+        chosen |= dict.fromkeys(found)
+    return list(chosen)

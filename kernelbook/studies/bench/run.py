@@ -1,0 +1,102 @@
+"""Timing the cases, and summing them up by row."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from kernelbook.errors import InputError, require_count
+from kernelbook.ops import reference
+from kernelbook.ops.cpu import bridge, peaks
+from kernelbook.ops.cpu.vector import INSTRUCTION_SET
+from kernelbook.ops.weights import DTYPES
+from kernelbook.shapes import FlashAttn
+from kernelbook.studies.bench import ggml_peer
+from kernelbook.studies.bench.cases import TARGETS, Case
+from kernelbook.studies.bench.contenders import OURS, race_for, reader
+from kernelbook.studies.timing import alternate, blas
+
+NMSE_LIMIT = 5e-4  # ggml's
+# ggml sums a long context's values in f16. It stays in the race if it is only that far off, and its error is reported.
+_PEER_LIMIT = 100 * NMSE_LIMIT
+_READING = "reading"
+
+
+def machine() -> dict[str, Any]:
+    """The threads, the arithmetic peaks in operations per second, and what each contender is built for."""
+    if reason := bridge.refusal():
+        raise InputError(f"the tuned kernels cannot run here: {reason}")
+    kinds = {"f32": False, "int8": True}
+    compiled = {name: jax.jit(partial(peaks.multiply, integers)) for name, integers in kinds.items()}
+    seconds = alternate({name: partial(lambda f: f().block_until_ready(), f) for name, f in compiled.items()}, 9)
+    builds = {OURS: INSTRUCTION_SET, "ggml": ggml_peer.description(), "BLAS": blas()}
+    return {
+        "threads": bridge.cores(),
+        "peaks": {name: peaks.operations(integers) / seconds["low"][name] for name, integers in kinds.items()},
+        "builds": builds | {"XLA": f"of JAX {jax.__version__}, which compiles for this CPU"},
+    }
+
+
+def measure(case: Case, rounds: int, rates: dict[str, float]) -> dict[str, Any]:
+    """One row of the JSON. Every contender's result is checked first."""
+    race, op = race_for(case), case.op
+    errors = {}
+    for name, (call, _) in race.contenders.items():
+        errors[name] = reference.nmse(np.reshape(call(), race.expected.shape), race.expected)
+        if errors[name] > (NMSE_LIMIT if name == OURS else _PEER_LIMIT):
+            raise ArithmeticError(f"{name} is wrong on {case.name}, with an NMSE of {errors[name]:.1e}")
+    peers, contenders = [name for name in errors if name != OURS], race.contenders | {_READING: reader(*race.streamed)}
+    calls = {name: contender.calls for name, contender in contenders.items()}
+    times = alternate({name: contender.call for name, contender in contenders.items()}, rounds, calls, peers)
+    ours, best = times.loc[OURS], times.loc[times["seconds"][peers].idxmin()]
+    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES
+    if isinstance(op, FlashAttn):  # what the causal mask hides is no work
+        flops = round(flops * (1 - (op.tokens - 1) / (2 * op.kv)))
+    floors = {"memory": times["seconds"][_READING], "compute": flops / rates["int8" if integers else "f32"]}
+    return {
+        "case": case.name,
+        "row": case.row,
+        "op": str(op),
+        **ours.to_dict(),
+        "peers": times["seconds"][peers].to_dict(),
+        "spreads": {name: times.loc[name, ["low", "high"]].tolist() for name in peers},
+        "missing": [] if ggml_peer.library() else ["ggml"],
+        "fastest": best.name,
+        "ratio": best["seconds"] / ours["seconds"],
+        "ratio_low": best["low"] / ours["high"],
+        "ratio_high": best["high"] / ours["low"],
+        "read_bandwidth": op.bytes / floors["memory"],
+        "bound": max(floors, key=floors.__getitem__),
+        "roofline_share": max(floors.values()) / ours["seconds"],
+        "nmse": errors,
+    }
+
+
+def run(
+    cases: Sequence[Case], rounds: int, rates: dict[str, float], progress: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    require_count("rounds", rounds)
+    results = []
+    for number, case in enumerate(cases, 1):
+        results.append(measure(case, rounds, rates))
+        progress(f"[{number}/{len(cases)}] {case.name}: {results[-1]['ratio']:.2f}x")
+        jax.clear_caches()  # they hold on to the operands
+    return results
+
+
+def summary(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """By row, and for "all": cases, geometric means of ratio and roofline share, least ratio, and target."""
+    table = pd.DataFrame(results)
+    rows = {
+        row: (
+            len(own),
+            *np.exp(np.log(own[["ratio", "roofline_share"]]).mean()),
+            own["ratio"].min(),
+            TARGETS.get(str(row), 1.25),
+        )
+        for row, own in [*table.groupby("row", sort=False), ("all", table)]
+    }
+    return pd.DataFrame.from_dict(rows, "index", columns=["cases", "ratio", "roofline_share", "least", "target"])
