@@ -10,7 +10,7 @@ report: $(READY)
 	$(BIN)/kernelbook report --out reports
 
 test: $(PEERS)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 	$(BIN)/pytest --nbval --nbval-current-env notebooks
 
 bench: $(PEERS)
@@ -30,7 +30,7 @@ refit: $(READY)
 	$(BIN)/python tools/refit.py
 
 targets: $(READY)
-	$(BIN)/python tools/targets.py
+	$(BIN)/python tools/targets.py $(GGUF)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kernelbook needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -48,6 +48,10 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return decode(raw, str(path))
+
+
+def decode(raw: bytes, name: str) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif 0 in raw[:2]:
@@ -61,7 +65,7 @@ def read_text(path: Path) -> str:
             continue
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not a text file")
+    raise InputError(f"{name} is not a text file")
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -95,3 +97,15 @@ def as_int8():
         return (np.rint(blocks.astype(np.float64) * (np.float32(127) / top)) * top / 127).reshape(np.shape(x))
 
     return rounded
+
+
+@pytest.fixture
+def pallas():
+    """Without a GPU, implementation="gpu" runs in Pallas's interpreter."""
+    from kernelbook.ops.gpu import products
+
+    with pytest.MonkeyPatch.context() as patch:
+        if products.platform_refusal():
+            patch.setattr(products, "platform_refusal", lambda: None)
+            patch.setattr(products, "mul_mat", partial(products.mul_mat, interpret=True))
+        yield

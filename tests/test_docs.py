@@ -23,7 +23,7 @@ def test_the_accuracy_table_is_what_validate_gives():
     row += "{roofline_error:.0%} | {naive_error:.1%} |"
     for score in scorecard():
         assert row.format_map(score) in (ROOT / "docs/accuracy.md").read_text()
-        if score["study"] in STUDIES:
+        if score["study"] in STUDIES and score["fitted"]:
             assert f"| {score['mean_error']:.1%} | {score['naive_error']:.1%} |" in (ROOT / "README.md").read_text()
 
 
@@ -31,7 +31,7 @@ def test_the_accuracy_table_is_what_validate_gives():
     ("page", "names"),
     [
         ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__),
-        *[("api.md", module.__all__) for module in (book.et, book.hexagon, book.plots)],
+        *[("api.md", module.__all__) for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.rx2)],
         *[("api.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
         *[(f"{name.partition('-')[0]}.md", design.overrides.model_fields) for name, design in DESIGNS.items()],
         ("devices.md", UNITS),

@@ -146,3 +146,25 @@ def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_p
     assert "Its Q5_0 matrices are taken as Q8_0" in page
     assert "No measurement tests those" in page
     assert not re.search(r'<i>|output_stderr"|src="http|<script|<link|\bnan\b', page)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("03_rdna_tallskinny", {"model": "llama-3.2-1b", "tokens": 5, "ubatch": 256}, "0 calls of a 5-token prompt"),
+        ("04_aie_bd", {"device": "npu1", "rows": 1024, "k": 1024, "batches": 3, "columns": 2}, "stays unrolled"),
+        (
+            "05_hexagon_flash_attn",
+            {"model": "qwen3.5-2b", "device": "s25+", "quant": "q8_0", "tokens": 33, "ubatch": 128},
+            "of 33 tokens",
+        ),
+    ],
+)
+def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, settings, expected):
+    settings |= {"rounds": 1, "seed": 3}
+    code, _, err = command("report", name, "--out", tmp_path, *(x for pair in settings.items() for x in ("-p", *pair)))
+    assert code == 0, err
+    page = " ".join(re.sub('"data:image[^"]*', "", (tmp_path / f"{name}.html").read_text()).split())
+    assert expected in page
+    assert json.loads((tmp_path / f"{name}.json").read_text())["parameters"].items() >= settings.items()
+    assert not re.search(r'output_stderr"|src="http|<script|<link', page)

@@ -1,17 +1,18 @@
-"""Measure the figures of docs/speed.md on this machine. Run nothing else meanwhile."""
+"""Measure the figures of docs/speed.md, apart from the benchmark's. Run nothing else meanwhile.
+
+Name some of them to measure only those. A GGUF file among the arguments supplies real weights.
+"""
 
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from functools import partial
 from itertools import product
-
-ROUNDS = 41
 
 LAYER = """
 import sys, time
@@ -27,44 +28,103 @@ for name in case.shapes:
     spent += time.perf_counter() - start
 print(f"One Llama-3.2-1B layer at 512 tokens through kb.run, {sys.argv[1]}: {spent:.1f} s with compilation")
 """
+FIRST_CALL = """
+import sys, time
+import numpy as np, kernelbook as kb
+
+w, x, cache = kb.quantize(np.ones((2, 64, 64)), "q4_0"), np.ones((2, 40, 64)), np.ones((2, 99, 64), np.float16)
+start = time.perf_counter()
+eval(sys.argv[1]).block_until_ready()
+print(f"{time.perf_counter() - start:.2f} s")
+"""
+CALLS = [
+    "kb.mul_mat(w, x)",
+    "kb.mul_mat(cache, x)",
+    "kb.mul_mat_id(w, x[:, :1], [[0], [1]])",
+    "kb.flash_attn_ext(x[:, :1], cache, cache)",
+    "kb.flash_attn_ext(x, cache, cache)",
+]
 
 
-def report() -> None:
+def python(*arguments: str, cache: str | None = None) -> str:
+    environment = os.environ | ({"KERNELBOOK_CACHE": cache} if cache else {})
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, check=True, capture_output=True, text=True
+    ).stdout.strip()
+
+
+def median_ms(call: Callable[[], object], repeat: int = 9) -> float:
+    return statistics.median(timeit.repeat(call, number=1, repeat=repeat)) * 1e3
+
+
+def reports() -> None:
+    import resource
+
     with tempfile.TemporaryDirectory() as folder:
-        for cache in ("empty", "filled"):
-            command = [sys.executable, "-m", "kernelbook", "report", "01", "--out", folder]
+        for number in "12345":
             start = time.perf_counter()
-            subprocess.run(command, env=os.environ | {"KERNELBOOK_CACHE": folder}, check=True, capture_output=True)
-            seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            print(f"Report 01, {cache} kernel cache: {seconds:.0f} s, largest process {peak / 1e9:.2f} GB")
+            python("-m", "kernelbook", "report", number, "--out", folder, cache=folder)
+            print(f"Report 0{number}, from an empty kernel cache: {time.perf_counter() - start:.0f} s")
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"The largest process: {peak / 1e9:.2f} GB")
 
 
-def products() -> None:
-    from kernelbook.book import et  # not before the report, which would then count this process's memory
+def layer() -> None:
+    for variant in ("before", "after"):
+        print(python("-c", LAYER, variant))
 
-    case = et.Case(tokens=64, rounds=ROUNDS)
-    print(f"f32, {case.shapes[case.largest]}, {ROUNDS} rounds: {et.machine()}")
-    table = et.timings(case, case.largest).drop(columns="peer")
-    table[["seconds", "low", "high"]] *= 1e3
-    print(table.rename(columns={"seconds": "ms"}).round(2).to_string())
+
+def first_calls() -> None:
+    for call in CALLS:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{call}: {' then '.join(python('-c', FIRST_CALL, call, cache=folder) for _ in range(2))}")
 
 
 def layouts() -> None:
     from kernelbook import plan
     from kernelbook.book import hexagon
 
-    seconds = []
+    times = []
     for case in map(hexagon.Case, ["gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b"]):
         for name, tokens, depth in product(case.parts, [1, 48, 1024], [0, 32768]):
-            op = case.op(name, tokens, depth)
-            seconds.append(statistics.median(timeit.repeat(partial(plan, op, case.device), number=1, repeat=5)))
-    middle, most = statistics.median(seconds) * 1e3, max(seconds) * 1e3
-    print(f"Hexagon plans of {len(seconds)} ops: median {middle:.2f} ms, slowest {most:.1f} ms")
+            times.append(median_ms(partial(plan, case.op(name, tokens, depth), case.device), 5))
+    print(f"Hexagon plans of {len(times)} ops: median {statistics.median(times):.2f} ms, slowest {max(times):.1f} ms")
 
 
-report()
-for variant in ("before", "after"):
-    subprocess.run([sys.executable, "-c", LAYER, variant], check=True)
-products()
-layouts()
+def descriptors() -> None:
+    from kernelbook.book import aie
+
+    device = aie.gemv("npu2", 448, 64, 4).device
+    few, many = (median_ms(partial(aie.gemv, device, 448, 64, batches), 1001) for batches in (4, 1536))
+    print(f"A coalesced plan: {few:.3f} ms for 4 batches, {many:.3f} ms for 1,536")
+    whole, split = aie.Pattern(0, (1000, 10**6), (2**21, 1)), aie.Pattern(0, (1000, 1000, 1000), (2**21, 1000, 1))
+    unrolled = [aie.Pattern(batch * 2**21, (10**6,), (1,)) for batch in range(1000)]
+    one, each = (median_ms(partial(aie.equivalent, side, [split])) for side in ([whole], unrolled))
+    print(f"Equivalence of 10^9 addresses: {one:.2f} ms for two patterns, {each:.0f} ms against 1,000")
+    command = ["-m", "kernelbook", "bd", "--elem-bytes=2", "--sizes=1,192,4,896", "--strides=0,28672,896,1"]
+    print(f"kernelbook bd: {median_ms(partial(python, *command)):.0f} ms")
+
+
+def real_weights() -> None:
+    import gguf
+    import numpy as np
+
+    import kernelbook as kb
+    from kernelbook.ops.reference import mul_mat, nmse
+
+    for path in (argument for argument in sys.argv if argument.endswith(".gguf")):
+        names = [t.name for t in gguf.GGUFReader(path).tensors if t.name.startswith("blk.") and len(t.shape) == 2]
+        random, errors = np.random.default_rng(0), []
+        for name, type in product(names, ["q4_0", "q4_1", "q8_0", "mxfp4"]):
+            w = kb.quantize(kb.load_weight(path, name), type)
+            x = random.standard_normal((8, w.shape[1]))
+            x[:, random.random(w.shape[1]) < 0.01] *= 50
+            x[:, :32] = 0
+            errors.append(nmse(kb.mul_mat(w, x), mul_mat(kb.dequantize(w), x)))
+        print(f"NMSE of {len(names)} real matrices x 4 types: median {np.median(errors):.1e}, worst {max(errors):.1e}")
+
+
+# The reports go first, since they would otherwise count this process's memory.
+for target in (reports, layer, first_calls, layouts, descriptors, real_weights):
+    if target.__name__ in sys.argv or all(argument.endswith(".gguf") for argument in sys.argv[1:]):
+        target()

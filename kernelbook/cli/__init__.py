@@ -5,6 +5,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -126,16 +127,37 @@ def validate(as_json: bool) -> None:
 @click.argument("filters", nargs=-1)
 @click.option("--rounds", default=9, show_default=True, help="Times that each contender is timed.")
 @click.option("--plot", metavar="FILE", help="Draw the result here, as PNG.")
+@click.option("--gpu", is_flag=True, help="Time the GPU kernels instead. The default if JAX has a GPU.")
 @click.option("--list", "only_list", is_flag=True, help="Name the cases, and time nothing.")
 @_json_option
-def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bool, as_json: bool) -> None:
+def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bool, gpu: bool, as_json: bool) -> None:
     """Time the tuned ops beside ggml, NumPy's BLAS and XLA.
 
     A filter picks the cases that have all of its words: 'prefill q4_0'. The default is every case.
     """
     from kernelbook.cli import benchmark
 
-    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, as_json)
+    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, gpu, as_json)
+
+
+@app.command()
+@click.argument("source", required=False, metavar="[TEXT]")
+@click.option("--device", default="npu2", show_default=True, metavar="D", help="npu1 and npu2 have the same limits.")
+@click.option("--tile", default="shim", show_default=True, help="shim, mem or core.")
+@click.option("--elem-bytes", type=int, help="1, 2 or 4, unless the text gives a type.")
+@click.option("--offset", type=int, help="In elements. Default: 0.")
+@click.option("--sizes", metavar="A,B,C,D", help="In elements, outermost first.")
+@click.option("--strides", metavar="A,B,C,D")
+@click.option("--buffer-size", type=int, help="The buffer's elements, to find access beyond it.")
+@_json_option
+def bd(**options: Any) -> None:
+    """Check a DMA buffer descriptor of an AMD NPU, and repair it. Exits 1 if it is illegal.
+
+    TEXT is MLIR or Python with aie.dma_bd, aiex.npu.dma_memcpy_nd or TensorAccessPattern in it, a file of such, or -.
+    """
+    from kernelbook.cli import descriptors
+
+    sys.exit(0 if descriptors.main(**options) else 1)
 
 
 def main() -> None:

@@ -25,8 +25,17 @@ def _case_row(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def main(filters: tuple[str, ...], rounds: int, plot: Path | None, only_list: bool, as_json: bool) -> None:
-    cases = matching(filters)
+def _has_gpu() -> bool:
+    import jax
+
+    return jax.default_backend() == "gpu"
+
+
+def main(
+    filters: tuple[str, ...], rounds: int, plot: Path | None, only_list: bool, on_gpu: bool, as_json: bool
+) -> None:
+    on_gpu = on_gpu or (not only_list and _has_gpu())
+    cases = matching(filters, on_gpu)
     require_count("rounds", rounds)
     if plot and not (plot.suffix.lower() == ".png" and plot.parent.is_dir()):
         raise InputError(f"--plot takes a .png file in a folder that exists, not {plot}")
@@ -36,8 +45,8 @@ def main(filters: tuple[str, ...], rounds: int, plot: Path | None, only_list: bo
 
     from kernelbook.studies.bench import run
 
-    machine = run.machine()
-    if not machine["builds"]["ggml"]:
+    machine = run.gpu() if on_gpu else run.machine()
+    if not (on_gpu or machine["builds"]["ggml"]):
         progress("warning: ggml is missing, so the ratios leave it out. docs/speed.md says how to install it")
     results = run.run(cases, rounds, machine["peaks"], progress)
     if as_json:

@@ -9,13 +9,19 @@ from pydantic import ValidationError
 from kernelbook.cost.checker import unlucky_order
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import device_file, read_device
-from kernelbook.designs import et, hexagon
+from kernelbook.designs import aie, et, hexagon, hexagon_rx2, rdna
 from kernelbook.designs.base import FIGURES, VARIANTS, Design, Plan
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
 
-DESIGNS = {"et": et.DESIGN, "hexagon-vtcm": hexagon.DESIGN}
+DESIGNS = {
+    "et": et.DESIGN,
+    "hexagon-vtcm": hexagon.DESIGN,
+    "hexagon-rx2": hexagon_rx2.DESIGN,
+    "rdna": rdna.DESIGN,
+    "aie": aie.DESIGN,
+}
 
 DeviceLike = Device | str | os.PathLike[str]
 

@@ -1,7 +1,7 @@
 """What every design provides: a plan that yields steps, and the arithmetic of those steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -113,7 +113,7 @@ class BaseOverrides(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     KERNELS: ClassVar[tuple[str, ...]]
-    DISPATCH: ClassVar[set[str]] = {"kernel"}  # the overrides that choose among kernels
+    DISPATCH: ClassVar[Set[str]] = {"kernel"}  # the overrides that choose among kernels
 
     kernel: str | None = None
 
@@ -126,7 +126,7 @@ class BaseOverrides(BaseModel):
         return choose("kernel", value, cls.KERNELS) if name == "kernel" and value is not None else value
 
     def unused(self, used: Iterable[str]) -> tuple[str, ...]:
-        return tuple(sorted(self.model_fields_set - self.DISPATCH - set(used)))
+        return tuple(sorted(self.model_fields_set - set(self.DISPATCH) - set(used)))
 
 
 class Habits(NamedTuple):

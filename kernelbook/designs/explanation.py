@@ -73,16 +73,14 @@ class Explanation(Displayed):
                 ("Busy", ", ".join(f"{name} {share:.0%}" for name, share in self.busy.items() if share >= 0.01))
             )
             waits = [f"for {s.step!r} on {s.on} {s.share:.0%}" for s in self.stalls if s.share >= 0.01]
-            rows.append(
-                ("Stalls", f"{self.stalls[0].engine} waits {', '.join(waits)} of the time" if waits else "none")
-            )
+            rows.append(("Stalls", f"of {self.stalls[0].engine}: {', '.join(waits)} of the time" if waits else "none"))
         if gain := self.speedup:
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time is owed to what they change"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
         if not self.plan.buffers:
-            return [*rows, ("Check", f"none: all of this time is {self.plan.ROUGH}, with no steps to check")]
+            return [*rows, ("Check", f"none: all of this time is {self.plan.ROUGH}, with no buffers to check")]
         failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
         return rows + (failed or [("Check", "passed: every access is in bounds and ordered by a wait")])
 

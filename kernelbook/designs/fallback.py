@@ -7,7 +7,7 @@ from typing import Any
 from kernelbook.cost.steps import Pipeline, Step
 from kernelbook.designs.base import Plan
 from kernelbook.errors import InputError
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Recurrence, SmallOp
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op, Recurrence, SmallOp
 
 KERNEL = "roofline"
 
@@ -25,6 +25,15 @@ _LIMITS = {
     FlashAttn: ("small_op_bandwidth", "attention_rate"),
     SmallOp: ("small_op_bandwidth", "peak_rate"),
 }
+
+
+def f32_refusal(op: Op, design: str) -> str | None:
+    """Why a design of one plain f32 product does not model `op`, if it does not."""
+    if not isinstance(op, MulMat):
+        return f"the {design} design models MUL_MAT only"
+    if (op.weight_type, op.activation_type) != ("f32", "f32"):
+        return f"the {design} design models f32 only, not {op.weight_type} x {op.activation_type}"
+    return f"the {design} design does not model batched products" if op.slices > 1 else None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

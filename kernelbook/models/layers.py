@@ -100,7 +100,7 @@ class LayerOps:
         down = self.matrices["ffn_down_exps"]
         pairs = tokens * down.used
         yield row_wise(tokens, self.width)
-        yield from self._products(["ffn_gate_inp"], tokens)
+        yield from self._products(["ffn_gate_inp", "ffn_gate_inp_shexp"], tokens)
         yield from [row_wise(tokens, down.experts)] * 3  # sorting, picking and normalising the router's weights
         yield from self._products(["ffn_gate_exps", "ffn_up_exps"], tokens)
         yield row_wise(pairs, down.k, 2, True, self.layer.gelu)

@@ -71,6 +71,8 @@ def _pass(model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habi
     return calls
 
 
-def workload(calls: Mapping[Op, float], device: Device, variant: str, **overrides: Any) -> Workload:
+def workload(
+    calls: Mapping[Op, float], device: Device, variant: str, design: str | None = None, **overrides: Any
+) -> Workload:
     """The calls, one after another. `overrides` are the design's, and apply to every op."""
-    return Workload([(packed(plan(op, device, None, variant, **overrides)), n) for op, n in calls.items()])
+    return Workload([(packed(plan(op, device, design, variant, **overrides)), n) for op, n in calls.items()])

@@ -26,8 +26,7 @@ def read_preset(path: Path) -> Model:
 def _attention(s: dict[str, Any]) -> _Shapes:
     width, q, kv = s["width"], s["heads"] * s["head_size"], s["kv_heads"] * s["head_size"]
     if s.get("linear"):
-        decays = dict.fromkeys(["ssm_alpha", "ssm_beta"], (s["heads"], width))
-        return {"attn_qkv": (q + 2 * kv, width), "attn_gate": (q, width), **decays, "ssm_out": (width, q)}
+        return {"attn_qkv": (q + 2 * kv, width), "attn_gate": (q, width), "ssm_out": (width, q)}
     own = [] if s.get("shared_kv") else ["attn_k"] if s.get("k_is_v") else ["attn_k", "attn_v"]
     query = q * (2 if s.get("gated_output") else 1)
     return {"attn_q": (query, width), **dict.fromkeys(own, (kv, width)), "attn_output": (width, q)}
@@ -44,6 +43,10 @@ def _layer(number: int, s: dict[str, Any]) -> Layer:
 
     width = s["width"]
     found = matrices(_attention(s) | _feed_forward(width, s.get("feed_forward", 0)), s["type"])
+    if s.get("linear"):  # one decay and one step size for each head
+        found += matrices(dict.fromkeys(["ssm_alpha", "ssm_beta"], (s["heads"], width)), s.get("decay_type", s["type"]))
+    if s.get("shared_gate"):
+        found += matrices({"ffn_gate_inp_shexp": (1, width)}, "f32")
     if experts := s.get("experts"):
         found += matrices({"ffn_gate_inp": (experts, width)}, "f32")
         shapes = _feed_forward(width, s["expert_feed_forward"], "_exps")

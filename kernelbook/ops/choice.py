@@ -9,10 +9,10 @@ from jax.custom_derivatives import SymbolicZero
 from kernelbook.errors import InputError, choose
 
 
-def implementation_of(op: str, name: str) -> str:
+def implementation_of(op: str, name: str, has_gpu: bool = False) -> str:
     """The implementation that `name` spells, if `op` has it."""
     name = choose("implementation", name, ["auto", "xla", "cpu", "gpu"])
-    if name == "gpu":
+    if name == "gpu" and not has_gpu:
         raise InputError(f'{op} has no "gpu" kernel; implementation="xla" runs on a GPU')
     return name
 

@@ -20,7 +20,7 @@ def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
     `w` is an array or the result of `quantize`. Each leading axis of `x` is a multiple of that of `w`,
     and neighbouring slices of `x` share a slice of `w`. `implementation` is "auto", "xla", "cpu" or "gpu".
     """
-    implementation = implementation_of("mul_mat", implementation)
+    implementation = implementation_of("mul_mat", implementation, has_gpu=True)
     return _mul_mat(as_weight(w), as_array("the activation", x), implementation)
 
 
@@ -57,6 +57,14 @@ def _plain(w: Weight, x: jax.Array) -> jax.Array:
 
 
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
+    if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
+        from kernelbook.ops.gpu import products as on_gpu
+
+        if refusal := on_gpu.refusal(w, x):
+            raise InputError(f'implementation="gpu" cannot take this product: {refusal}')
+        return (
+            differentiable(lambda w, x: on_gpu.mul_mat(w, x), _plain)(w, x) if w.data.size and x.size else _plain(w, x)
+        )
     if not (on_cpu(implementation) and w.data.size and x.size):
         return _plain(w, x)
     from kernelbook.ops.cpu import products

@@ -64,7 +64,7 @@ def timings(table: pd.DataFrame) -> Figure:
             axes.annotate(duration(seconds), (high, place), (5, 0), textcoords="offset points", va="center")
         axes.set(title="1 token" if tokens == 1 else f"{tokens} tokens", xlim=(0, ms["high"].max() * 1.15))
         axes.invert_yaxis()
-    panels[-1].set_xlabel("ms for one product (measured here)")
+    panels[-1].set_xlabel("ms for one call (measured here)")
     return figure
 
 

@@ -1,20 +1,36 @@
 """The roofline."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
-from kernelbook.plots.style import GREY, ORANGE, PUBLISHED, SKY, VARIANTS, WIDTH, log_log, picture
+from kernelbook.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PUBLISHED,
+    PURPLE,
+    RED,
+    SKY,
+    VARIANTS,
+    WIDTH,
+    log_log,
+    picture,
+)
 
 
 def _ceilings(axes: Axes, peaks: tuple[float, float], intensity: pd.Series, bottom: float) -> None:
     """With room for points of these intensities, down to `bottom` GFLOP/s."""
     peak, bandwidth = np.divide(peaks, 1e9)
     ridge = peak / bandwidth
-    left, right = min(intensity.min(), ridge) / 2, max(intensity.max(), ridge) * 4
+    left, right = min(intensity.min(), ridge / 40) / 2, max(intensity.max(), ridge) * 4
     axes.fill_between([left, ridge], bottom, [left * bandwidth, peak], color=SKY, alpha=0.12, linewidth=0)
     axes.fill_between([ridge, right], bottom, peak, color=ORANGE, alpha=0.12, linewidth=0)
     axes.plot([left, ridge, right], [left * bandwidth, peak, peak], color="black", label="roofline")
@@ -75,4 +91,63 @@ def op_rooflines(peaks: tuple[float, float], times: pd.DataFrame, marked: Collec
         axes.set_title(name)
         axes.label_outer()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return figure
+
+
+@picture
+def level_roofline(
+    peak: float, bandwidths: Mapping[str, float], runs: Mapping[str, pd.DataFrame], marked: bool = True
+) -> Figure:
+    """Arithmetic rate against FLOP per byte, under a ceiling for each level of memory.
+
+    Each run gives flops, bytes and seconds by tokens. Its name ends in how it was found: modelled, published or
+    measured here. Runs whose names start alike share a colour. If `marked`, the first one's ends are labelled.
+    """
+    figure = Figure((WIDTH, 4.7))
+    axes, points = figure.subplots(), pd.concat(runs)
+    x, y = points["flops"] / points["bytes"], points["flops"] / points["seconds"] / 1e9
+    left, right = x.min() / 2.5, max(x.max(), peak / min(bandwidths.values())) * 2
+    log_log(axes)
+    for axis, span in ((axes.xaxis, right / left), (axes.yaxis, peak / 1e9 / y.min())):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 20 else (1,)))
+    axes.set(xlim=(left, right), ylim=(y.min() / 2, peak / 1e9 * 1.8), xlabel="FLOP per byte", ylabel="GFLOP/s")
+    for name, bandwidth in bandwidths.items():
+        start = max(left, y.min() / 2 * 1e9 / bandwidth)
+        axes.plot(
+            [start, peak / bandwidth, right],
+            [start * bandwidth / 1e9, peak / 1e9, peak / 1e9],
+            color="black",
+            linewidth=0.9,
+        )
+        place = peak / bandwidth / 1.15
+        slope = np.degrees(np.arctan(bandwidth / 1e9))
+        text = f"{name}, {bandwidth / 1e9:,.0f} GB/s"
+        axes.text(
+            place,
+            place * bandwidth / 1e9,
+            text,
+            rotation=slope,
+            transform_rotates_text=True,
+            rotation_mode="anchor",
+            ha="right",
+            va="bottom",
+            fontsize=8.5,
+            clip_on=True,
+        )
+    axes.text(right, peak / 1e9 * 1.1, f"{peak / 1e9:,.0f} GFLOP/s", ha="right")
+    colours = dict(
+        zip(dict.fromkeys(name.rpartition(",")[0] for name in runs), cycle([BLUE, RED, GREEN, PURPLE, GREY]))
+    )
+    styles: dict[str, Any] = {
+        "modelled": {},
+        "published": PUBLISHED,
+        "measured here": {"marker": "X", "linestyle": ":", "markersize": 8},
+    }
+    for name in runs:
+        what, _, how = name.rpartition(", ")
+        axes.plot(x[name], y[name], color=colours[what], label=name, **styles[how])
+    first = next(iter(runs))
+    for tokens in x[first].index[[0, -1]] if marked else ():
+        axes.annotate(f"{tokens:,} tokens", (x[first][tokens], y[first][tokens]), (9, -4), textcoords="offset points")
+    figure.legend(loc="outside lower center", ncols=2)
     return figure

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -14,24 +15,46 @@ from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, PUBLISHED, RED, SKY, VA
 def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None, *, of: str = "") -> Figure:
     """Tokens per second before and after, and their ratio, against the length of the prompt."""
     figure = Figure((WIDTH, 3.9))
-    rates, ratios = figure.subplots(1, 2, sharex=True)
-    for axes, column, colour in [(rates, *variant) for variant in VARIANTS.items()] + [(ratios, "speedup", BLUE)]:
+    rates, ratios = _before_and_after(figure, modelled, published)
+    rates.set(title=f"Prefill rate {of and 'of'} {of}", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
+    ratios.set_xlabel("prompt, tokens")
+    return figure
+
+
+@picture
+def op_speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Figure:
+    """The time of one op before and after, and their ratio, against the number of tokens."""
+
+    def in_us(table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(**(table.filter(regex="^(before|after)") * 1e6).to_dict("series"))
+
+    figure = Figure((WIDTH, 3.9))
+    times, ratios = _before_and_after(figure, in_us(modelled), None if published is None else in_us(published))
+    log_log(times)
+    times.set(title="Time of one call", xlabel="tokens", ylabel="us")
+    ratios.set(xlabel="tokens", ylabel="time before / after")
+    return figure
+
+
+def _before_and_after(figure: Figure, modelled: pd.DataFrame, published: pd.DataFrame | None) -> tuple[Axes, Axes]:
+    sides, ratios = figure.subplots(1, 2, sharex=True)
+    for axes, column, colour in [(sides, *variant) for variant in VARIANTS.items()] + [(ratios, "speedup", BLUE)]:
         axes.plot(modelled[column], color=colour, label=column)
-        band = modelled[f"{column}_low"], modelled[f"{column}_high"]
-        axes.fill_between(modelled.index, *band, color=colour, alpha=0.15, linewidth=0)
+        if f"{column}_low" in modelled:
+            band = modelled[f"{column}_low"], modelled[f"{column}_high"]
+            axes.fill_between(modelled.index, *band, color=colour, alpha=0.15, linewidth=0)
         if published is not None:
             axes.plot(published[f"{column}_left_out"].rename(None), color=colour, **LEFT_OUT)
             axes.plot(published[column].rename(None), color=colour, **PUBLISHED)
     ratios.axhline(1, color="black", linewidth=0.8)
-    rates.set(title=f"Prefill rate {of and 'of'} {of}", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
-    ratios.set(title="Speedup", xlabel="prompt, tokens", ylabel="after / before")
-    rates.legend(loc="lower right")
+    ratios.set(title="Speedup", ylabel="after / before")
+    sides.legend(loc="lower right")
     keys = [Line2D([], [], color=GREY, label="modelled"), Patch(color=GREY, alpha=0.25, label="80% interval")]
     if published is not None:
         keys.append(Line2D([], [], color=GREY, label="modelled, with this length left out", **LEFT_OUT))
         keys.append(Line2D([], [], color=GREY, label="published", **PUBLISHED))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    return figure
+    return sides, ratios
 
 
 @picture

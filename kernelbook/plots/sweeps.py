@@ -15,10 +15,17 @@ from kernelbook.plots.style import BLUE, GREEN, GREY, LEFT_OUT, ORANGE, PUBLISHE
 
 @picture
 def curves(
-    panels: Mapping[str, pd.DataFrame], x: str, y: str, *, log_x: bool = False, level: float | None = None
+    panels: Mapping[str, pd.DataFrame],
+    x: str,
+    y: str,
+    *,
+    log_x: bool = False,
+    level: float | None = None,
+    published: Mapping[str, float] | None = None,
 ) -> Figure:
     """A line for each column of each table, against its index. `level` is a value to compare with.
 
+    `published` has a value for some panels, which belongs to no known place on the axis.
     Columns NAME_low and NAME_high become a band around the line NAME.
     """
     figure = Figure((WIDTH, 3.8))
@@ -34,6 +41,10 @@ def curves(
             if f"{name}_low" in table:
                 band = table[[f"{name}_low", f"{name}_high"]].dropna()
                 axes.fill_between(band.index, *band.to_numpy().T, color=colours[name], alpha=0.15, linewidth=0)
+        if published and title in published:
+            label = "published, at an unknown length"
+            ends = table.index[[0, -1]], [published[title]] * 2
+            (lines[label],) = axes.plot(*ends, color=GREY, label=label, **PUBLISHED | {"linestyle": "--"})
         if log_x:
             axes.set_xscale("log", base=2)
         else:

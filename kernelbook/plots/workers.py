@@ -24,6 +24,10 @@ _KINDS = {
     **dict.fromkeys(["fetch activations", "convert", "gather", "tile Q"], PURPLE),
     **dict.fromkeys(["dequantise", "tile K", "tile V"], ORANGE),
     **dict.fromkeys(["scores", "update"], BLUE),
+    **dict.fromkeys(["load weights", "fill A"], GREEN),
+    **dict.fromkeys(["fetch tokens", "fill B"], PURPLE),
+    "stage": ORANGE,
+    "drain C": RED,
     "softmax": SKY,
     "store": RED,
 }
@@ -61,6 +65,7 @@ def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
     figure = Figure((WIDTH, 0.9 + len(timelines) * (0.36 + 0.19 * len(engines))))
     panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
     drawn: dict[str, str] = {}
+    unit, scale = ("ms", 1e3) if max(steps["end"].max() for steps in timelines.values()) > 1e-3 else ("us", 1e6)
     edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 600)
     for axes, (title, steps) in zip(panels, timelines.items(), strict=True):
         for (engine, kind), group in steps[~steps["engine"].isin(_UNSHOWN)].groupby(["engine", "kind"]):
@@ -68,11 +73,11 @@ def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
             strip = np.tile(to_rgba(colour), (1, len(edges) - 1, 1))
             strip[0, :, 3] = np.sqrt(_busy(group, edges))  # the root keeps a little work visible
             lane = engines.index(engine)
-            extent = 0, edges[-1] * 1e3, lane + 0.38, lane - 0.38
+            extent = 0, edges[-1] * scale, lane + 0.38, lane - 0.38
             axes.imshow(strip, extent=extent, aspect="auto", interpolation="nearest")
         axes.set(title=title, yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
-    panels[-1].set(xlabel="ms from the launch (modelled)", xlim=(0, edges[-1] * 1.01e3))
+    panels[-1].set(xlabel=f"{unit} from the launch (modelled)", xlim=(0, edges[-1] * 1.01 * scale))
     alike: dict[str, list[str]] = {}
     for kind in [*_KINDS, "other"]:
         if kind in drawn:

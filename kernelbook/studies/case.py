@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from kernelbook.cost.workload import Workload, speedup, time_of
 from kernelbook.designs import DeviceLike, design_of, load_device, plan
 from kernelbook.designs.base import VARIANTS, Plan
 from kernelbook.designs.explanation import packed
-from kernelbook.errors import InputError, require_count
+from kernelbook.errors import require_count
 from kernelbook.models import load_model
 from kernelbook.models.gguf_file import load_weight
 from kernelbook.models.passes import BATCH, prompt_ops, workload
@@ -24,11 +24,12 @@ from kernelbook.shapes import Op
 
 
 class BaseCase(ABC):
+    DESIGN: ClassVar[str]
+
     def __init__(
         self,
         model: str | os.PathLike[str],
         device: DeviceLike,
-        design: str,
         *,
         tokens: int,
         ubatch: int,
@@ -39,8 +40,7 @@ class BaseCase(ABC):
             require_count(name, value)
         require_count("seed", seed, 0)
         self.device, self.stored = load_device(device), load_model(model)
-        if self.device.design.lower() != design:
-            raise InputError(f"{self.device.name} has the design {self.device.design}, and this study is of {design}")
+        self.habits = design_of(self.device, self.DESIGN).habits
         self.model, self.name, self.seed, self.rounds = self.stored, self.stored.name, seed, rounds
         self.ubatch = min(ubatch, BATCH)
         self.tokens = min(tokens, self.ubatch)
@@ -53,14 +53,16 @@ class BaseCase(ABC):
         return overrides
 
     def plan(self, name: str, tokens: int, variant: str = "after", **overrides: Any) -> Plan:
-        return plan(self.op(name, tokens), self.device, None, variant, **self._overrides(variant, overrides))
+        return plan(self.op(name, tokens), self.device, self.DESIGN, variant, **self._overrides(variant, overrides))
 
     def ops(self, tokens: int, depth: int = 0) -> Counter[Op]:
         """Call counts for a prompt that follows `depth` cached tokens. One token is a step of decode."""
-        return prompt_ops(self.model, tokens, ubatch=self.ubatch, depth=depth, habits=design_of(self.device).habits)
+        return prompt_ops(self.model, tokens, ubatch=self.ubatch, depth=depth, habits=self.habits)
 
     def workload(self, tokens: int, variant: str, depth: int = 0, /, **overrides: Any) -> Workload:
-        return workload(self.ops(tokens, depth), self.device, variant, **self._overrides(variant, overrides))
+        return workload(
+            self.ops(tokens, depth), self.device, variant, self.DESIGN, **self._overrides(variant, overrides)
+        )
 
     def values(self, matrix: Matrix) -> Weight:
         """The file's own, or random numbers for a preset, in the type of `matrix`."""
@@ -80,7 +82,7 @@ class BaseCase(ABC):
         return " ".join([*sentences, *self.stored.assumptions])
 
 
-def figures(case: BaseCase) -> pd.DataFrame:
+def figures(case: BaseCase | Plan) -> pd.DataFrame:
     """The device's figures by name: value, unit, status, low, high, source, and cost (seconds per unit of work)."""
     rows = {
         name: (figure.value, figure.unit, figure.status, *(figure.range or [figure.value] * 2), figure.source)

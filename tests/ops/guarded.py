@@ -88,7 +88,7 @@ for at_end in (False, True):
             (2, 1, 1, 64, 48),
             (6, 1, 301, 64, 48),
             (6, 5, 97, 64, 48),
-            (2, 1, 5, 3, 1),
+            (2, 1, 5, 21, 19),
             (6, 47, 203, 21, 37),
         ]:
             k, v, mask = (normal(*shape).astype(np.float16) for shape in [(2, kv, dk), (2, kv, dv), (tokens, kv)])

@@ -174,6 +174,7 @@ def test_vmap_and_grad(attend):
         ({"sinks": uniform(2)}, "each of 4 heads"),
         ({"max_bias": 8}, "needs a mask"),
         ({"logit_softcap": -1}, "at least 0"),
+        ({"implementation": "gpu"}, 'no "gpu" kernel'),
         ({"scale": [1, 2]}, "one number"),
         ({"implementation": "cpu", "v": kb.quantize(uniform(2, 5, 32), "q8_0")}, "must be f32, f16 or bf16"),
     ],

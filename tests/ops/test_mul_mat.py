@@ -19,6 +19,13 @@ def mul_mat(request):
     return partial(kb.mul_mat, implementation=request.param)
 
 
+def on_gpu_too(test):
+    """For the tests in f32."""
+    return pytest.mark.usefixtures("pallas")(
+        pytest.mark.parametrize("mul_mat", ["xla", "cpu", "gpu"], indirect=True)(test)
+    )
+
+
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
@@ -54,9 +61,18 @@ def test_any_shape(mul_mat, rows, k, tokens, type):
     assert_right(mul_mat(w, x), w, x)
 
 
+@on_gpu_too
+@pytest.mark.parametrize(("rows", "k", "tokens"), [(32, 2048, 9), (32, 2048, 64), (33, 130, 13)])
+def test_tall_and_skinny(mul_mat, rows, k, tokens):
+    w, x = normal(rows, k), normal(tokens, k)
+    assert_right(mul_mat(w, x), w, x)
+    assert_right(jax.vmap(mul_mat, (None, 0))(w, np.stack([x, -x])), w, np.stack([x, -x]))
+
+
 @pytest.mark.parametrize(
     ("w_batch", "x_batch"), [((), (3,)), ((2,), (2,)), ((2,), (6,)), ((2, 3), (4, 6)), ((3,), (2, 3)), ((1, 1), ())]
 )
+@on_gpu_too
 def test_broadcasting_is_ggmls(mul_mat, w_batch, x_batch):
     w, x = normal(*w_batch, 301, 133), normal(*x_batch, 2, 133)
     assert_right(mul_mat(w, x), w, x)
@@ -144,6 +160,7 @@ def test_empty(mul_mat, rows, k, tokens):
         np.testing.assert_array_equal(mul_mat(w, np.ones((tokens, 8 * k))), np.zeros((tokens, rows)))
 
 
+@on_gpu_too
 def test_plain_inputs_of_any_type_and_layout(mul_mat):
     w, x = normal(40, 30).T.astype(np.float64), normal(3, 80)[::-1, ::2].astype(">f4")
     assert_right(mul_mat(w, x), w, x)
@@ -156,6 +173,7 @@ def test_every_f16_value_is_widened_exactly(mul_mat):
 
 
 @pytest.mark.parametrize("tokens", [2, 20])
+@on_gpu_too
 def test_nan_and_infinity_stay_in_their_own_rows(mul_mat, tokens):
     w, x = normal(17, 13), np.abs(normal(tokens, 13))
     w[2, 0], w[5, 12] = np.nan, np.inf
@@ -171,6 +189,7 @@ def test_vmap_under_jit(mul_mat, axes):
     assert_right(jax.jit(jax.vmap(mul_mat, axes))(w, x), w, np.broadcast_to(x, (3, 2, 21)))
 
 
+@on_gpu_too
 def test_scan_and_grad(mul_mat):
     w, x = normal(12, 12) / 4, normal(2, 12)
     chained, _ = jax.lax.scan(lambda x, _: (mul_mat(w, x), None), x, length=3)
@@ -203,7 +222,6 @@ def test_a_weight_keeps_its_own_copy():
         (lambda: kb.mul_mat(normal(3), normal(1, 3)), "a weight has shape"),
         (lambda: kb.mul_mat(normal(2, 2, 3), normal(3, 1, 3)), "must be a multiple"),
         (lambda: kb.mul_mat(normal(2, 3) * 1j, normal(1, 3)), "real numbers"),
-        (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="gpu"), 'no "gpu" kernel'),
         (lambda: kb.mul_mat(normal(2, 3), normal(1, 3), implementation="cpuu"), "Did you mean 'cpu'"),
         (lambda: kb.quantize(normal(2, 3), "fp16"), "Did you mean 'f16'"),
     ],

@@ -97,5 +97,5 @@ def test_only_a_published_case_is_called_so(case):
     assert not any(
         book.Case(**other).is_published for other in [{"ubatch": 256}, {"quant": "q8_0"}, {"device": "8gen2"}]
     )
-    with pytest.raises(kb.InputError, match="has the design et"):
+    with pytest.raises(kb.InputError, match="cannot take the design hexagon-vtcm"):
         book.Case(device="et-soc-1")

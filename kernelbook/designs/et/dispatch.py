@@ -7,17 +7,9 @@ from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemm_plan, gemv_plan
 from kernelbook.designs.et.hardware import LINE
 from kernelbook.designs.et.overrides import Overrides
-from kernelbook.designs.fallback import FallbackPlan
+from kernelbook.designs.fallback import FallbackPlan, f32_refusal
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat, Op
-
-
-def refusal(op: Op) -> str | None:
-    if not isinstance(op, MulMat):
-        return "the ET design models MUL_MAT only"
-    if (op.weight_type, op.activation_type) != ("f32", "f32"):
-        return f"the ET design models f32 only, not {op.weight_type} x {op.activation_type}"
-    return "the ET design does not model batched products" if op.slices > 1 else None
 
 
 def choose_kernel(op: MulMat, variant: str, o: Overrides) -> tuple[str, str]:
@@ -39,7 +31,7 @@ def choose_kernel(op: MulMat, variant: str, o: Overrides) -> tuple[str, str]:
 
 
 def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
-    if reason := refusal(op):
+    if reason := f32_refusal(op, "ET"):
         unused = tuple(sorted(overrides.model_fields_set))
         return FallbackPlan(op=op, device=device, variant=variant, reason=reason, unused=unused)
     assert isinstance(op, MulMat)

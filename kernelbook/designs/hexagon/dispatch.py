@@ -156,12 +156,14 @@ def _choose(op: MulMat | MulMatId | FlashAttn, request: _Request) -> Plan:
     return replace(OnCpu(**request.fields(op, "no NPU kernel takes it")), kernel="cpu", refused=tuple(refused))
 
 
+def vtcm_size(device: Device) -> int:
+    if (figure := device.figures["vtcm_size"]).base > _LARGEST_VTCM:
+        raise InputError(f"vtcm_size is {figure.value:,.0f} {figure.unit}, which no NPU has: did you mean that unit?")
+    return device.size("vtcm_size")
+
+
 def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
-    if device.size("vtcm_size") > _LARGEST_VTCM:
-        figure = device.figures["vtcm_size"]
-        raise InputError(
-            f"vtcm_size is {figure.value:,.0f} {figure.unit}, which no NPU has: is that the unit you meant?"
-        )
+    vtcm_size(device)
     request = _Request(device, variant, overrides.filled(variant, device.size("arch")))
     if isinstance(op, MulMat) and op.parts and not joins(op) and not request.forced:
         raise InputError(f"the backend fuses only two or three quantised products of up to {FEW_TOKENS} tokens")

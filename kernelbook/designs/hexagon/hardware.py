@@ -20,7 +20,7 @@ FIGURES = {
     **dict.fromkeys(["enqueue", "round_trip", "wake", "poll", "hmx_lock", "dma_request", "dma_row"], "time"),
     **dict.fromkeys(["dequantise_tile", "dot_tile", "flat_dot_tile", "dot_vector", "reduce_row"], "time"),
     **dict.fromkeys(["load_vector", "store_vector", "convert_vector", "quantise_vector", "transpose_vector"], "time"),
-    **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op"], "time"),
+    **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op", "vector_op", "message"], "time"),
     **dict.fromkeys(["stream_vector", "sigmoid_vector", "gelu_vector", "recurrence_vector"], "time"),
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from kernelbook.cost.steps import Pipeline, Range, Step
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR
@@ -19,6 +19,8 @@ _PER_VECTOR, _PER_KEY = 6, 8.5
 class HvxAttention(HexagonPlan):
     SWITCHES = ("workers_poll", "place", "wait_dma")
 
+    KEYS: ClassVar[int] = KEY_BLOCK
+
     op: FlashAttn
 
     @property
@@ -33,25 +35,28 @@ class HvxAttention(HexagonPlan):
     def _slot(self, slot: int) -> list[Range]:
         """Every thread's block of K, then of V, and then of the mask."""
         sizes = {
-            f"{name} blocks": KEY_BLOCK * round_up(size * F16, VECTOR)
+            f"{name} blocks": self.KEYS * round_up(size * F16, VECTOR)
             for name, size in zip("KV", self._sizes, strict=True)
         }
-        sizes |= {"masks": KEY_BLOCK * F16} if self.op.mask else {}
+        sizes |= {"masks": self.KEYS * F16} if self.op.mask else {}
         return [part for name, size in sizes.items() for part in self.per_thread(self.buffer(name), slot * size, size)]
 
     @property
     def _sizes(self) -> tuple[int, int]:
         return self.op.dk, self.op.dv
 
+    def vector_ops(self, keys: int) -> float:
+        """For one row and one block."""
+        return keys * (_PER_VECTOR * sum(ceil_div(size * F16, VECTOR) for size in self._sizes) + _PER_KEY)
+
     def add_steps(self, pipeline: Pipeline) -> None:
         """A step is `at` (row of each thread's share, first key, keys)."""
-        op, caller, lengths = self.op, Caller(self, pipeline), pieces(self.op.kv, KEY_BLOCK)
+        op, caller, lengths = self.op, Caller(self, pipeline), pieces(self.op.kv, self.KEYS)
         q, sums = (self.per_thread(self.buffer(name)) for name in ("Q rows", "sums"))
         slots, active = [self._slot(0), self._slot(1)], [ceil_div(self.rows - r, self.share) for r in range(self.share)]
-        per_key = _PER_VECTOR * sum(ceil_div(size * F16, VECTOR) for size in self._sizes) + _PER_KEY
 
         def fetch(row: int, j: int, slot: int) -> int:
-            size, at = active[row] * lengths[j] * (op.dk + op.dv + op.mask) * F16, (row, j * KEY_BLOCK, lengths[j])
+            size, at = active[row] * lengths[j] * (op.dk + op.dv + op.mask) * F16, (row, j * self.KEYS, lengths[j])
             return caller.fetch("fetch keys", size, 2 * lengths[j] + op.mask, slots[slot], at)
 
         caller.fork(active[0])
@@ -61,7 +66,7 @@ class HvxAttention(HexagonPlan):
             caller.wait(fetched)
             caller.compute("clear", writes=sums)
             for j, slot in blocks:
-                work, at = {"attention_op": per_key * lengths[j]}, (row, j * KEY_BLOCK, lengths[j])
+                work, at = {"attention_op": self.vector_ops(lengths[j])}, (row, j * self.KEYS, lengths[j])
                 caller.compute("attend", work, reads=[*q, *sums, *slots[slot]], writes=sums, at=at)
             work = {"store_vector": ceil_div(op.dv, SIDE)}
             caller.compute("store", work, dram=active[row] * op.dv * F32, reads=sums, at=(row,))

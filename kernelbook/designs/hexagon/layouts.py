@@ -137,11 +137,11 @@ def hmx_attention(a: Attending, tokens: Any, keys: Any) -> Sizes:
     return queries + (work + arriving if a.new else arriving + work) + small
 
 
-def hvx_attention(op: FlashAttn, threads: int) -> Layout:
+def hvx_attention(op: FlashAttn, threads: int, keys: int = KEY_BLOCK) -> Layout:
     sizes = {
         "Q rows": round_up(op.dk * F32, VECTOR),
-        "K blocks": 2 * KEY_BLOCK * round_up(op.dk * F16, VECTOR),
-        "V blocks": 2 * KEY_BLOCK * round_up(op.dv * F16, VECTOR),
+        "K blocks": 2 * keys * round_up(op.dk * F16, VECTOR),
+        "V blocks": 2 * keys * round_up(op.dv * F16, VECTOR),
         "masks": _MASK_CACHE * op.mask,
         "sums": round_up(op.dv * F32, VECTOR),
     }

@@ -85,15 +85,17 @@ class Caller:
     ) -> Iterator[tuple[int, int]]:
         """Fill a ring now with `fetch(item, slot)`. Then give each (item, slot) as it arrives, and refill it after."""
         ring = deque((slot, fetch(slot, slot)) for slot in range(min(depth, len(kinds))))
-        rounds = list(zip(kinds, [*kinds[depth:], *[None] * depth], strict=False))
+        ahead = [None, *kinds[depth:], *[None] * depth]  # what each round fetches into the last round's slot
 
         def arrivals() -> Iterator[tuple[int, int]]:
-            for item in self.pipeline.rounds(rounds, keep=2 * depth + 2):
+            # A round ends with its arithmetic, whose period settles at once. The DMA's waits for the ring to drain.
+            slot = 0
+            for item in self.pipeline.rounds(list(zip(kinds, ahead, strict=False)), keep=2 * depth + 2):
+                if 0 < item <= len(kinds) - depth:
+                    ring.append((slot, fetch(item - 1 + depth, slot)))
                 slot, step = ring.popleft()
                 self.wait(step)
                 yield item, slot
-                if item + depth < len(kinds):
-                    ring.append((slot, fetch(item + depth, slot)))
 
         return arrivals()
 

@@ -61,7 +61,7 @@ from kernelbook.ops.cpu.vector import (
 )
 from kernelbook.shapes import F32, ceil_div, round_up
 
-MOST_ROWS = 16
+MOST_ROWS = 64
 _SPLITS, _SPAN, _TASKS, _WORKER_BYTES, _PARTS = range(5)  # the parameters after the sizes
 _STRIDE = KEYS + 2 * LANES  # of a row of scores, with room for tiles that run past its end
 # A row's running softmax: its largest score, the last factor of its old sums, and its totals by lane. Its sums follow.
@@ -69,15 +69,21 @@ _TOP, _FADE, _TOTALS, _SUMS = 0, 1, 16, 32
 _TASKS_PER_WORKER = 4
 
 
+def _state_size(dv: int) -> int:
+    return _SUMS + round_up(dv, LANES)
+
+
 def scorer(height: int, together: int, dk: int, line: int) -> Any:
     """The scores of `height` rows, with `together` of their dots sharing each sum across lanes."""
-    width = together // height
+    width, even, rest = together // height, dk - dk % LANES, dk % LANES
 
     @inlined
     def tile(q: Any, rows: Any, k: Any, keys: Any) -> Any:
         sums = zeros(together, LANES)
-        for i in range(0, dk, LANES):
+        for i in range(0, even, LANES):
             sums = fma(*crossed(load(at(q, i), rows, LANES), load(at(k, i), keys, LANES)), sums)
+        if rest:
+            sums = fma(*crossed(load(at(q, even), rows, LANES, rest), load(at(k, even), keys, LANES, rest)), sums)
         return totals(sums, width)
 
     lines = ceil_div(width * dk, line)
@@ -121,8 +127,8 @@ def _soften(job: int, scores: Any, keys: int, biases: Any, mixed: bool, state: A
 
 def _adder(height: int, dv: int, line: int) -> Any:
     """Weights times V, into the sums of `height` rows."""
-    width, size = gcd(dv, min(REGISTERS // 2 // height, 8) * LANES), _SUMS + dv
-    lines = ceil_div(width, line)
+    width, size = gcd(round_up(dv, LANES), min(REGISTERS // 2 // height, 8) * LANES), _state_size(dv)
+    lines, ragged = ceil_div(width, line), dv % LANES > 0
 
     @inlined
     def add(states: Any, weights: Any, v: Any, keys: int) -> None:
@@ -131,7 +137,8 @@ def _adder(height: int, dv: int, line: int) -> Any:
             sums = load(at(states, _SUMS + i), rows, width) * spread(at(states, _FADE), rows)
             for key in range(keys):
                 prefetch(at(v, KEYS * dv + i * keys + key * width), steps(lines, line), 2)
-                sums = fma(spread(at(weights, key), steps(height, _STRIDE)), load(v, key * dv + i, width), sums)
+                values = load(v, key * dv + i, width, dv - i) if ragged else load(v, key * dv + i, width)
+                sums = fma(spread(at(weights, key), steps(height, _STRIDE)), values, sums)
             store(at(states, _SUMS + i), rows, sums)
 
     return add
@@ -152,7 +159,7 @@ def _merge(job: int, dv: int, place: Any, states: Any, stride: int, splits: int)
         own = zeros(1, LANES)
         for split in range(splits):
             own = fma(load(states, split * stride + _SUMS + i, LANES), spread(states, split * stride + _FADE), own)
-        store(y, i, own * factor)
+        store(y, i, own * factor, dv - i)
 
 
 def _kernel(
@@ -163,7 +170,7 @@ def _kernel(
         scorer(height, together, dk, 512 // key_element.bitwidth),
         _adder(height, dv, 512 // value_element.bitwidth),
     )
-    size = _SUMS + dv
+    size = _state_size(dv)
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -206,10 +213,6 @@ def _kernel(
     return kernel
 
 
-def takes(s: Sizes) -> bool:
-    return s.tokens * s.heads // s.kv_heads <= MOST_ROWS and s.dk % LANES == s.dv % LANES == 0
-
-
 def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int, together: int = LANES) -> bridge.Launch:
     """`together` is the number of dots that share a sum across lanes: a power of two, up to `LANES`."""
     rows = s.tokens * s.heads // s.kv_heads
@@ -217,7 +220,7 @@ def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int, together
     span = round_up(ceil_div(s.kv, ceil_div(_TASKS_PER_WORKER * workers, units)), KEYS)
     splits = ceil_div(s.kv, span)
     size = round_up(8 * PLACES * MOST_ROWS + F32 * (KEYS + MOST_ROWS * (_STRIDE + KEYS) + LANES), 64)
-    parts = units * splits * round_up(rows, height) * (_SUMS + s.dv) * F32
+    parts = units * splits * round_up(rows, height) * _state_size(s.dv) * F32
     integers = [*s, splits, span, units * splits, size, workers * size]
     variant = *dtypes, s.dk, s.dv, height, together
     return bridge.Launch(_kernel, variant, [units * splits, units], workers, integers, workers * size + parts)

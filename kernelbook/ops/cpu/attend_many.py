@@ -110,7 +110,9 @@ def _attend(
     k_stride, v_stride, tile = p[_K_STRIDE], p[_V_STRIDE], steps(HEIGHT, WIDTH)
     queries, sums = at(panel, 2 * WIDTH), at(panel, (2 + k_stride) * WIDTH)
     for key in range(0, keys, HEIGHT):
-        own = accumulate(zeros(HEIGHT, WIDTH), queries, at(keys_f32, key * k_stride), steps(HEIGHT, k_stride), 1, s.dk)
+        own = accumulate(
+            zeros(HEIGHT, WIDTH), queries, at(keys_f32, key * k_stride), steps(HEIGHT, k_stride), 1, s.dk, WIDTH
+        )
         store(at(scores, key * WIDTH), tile, own * numbers[0])
     for i in range(0, keys * WIDTH if numbers[1] else 0, WIDTH):
         store(scores, i, capped(load(scores, i, WIDTH), numbers[1]))
@@ -119,7 +121,11 @@ def _attend(
     fade = _soften(scores, keys, panel)
     for i in range(0, s.dv, HEIGHT):
         own = load(at(sums, i * WIDTH), tile, WIDTH) * fade
-        store(at(sums, i * WIDTH), tile, accumulate(own, scores, at(values_f32, i), steps(HEIGHT, 1), v_stride, keys))
+        store(
+            at(sums, i * WIDTH),
+            tile,
+            accumulate(own, scores, at(values_f32, i), steps(HEIGHT, 1), v_stride, keys, WIDTH),
+        )
 
 
 @inlined

@@ -7,8 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.ops.cpu import attend_few, attend_many, bridge
+from kernelbook.ops.cpu.outer import WIDTH
 from kernelbook.ops.cpu.softmax import Sizes
 from kernelbook.ops.cpu.vector import ELEMENTS
+from kernelbook.shapes import ceil_div
+
+_FEW_ROWS = 16
 
 
 def attend(
@@ -28,6 +32,9 @@ def attend(
     mask = k if mask is None else mask if mask.dtype.name in ELEMENTS else mask.astype(jnp.float32)
     sinks = np.full(heads, -np.inf, np.float32) if sinks is None else sinks.astype(jnp.float32)
     workers = bridge.workers_for(2 * sequences * heads * tokens * kv * (dk + dv), (k.size + v.size) * k.dtype.itemsize)
-    kernel: Any = attend_few if attend_few.takes(s) else attend_many
+    # Only the kernel for few rows splits the keys, so it also takes what would leave workers idle.
+    rows = tokens * heads // kv_heads
+    few = rows <= _FEW_ROWS or (rows <= attend_few.MOST_ROWS and units * ceil_div(rows, WIDTH) < workers)
+    kernel: Any = attend_few if few else attend_many
     launch = kernel.launch(s, units, (k.dtype.name, v.dtype.name, mask.dtype.name), workers, **tuning)
     return launch((sequences, tokens, heads, dv), q.astype(jnp.float32), k, v, mask, sinks, slopes, numbers)

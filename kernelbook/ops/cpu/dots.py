@@ -25,10 +25,10 @@ from kernelbook.ops.cpu.vector import (
     totals,
     zeros,
 )
-from kernelbook.shapes import ceil_div
+from kernelbook.shapes import F32, ceil_div
 
 _STRIPE_BYTES = 64 << 10  # of weights in a task
-_LONGEST_RUN = 64
+_RUN_BYTES = 128 << 10  # of activations, which stay in L2 while the rows pass
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,13 @@ def multiply(w: jax.Array, product: Product, tuning: Tuning = Tuning()) -> jax.A
     """(pairs, rows)."""
     row_bytes = product.k * w.dtype.itemsize
     tokens = min(1 << (product.typical - 1).bit_length(), tuning.tokens_at_once)
-    stripe_rows = 4 * max(_STRIPE_BYTES // (4 * row_bytes), 1)
-    stripes, common = ceil_div(product.rows, stripe_rows), product.integers(_LONGEST_RUN)
+    stripe_rows = 4 * max(_STRIPE_BYTES // (4 * row_bytes), 1) if product.rows > product.typical else product.rows
+    longest = 4 * max(_RUN_BYTES // (4 * F32 * product.k), 3)
+    stripes, common = ceil_div(product.rows, stripe_rows), product.integers(longest)
     launch = bridge.Launch(
         _kernel,
         (w.dtype.name, tokens),
-        stages=[1, product.runs(_LONGEST_RUN) * stripes],
+        stages=[1, product.runs(longest) * stripes],
         workers=bridge.workers_for(product.flops, product.touched * product.rows * row_bytes) if tuning.threads else 1,
         integers=[*common, stripes, stripe_rows, tuning.prefetch],
         scratch_bytes=common[-1],

@@ -13,10 +13,17 @@ WIDTH, HEIGHT = 2 * LANES, 8 if REGISTERS > 16 else 6
 
 
 @inlined
-def accumulate(sums: Any, panel: Any, other: Any, rows: Any, stride: int, depth: int) -> Any:
-    """sums[r, lane] += other[rows[r] + i * stride] * panel[i, lane], for each i under `depth`."""
-    for i in range(depth):
-        sums = fma(spread(at(other, i * stride), rows), load(panel, i * WIDTH, WIDTH), sums)
+def accumulate(sums: Any, panel: Any, other: Any, rows: Any, stride: int, depth: int, lanes: int) -> Any:
+    """sums[r, lane] += other[rows[r] + i * stride] * panel[i, lane], for i under `depth`. `lanes` is that of `sums`."""
+    whole = depth - depth % 4
+    for i in range(0, whole, 4):  # LLVM does not unroll a body this large by itself
+        own, values = at(other, i * stride), at(panel, i * WIDTH)
+        sums = fma(spread(own, rows), load(values, 0, lanes), sums)
+        sums = fma(spread(at(own, stride), rows), load(values, WIDTH, lanes), sums)
+        sums = fma(spread(at(own, 2 * stride), rows), load(values, 2 * WIDTH, lanes), sums)
+        sums = fma(spread(at(own, 3 * stride), rows), load(values, 3 * WIDTH, lanes), sums)
+    for i in range(whole, depth):
+        sums = fma(spread(at(other, i * stride), rows), load(panel, i * WIDTH, lanes), sums)
     return sums
 
 

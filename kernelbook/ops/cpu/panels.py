@@ -18,10 +18,9 @@ from kernelbook.shapes import F32, ceil_div, round_up
 
 _DEEPEST = 2048  # values of k in a panel, which then stays in L2
 _TASKS_PER_WORKER = 8
-_LINE = 16  # floats
 
 
-def _kernel(dtype: str) -> bridge.Kernel:
+def _kernel(dtype: str, lanes: int) -> bridge.Kernel:
     element = ELEMENTS[dtype]
 
     @inlined
@@ -45,8 +44,8 @@ def _kernel(dtype: str) -> bridge.Kernel:
             for token in range(0, count, HEIGHT):
                 some = steps(HEIGHT, 1, count - token)
                 own, results = listed(at(inputs, token), some), listed(at(outputs, token), some)
-                sums = load(at(y, row), results, WIDTH, rows - row) if start else zeros(HEIGHT, WIDTH)
-                sums = accumulate(sums, panel, x, own, 1, depth)
+                sums = load(at(y, row), results, lanes, rows - row) if start else zeros(HEIGHT, lanes)
+                sums = accumulate(sums, panel, x, own, 1, depth, lanes)
                 store(at(y, row), results, sums, rows - row)
         return 0
 
@@ -62,7 +61,7 @@ def multiply(w: jax.Array, product: Product) -> jax.Array:
     common = product.integers(longest)
     launch = bridge.Launch(
         _kernel,
-        (w.dtype.name,),
+        (w.dtype.name, WIDTH if product.rows > LANES else LANES),
         stages=[1, panels * product.runs(longest)],
         workers=workers,
         integers=[*common, deepest],

@@ -7,14 +7,14 @@ from kernelbook.ops.cpu import dots, panels, quantised
 from kernelbook.ops.cpu.routing import Product
 from kernelbook.ops.weights import DTYPES, Weight
 
-_FEW = 12  # tokens for each matrix, or rows. With more of both, transposing a float weight pays
+_FEW = 12  # tokens for each matrix. With more, transposing a float weight pays
 
 
 def _multiply(w: Weight, x: jax.Array, ids: jax.Array | None = None) -> jax.Array:
     product = Product(w.shape[0], w.shape[1], x.reshape(-1, x.shape[-1]), ids)
     if w.type not in DTYPES:
         return quantised.multiply(w, product)
-    return (dots if min(product.typical, product.rows) <= _FEW else panels).multiply(w.data, product)
+    return (dots if product.typical <= _FEW or product.rows <= 8 else panels).multiply(w.data, product)
 
 
 @jax.custom_batching.custom_vmap

@@ -48,7 +48,7 @@ TILE = 8 if LANES == 16 else 4
 _SCALE, _SUM, _WORDS = 8, 9, 10
 _STRIPE_BYTES = 48 << 10  # of weights in a task
 _RUN_BYTES = 320 << 10  # of quantised activations, which stay in L2 while the weights stream past
-_AHEAD = 4096  # bytes that the prefetch runs before the loads
+_AHEAD, _SCALES_AHEAD = 4096, 512  # bytes of codes, and scales, that the prefetch runs before the loads
 
 _NIBBLES, _ROUNDER = 0x0F0F0F0F, 1.5 * 2**23  # adding the second leaves a float's nearest integer in its low bits
 _MXFP4 = bytes(12 + doubled * sign for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
@@ -57,9 +57,14 @@ _TABLE_LOW, _TABLE_HIGH = (int.from_bytes(half, "little") for half in (_MXFP4[:8
 _FORMATS = {"q4_0": (15, 8, 1.0), "q4_1": (15, 0, 1.0), "q8_0": (128, SIGNED_OFFSET, 1.0), "mxfp4": (24, 12, 0.5)}
 
 
+def _scale_count(type: str) -> int:
+    """Of one block of a group."""
+    return GROUP * (2 if type == "q4_1" else 1)
+
+
 def _decoder(type: str, lanes: int) -> Any:
     """One block of some lanes of a group: 8 rows of four codes, the scale, and Q4_1's minimum."""
-    wide, tabled, fields = type == "q8_0", type == "mxfp4", 2 if type == "q4_1" else 1
+    wide, tabled, fields = type == "q8_0", type == "mxfp4", _scale_count(type) // GROUP
 
     @inlined
     def decode(codes: Any, scales: Any, block: int) -> Any:
@@ -79,9 +84,9 @@ def _decoder(type: str, lanes: int) -> Any:
 
 def _tile(type: str, tokens: int) -> Any:
     """A group of rows times a tile of tokens."""
-    lanes = GROUP if tokens <= 2 else LANES
+    lanes = GROUP if tokens == 1 else LANES
     decode, most, has_minimum = _decoder(type, lanes), _FORMATS[type][0], type == "q4_1"
-    lines = code_bytes(type) // 64
+    lines, scale_count = code_bytes(type) // 64, _scale_count(type)
 
     @inlined
     def tile(codes: Any, scales: Any, address: int, blocks: int, y: Any, outputs: Any, rows: int) -> None:
@@ -90,6 +95,7 @@ def _tile(type: str, tokens: int) -> Any:
             sums = zeros(tokens, lanes)
             for block in range(blocks):
                 prefetch(at(codes, block * lines * 16 + _AHEAD // 4), steps(lines, 16), 1)
+                prefetch(scales, block * scale_count + _SCALES_AHEAD, 1)
                 x = address + 4 * _WORDS * tokens * block
                 words, numbers = pointer(x, types.int32), pointer(x, types.float32)
                 unpacked, scale, minimum = decode(at(codes, lane), at(scales, lane), block)
@@ -152,7 +158,7 @@ def _kernel(type: str) -> bridge.Kernel:
     one, two, four = (_tile(type, tokens) for tokens in (1, 2, 4))
     full = _tile(type, TILE) if TILE > 4 else four
     element = types.uint8 if type == "mxfp4" else ELEMENTS["float16"]
-    code_words, scale_count = code_bytes(type) // 4, GROUP * (2 if type == "q4_1" else 1)
+    code_words, scale_count = code_bytes(type) // 4, _scale_count(type)
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:

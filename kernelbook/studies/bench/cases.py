@@ -15,6 +15,7 @@ TARGETS = {
     "experts": 1.3,
     "attention": 1.5,
 }
+GPU_TARGETS = {"gpu-tall-skinny": 2.0, "gpu-decode": 1.0}
 _QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4")
 _LLAMA = ((512, 2048), (2048, 2048), (8192, 2048), (2048, 8192))  # Llama-3.2-1B's matrices
 _HEADS = ((32, 8, 64), (32, 8, 128), (8, 2, 256))  # those of Llama-3.2-1B, Llama-3.1-8B and Qwen3.5-2B
@@ -28,6 +29,10 @@ _EXPERTS = (
 class Case(NamedTuple):
     row: str
     op: MulMat | MulMatId | FlashAttn
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.row in GPU_TARGETS
 
     @property
     def name(self) -> str:
@@ -54,15 +59,20 @@ CASES = [
         for tokens, kv in [(1, 1024), (1, 8192), (1, 32768), (512, 512)]
     ),
 ]
+GPU_CASES = [
+    *_products("gpu-tall-skinny", ("f32",), ((32, 2048),), 64, 128, 256, 512),
+    *_products("gpu-decode", ("f32", "q4_0"), _LLAMA[1:], 1),
+]
 
 
-def matching(filters: tuple[str, ...]) -> list[Case]:
+def matching(filters: tuple[str, ...], on_gpu: bool = False) -> list[Case]:
     """The cases that have every word of any one filter among the words of their names."""
     chosen: dict[Case, None] = {}
+    cases, rows = (GPU_CASES, GPU_TARGETS) if on_gpu else (CASES, TARGETS)
     for text in filters or [""]:
-        found = [case for case in CASES if set(text.lower().split()) <= set(case.name.split())]
+        found = [case for case in cases if set(text.lower().split()) <= set(case.name.split())]
         if not found:
-            hint = f"Cases look like {CASES[0].name!r}, in the rows {', '.join(TARGETS)}"
+            hint = f"Cases look like {cases[0].name!r}, in the rows {', '.join(rows)}"
             raise InputError(f"no case has all the words of {text!r}. {hint}")
         chosen |= dict.fromkeys(found)
     return list(chosen)

@@ -35,7 +35,9 @@ class Contender(NamedTuple):
 class Race(NamedTuple):
     contenders: dict[str, Contender]
     expected: np.ndarray
-    streamed: list[int]  # the bytes that a call must read, how many distinct such sets there are, and the calls
+    streamed: tuple[
+        int, int, int
+    ]  # the bytes that a call must read, how many distinct such sets there are, and the calls
 
 
 def dram_bytes() -> int:
@@ -130,7 +132,7 @@ def _product(op: MulMat, streamed: bool) -> Race:
             *(_chained(way, x, arrays, wide_calls) for way in (lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T))
         ),
     }
-    return Race(contenders, reference.mul_mat(values, x)[:, picks], [op.bytes, len(own), calls])
+    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
 
 
 def _experts(op: MulMatId) -> Race:
@@ -159,7 +161,7 @@ def _experts(op: MulMatId) -> Race:
 
     contenders = {OURS: chained(w, "auto"), **_in_ggml(fill, calls), "BLAS": _looped(with_blas, routes, calls)}
     expected = np.take_along_axis(reference.mul_mat(values, inputs), picks[routes[-1]], axis=-1)
-    return Race(contenders | {"XLA": chained(wide, "xla")}, expected, [op.bytes, calls, calls])
+    return Race(contenders | {"XLA": chained(wide, "xla")}, expected, (op.bytes, calls, calls))
 
 
 def _attention(op: FlashAttn) -> Race:
@@ -191,16 +193,32 @@ def _attention(op: FlashAttn) -> Race:
         "BLAS": _looped(partial(unfused, np, q), [[np.asarray(operand) for operand in wide]], 1),
         "XLA": _fastest(chained("xla"), _chained(partial(unfused, jnp), q, [wide], calls)),
     }
-    return Race(contenders, reference.flash_attn_ext(q, *wide), [op.bytes, 1, calls])
+    return Race(contenders, reference.flash_attn_ext(q, *wide), (op.bytes, 1, calls))
+
+
+def _on_gpu(op: MulMat, streamed: bool) -> Race:
+    """XLA is held to full f32 precision, as the kernels are. It calls cuBLAS on the weight as f32."""
+    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
+    x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
+    calls = len(own) if streamed else _LONGEST_CHAIN
+
+    def chained(weights: list[Weight], implementation: str) -> Contender:
+        count = len(weights) if streamed else calls
+        return _chained(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, count)
+
+    contenders = {OURS: chained(own, "gpu"), "XLA": _fastest(chained(wide, "xla"), chained(own, "xla"))}
+    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
 
 
 def race_for(case: Case) -> Race:
     if isinstance(case.op, MulMat):
+        if case.on_gpu:
+            return _on_gpu(case.op, case.row == "gpu-decode")
         return _product(case.op, case.row == "decode-dram")
     return _experts(case.op) if isinstance(case.op, MulMatId) else _attention(case.op)
 
 
-def reader(size: int, copies: int, calls: int) -> Contender:
+def reader(size: int, copies: int, calls: int, on_gpu: bool = False) -> Contender:
     """It only reads as many bytes as a case does, from as large a set, and so from the same level of memory."""
     ones = np.ones((1, round_up(size // F32, 64)), np.float32)
     buffers = [kb.quantize(ones, "f32").data for _ in range(copies)]
@@ -208,7 +226,8 @@ def reader(size: int, copies: int, calls: int) -> Contender:
     def chain(buffers: list[jax.Array]) -> jax.Array:
         sums = jnp.zeros(1)
         for number in range(calls):
-            sums = peaks.read(buffers[number % copies][0], sums)
+            data = buffers[number % copies][0]
+            sums = jnp.maximum(data, sums[0]).min(keepdims=True) if on_gpu else peaks.read(data, sums)
         return sums
 
     compiled = jax.jit(chain)

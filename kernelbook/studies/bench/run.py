@@ -9,20 +9,19 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.errors import InputError, require_count
-from kernelbook.ops import reference
+from kernelbook.ops import reference, xla
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.cpu.vector import INSTRUCTION_SET
 from kernelbook.ops.weights import DTYPES
 from kernelbook.shapes import FlashAttn
 from kernelbook.studies.bench import ggml_peer
-from kernelbook.studies.bench.cases import TARGETS, Case
+from kernelbook.studies.bench.cases import GPU_TARGETS, TARGETS, Case
 from kernelbook.studies.bench.contenders import OURS, race_for, reader
 from kernelbook.studies.timing import alternate, blas
 
 NMSE_LIMIT = 5e-4  # ggml's
-# ggml sums a long context's values in f16. It stays in the race if it is only that far off, and its error is reported.
-_PEER_LIMIT = 100 * NMSE_LIMIT
 _READING = "reading"
+_SQUARE = 4096
 
 
 def machine() -> dict[str, Any]:
@@ -40,19 +39,34 @@ def machine() -> dict[str, Any]:
     }
 
 
+def gpu() -> dict[str, Any]:
+    """As `machine`. The peak is that of a large product in cuBLAS."""
+    from kernelbook.ops.gpu.products import platform_refusal
+
+    if reason := platform_refusal():
+        raise InputError(f"the GPU kernels cannot run here: {reason}")
+    square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.mul_mat)
+    seconds = alternate({"f32": lambda: product(square, square).block_until_ready()}, 9)["low"]["f32"]
+    builds = {OURS: f"Pallas on Triton, on {jax.devices()[0].device_kind}", "XLA": f"of JAX {jax.__version__}"}
+    return {"threads": 1, "peaks": {"f32": 2 * _SQUARE**3 / seconds}, "builds": builds}
+
+
 def measure(case: Case, rounds: int, rates: dict[str, float]) -> dict[str, Any]:
     """One row of the JSON. Every contender's result is checked first."""
     race, op = race_for(case), case.op
     errors = {}
     for name, (call, _) in race.contenders.items():
         errors[name] = reference.nmse(np.reshape(call(), race.expected.shape), race.expected)
-        if errors[name] > (NMSE_LIMIT if name == OURS else _PEER_LIMIT):
+        if errors[name] > NMSE_LIMIT:
             raise ArithmeticError(f"{name} is wrong on {case.name}, with an NMSE of {errors[name]:.1e}")
-    peers, contenders = [name for name in errors if name != OURS], race.contenders | {_READING: reader(*race.streamed)}
+    peers, contenders = (
+        [name for name in errors if name != OURS],
+        race.contenders | {_READING: reader(*race.streamed, on_gpu=case.on_gpu)},
+    )
     calls = {name: contender.calls for name, contender in contenders.items()}
     times = alternate({name: contender.call for name, contender in contenders.items()}, rounds, calls, peers)
     ours, best = times.loc[OURS], times.loc[times["seconds"][peers].idxmin()]
-    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES
+    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES and not case.on_gpu
     if isinstance(op, FlashAttn):  # what the causal mask hides is no work
         flops = round(flops * (1 - (op.tokens - 1) / (2 * op.kv)))
     floors = {"memory": times["seconds"][_READING], "compute": flops / rates["int8" if integers else "f32"]}
@@ -63,7 +77,7 @@ def measure(case: Case, rounds: int, rates: dict[str, float]) -> dict[str, Any]:
         **ours.to_dict(),
         "peers": times["seconds"][peers].to_dict(),
         "spreads": {name: times.loc[name, ["low", "high"]].tolist() for name in peers},
-        "missing": [] if ggml_peer.library() else ["ggml"],
+        "missing": [] if case.on_gpu or ggml_peer.library() else ["ggml"],
         "fastest": best.name,
         "ratio": best["seconds"] / ours["seconds"],
         "ratio_low": best["low"] / ours["high"],
@@ -95,7 +109,7 @@ def summary(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
             len(own),
             *np.exp(np.log(own[["ratio", "roofline_share"]]).mean()),
             own["ratio"].min(),
-            TARGETS.get(str(row), 1.25),
+            (TARGETS | GPU_TARGETS).get(str(row), 1.25),
         )
         for row, own in [*table.groupby("row", sort=False), ("all", table)]
     }

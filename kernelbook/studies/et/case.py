@@ -19,6 +19,8 @@ from kernelbook.studies.et import published
 class Case(BaseCase):
     """The defaults are the pull request's own case. The design is for f32, so every weight becomes f32."""
 
+    DESIGN = "et"
+
     def __init__(
         self,
         model: str | os.PathLike[str] = published.MODEL,
@@ -31,7 +33,7 @@ class Case(BaseCase):
         rounds: int = 9,
     ) -> None:
         require_count("gemv_max_tokens", gemv_max_tokens, 0)
-        super().__init__(model, device, "et", tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
+        super().__init__(model, device, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
         if any(matrix.experts or matrix.role == "ssm_out" for matrix in self.stored.matrices):
             raise InputError(f"{self.stored.name} has experts or linear attention, and this study is of dense models")
         self.model, self.gemv_max_tokens = self.stored.as_type("f32"), gemv_max_tokens

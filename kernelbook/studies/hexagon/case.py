@@ -14,11 +14,15 @@ from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.studies.case import BaseCase
 from kernelbook.studies.hexagon import published
 
+_SUPER_BLOCK = 256
 BigOp = MulMat | MulMatId | FlashAttn
 
 
 class Case(BaseCase):
     """The defaults are one of the pull request's cases. With `quant="auto"`, other types than its four become Q4_0."""
+
+    DESIGN = "hexagon-vtcm"
+    TYPES: tuple[str, ...] = tuple(DECODERS)
 
     def __init__(
         self,
@@ -31,14 +35,16 @@ class Case(BaseCase):
         seed: int = 0,
         rounds: int = 5,
     ) -> None:
-        quant = choose("quant", quant, ["auto", *DECODERS])
-        super().__init__(model, device, "hexagon-vtcm", tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
+        quant = choose("quant", quant, ["auto", *self.TYPES])
+        super().__init__(model, device, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
 
         def type_of(matrix: Matrix) -> str:
-            left_as_floats = matrix.k % SIDE or matrix.role == "ffn_gate_inp"
+            left_as_floats = matrix.k % SIDE or matrix.role.startswith("ffn_gate_inp")
             if left_as_floats or (matrix.role == "output" and matrix.type != "f32"):
                 return matrix.type
-            return quant if quant != "auto" else matrix.type if matrix.type in DECODERS else "q4_0"
+            if matrix.role == "output" and matrix.k % _SUPER_BLOCK == 0:
+                return "q6_k"  # as llama-quantize makes it
+            return quant if quant != "auto" else matrix.type if matrix.type in self.TYPES else "q4_0"
 
         self.model = self.stored.retyped(type_of)
 
@@ -84,6 +90,7 @@ class Case(BaseCase):
     @property
     def origin(self) -> str:
         """Where the weights come from, and what was assumed of the model, in sentences."""
-        pairs = zip(self.stored.matrices, self.model.matrices, strict=True)
-        changes = sorted({(old.type.upper(), new.type.upper()) for old, new in pairs if old != new})
-        return self._origin(*(f"Its {old} matrices are taken as {new}." for old, new in changes))
+        *layers, (old_head, head) = zip(self.stored.matrices, self.model.matrices, strict=True)
+        changes = sorted({(old.type.upper(), new.type.upper()) for old, new in layers if old != new})
+        sentences = [f"Its {old} matrices are taken as {new}." for old, new in changes]
+        return self._origin(*sentences, *[f"Its output head is taken as {head.type.upper()}."] * (head != old_head))

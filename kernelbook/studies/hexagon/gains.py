@@ -24,7 +24,7 @@ def op_times(case: Case, names: Iterable[str], prompts: Iterable[int], depth: in
     for name in names:
         for tokens in prompts:
             op = case.op(name, tokens, depth)
-            old, new = (plan(op, case.device, variant=variant) for variant in VARIANTS)
+            old, new = (plan(op, case.device, case.DESIGN, variant) for variant in VARIANTS)
             ratios = work_of(old).samples(case.device) / work_of(new).samples(case.device)
             before, after = seconds_of(old), seconds_of(new)
             rows[name, tokens] = op.flops, op.bytes, before, after, *interval(before / after, ratios)

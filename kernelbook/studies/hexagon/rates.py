@@ -58,7 +58,7 @@ def causes(case: Case, tokens: int, depth: int = 0) -> pd.DataFrame:
     rows: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_CAUSES, 0.0))
     for op, count in case.ops(tokens, depth).items():
         for variant in VARIANTS:
-            made = plan(op, case.device, variant=variant)
+            made = plan(op, case.device, case.DESIGN, variant)
             rows[variant][_cause(made)] += count * seconds_of(made)
     return pd.DataFrame.from_dict(rows, "index").rename_axis("variant")
 

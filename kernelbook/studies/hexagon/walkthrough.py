@@ -54,17 +54,20 @@ def sizes(case: Case) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, "index", columns=columns).dropna()
 
 
-def _example(case: Case, name: str, tokens: int) -> tuple[BigOp, tuple[Any, ...], dict[str, Any], np.ndarray]:
-    """The op, cut down; its arguments and options; and its result in float64."""
+def example(
+    case: Case, name: str, tokens: int, rows: int = _CHECKED_ROWS, kv: int = 0
+) -> tuple[BigOp, tuple[Any, ...], dict[str, Any], np.ndarray]:
+    """The op, cut to `rows` or `kv`; its arguments and options; and its result in float64."""
     op, matrix, random = case.op(name, tokens, case.tokens - tokens), case.parts[name], np.random.default_rng(case.seed)
     if isinstance(op, FlashAttn):
+        op = replace(op, kv=kv or op.kv)
         q = random.standard_normal((op.heads, tokens, op.dk), np.float32)
         k, v = (random.standard_normal((op.kv_heads, op.kv, size)).astype(np.float16) for size in (op.dk, op.dv))
-        mask = np.where(np.tri(tokens, op.kv, case.tokens - tokens), 0, -np.inf).astype(np.float16)
+        mask = np.where(np.tri(tokens, op.kv, (kv or case.tokens) - tokens), 0, -np.inf).astype(np.float16)
         options: dict[str, Any] = {"sinks": random.standard_normal(op.heads, np.float32)} if op.sinks else {}
         return op, (q, k, v, mask), options, reference.flash_attn_ext(q, k, v, mask, **options)
     assert isinstance(matrix, Matrix)
-    op = replace(op, rows=min(op.rows, _CHECKED_ROWS))
+    op = replace(op, rows=min(op.rows, rows))
     if isinstance(op, MulMatId):
         op = replace(op, rows=op.rows // 4, experts=min(op.experts, max(_CHECKED_EXPERTS, op.used)))
         w = case.values(matrix._replace(rows=op.rows, experts=op.experts))
@@ -81,7 +84,7 @@ def check(case: Case, names: Iterable[str]) -> pd.DataFrame:
     rows = []
     for name in names:
         for tokens in dict.fromkeys([case.tokens, 1]):
-            op, arrays, options, expected = _example(case, name, tokens)
+            op, arrays, options, expected = example(case, name, tokens)
             plans = [plan(op, case.device, variant=variant) for variant in VARIANTS]
             if tokens == 1:  # the pull request leaves the HVX kernels' arithmetic alone
                 plans = plans[1:]

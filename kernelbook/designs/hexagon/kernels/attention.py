@@ -1,6 +1,6 @@
 """FLASH_ATTN_EXT, step by step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from kernelbook.designs.hexagon.hvx_attention import HvxAttention
 from kernelbook.designs.hexagon.kernels import formats
 from kernelbook.designs.hexagon.kernels.formats import Tiles, finish, from_tiles, product, to_tiles
 from kernelbook.designs.hexagon.kernels.vtcm import Vtcm
-from kernelbook.designs.hexagon.layouts import KEY_BLOCK
 from kernelbook.designs.operands import Attention
 from kernelbook.ops.flash_attn import slopes
 from kernelbook.shapes import F16, FlashAttn, round_up
@@ -225,7 +224,7 @@ def attend(
     return sums, now, total * fade + p.sum(axis=1)
 
 
-def on_hvx(plan: HvxAttention, steps: Iterable[Step], *arrays: Any) -> jax.Array:
+def on_hvx(plan: HvxAttention, steps: Iterable[Step], *arrays: Any, block: Callable[..., Any] = attend) -> jax.Array:
     op, threads = plan.op, plan.threads
     dram, vtcm = _Dram(op, Attention(*arrays)), Vtcm(plan.capacities[0][1])
     largest = total = np.full(threads, np.nan, np.float32)  # in registers
@@ -247,8 +246,8 @@ def on_hvx(plan: HvxAttention, steps: Iterable[Step], *arrays: Any) -> jax.Array
             case "fetch keys":
                 parts = by_buffer(step.writes)
                 for slots, cache in zip(parts, (dram.k, dram.v), strict=False):
-                    block = cache[sequence, head // op.group, first : first + keys]
-                    vtcm.write_each(slots, np.pad(block, ((0, 0), (0, 0), (0, -block.shape[2] % (VECTOR // F16)))))
+                    rows = cache[sequence, head // op.group, first : first + keys]
+                    vtcm.write_each(slots, np.pad(rows, ((0, 0), (0, 0), (0, -rows.shape[2] % (VECTOR // F16)))))
                 if op.mask:
                     vtcm.write_each(parts[2], dram.mask(sequence, head, token, first, keys, keys))
             case "attend":
@@ -257,7 +256,7 @@ def on_hvx(plan: HvxAttention, steps: Iterable[Step], *arrays: Any) -> jax.Array
                     vtcm.read_each(p, np.float32)[:, :size] for p, size in zip(parts, (op.dk, op.dv), strict=False)
                 )
                 k, v = (
-                    vtcm.read_each(slots, np.float16).reshape(threads, KEY_BLOCK, -1)[:, :keys, :size]
+                    vtcm.read_each(slots, np.float16).reshape(threads, plan.KEYS, -1)[:, :keys, :size]
                     for slots, size in zip(parts[2:], (op.dk, op.dv), strict=False)
                 )
                 mask = (
@@ -265,7 +264,7 @@ def on_hvx(plan: HvxAttention, steps: Iterable[Step], *arrays: Any) -> jax.Array
                 )
                 with np.errstate(invalid="ignore"):  # a wrong plan's mask may hold anything
                     bias = dram.slopes[head, None] * mask
-                sums, largest, total = attend(q, k, v, bias, sums, largest, total, dram.scale, dram.softcap)
+                sums, largest, total = block(q, k, v, bias, sums, largest, total, dram.scale, dram.softcap)
                 vtcm.write_each(step.writes, sums)
             case "store":
                 factors = _reciprocal(largest * LOG2_E, total, dram.sinks[head])

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -29,10 +29,15 @@ from kernelbook.ops.cpu.vector.target import (
 SIGNED_OFFSET = 128 * VNNI
 
 _BYTES, _HALVES, _WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
+binding.initialize_native_asmparser()
 _NAMES = {
-    16: {name: f"llvm.x86.avx512.{name}.512" for name in ("pmaddubs.w", "pshuf.b")},
-    8: {name: f"llvm.x86.avx2.{name}" for name in ("pmaddubs.w", "pshuf.b")},
+    16: {"pairs": "avx512.pmaddubs.w.512", "widen": "avx512.pmaddw.d.512", "look up": "avx512.pshuf.b.512"},
+    8: {"pairs": "avx2.pmadd.ub.sw", "widen": "avx2.pmadd.wd", "look up": "avx2.pshuf.b", "sign": "avx2.psign.b"},
 }.get(LANES, {})
+
+
+def _x86(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    return call(builder, f"llvm.x86.{_NAMES[name]}", returns, *args)
 
 
 def _halves(builder: Any, vector: Any) -> list[Any]:
@@ -49,37 +54,45 @@ def _pairs(builder: Any, codes: Any, x: Any, signed: bool) -> Any:
     codes, x = builder.bitcast(codes, _BYTES), builder.bitcast(x, _BYTES)
     if signed:  # the instruction takes unsigned codes, so their signs move over
         negative = builder.icmp_signed("<", codes, _BYTES(None))
-        x = (
-            call(builder, "llvm.x86.avx2.psign.b", _BYTES, x, codes)
-            if LANES == 8
-            else builder.select(negative, builder.neg(x), x)
-        )
+        x = _x86(builder, "sign", _BYTES, x, codes) if "sign" in _NAMES else builder.select(negative, builder.neg(x), x)
         codes = builder.select(negative, builder.neg(codes), codes)
-    return call(builder, _NAMES["pmaddubs.w"], _HALVES, codes, x)
+    return _x86(builder, "pairs", _HALVES, codes, x)
 
 
 def _widened_sum(builder: Any, pairs: Any) -> Any:
     if not _NAMES:
         return builder.add(*_halves(builder, builder.bitcast(pairs, _WORDS)))
-    name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    return call(builder, name, _WORDS, pairs, _HALVES(1))
+    return _x86(builder, "widen", _WORDS, pairs, _HALVES(1))
 
 
-def _dots(builder: Any, sums: list[Any], codes: list[Any], xs: list[list[Any]], most: int) -> list[Any]:
-    """For one register of lanes. Tokens are the inner loop, so that neighbouring steps are independent."""
-    signed, partial_sums = most > 127, [_HALVES(None)] * len(sums)
+def _added(builder: Any, a: Any, b: Any) -> Any:
+    """LLVM would regroup a chain of sums, and spill its terms while they wait. It cannot see through empty assembly."""
+    if not _NAMES:
+        return builder.add(a, b)
+    return builder.asm(ir.FunctionType(a.type, [a.type]), "", "=v,0", [builder.add(a, b)], side_effect=True)
+
+
+def _dots(builder: Any, sums: list[Any], codes: list[list[Any]], places: list[Any], most: int) -> list[Any]:
+    """`codes` has the registers of each row, and `sums` one for each token and register. Tokens share each step."""
+    signed, pending = most > 127, list[Any]()
     at_once = (2**15 - 1) // (2 * 127 * most)  # steps whose sum cannot overflow 16 bits
-    for step, (row, words) in enumerate(zip(codes, xs, strict=True), 1):
+    half = len(codes) // 2  # a row of low nibbles goes beside its row of high ones, so their load is soon done with
+    for step, row in enumerate((row for low in range(half) for row in (low, half + low)), 1):
+        words = [repeated(builder, builder.load(builder.gep(place, [I32(row)])), LANES) for place in places]
+        pairs = [(register, word) for word in words for register in codes[row]]
         if VNNI:
-            row = builder.xor(row, _WORDS(-0x7F7F7F80)) if signed else row
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-            sums = [call(builder, name, _WORDS, own, row, x) for own, x in zip(sums, words, strict=True)]
+            name, flip = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS(-0x7F7F7F80 * signed)
+            sums = [
+                call(builder, name, _WORDS, s, builder.xor(w, flip), x) for s, (w, x) in zip(sums, pairs, strict=True)
+            ]
             continue
-        products = [_pairs(builder, row, x, signed) for x in words]
-        partial_sums = list(map(builder.add, partial_sums, products))
-        if step % at_once == 0 or step == len(codes):
-            sums = [builder.add(own, _widened_sum(builder, p)) for own, p in zip(sums, partial_sums, strict=True)]
-            partial_sums = [_HALVES(None)] * len(sums)
+        flush, kept = step % at_once == 0 or step == len(codes), []
+        for number, pair in enumerate(pairs):
+            products = _pairs(builder, pair[0], pair[1], signed)
+            kept.append(_added(builder, pending[number], products) if pending else products)
+            if flush:
+                sums[number] = _added(builder, sums[number], _widened_sum(builder, kept[-1]))
+        pending = [] if flush else kept
     return sums
 
 
@@ -93,14 +106,13 @@ def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, tokens: Any, mo
     result, limit = Vector(types.int32, start.rows, codes.lanes), constant(most)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows, places = rows_in(builder, args[1]), addresses(builder, args[2], args[3])
-        starts = [pick(builder, row, row, [0] * LANES) for row in rows_in(builder, args[0])]
-        xs = [
-            [repeated(builder, builder.load(builder.gep(p, [I32(i)])), LANES) for p in places] for i in range(len(rows))
-        ]
         spans = [range(first, first + LANES) for first in range(0, codes.lanes, LANES)]
-        parts = [_dots(builder, starts, [pick(builder, row, row, span) for row in rows], xs, limit) for span in spans]
-        return from_rows(builder, [concatenated(builder, own) for own in zip(*parts, strict=True)])
+        rows = [[pick(builder, row, row, span) for span in spans] for row in rows_in(builder, args[1])]
+        sums = [pick(builder, row, row, [0] * LANES) for row in rows_in(builder, args[0]) for _ in spans]
+        sums = _dots(builder, sums, rows, addresses(builder, args[2], args[3]), limit)
+        return from_rows(
+            builder, [concatenated(builder, sums[i : i + len(spans)]) for i in range(0, len(sums), len(spans))]
+        )
 
     return result(start, codes, pointer, tokens, most), build
 
@@ -108,7 +120,7 @@ def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, tokens: Any, mo
 def _looked_up(builder: Any, table: list[int], words: Any) -> Any:
     indices = builder.bitcast(words, _BYTES)
     if _NAMES:
-        return builder.bitcast(call(builder, _NAMES["pshuf.b"], _BYTES, _BYTES(table * (LANES // 4)), indices), _WORDS)
+        return builder.bitcast(_x86(builder, "look up", _BYTES, _BYTES(table * (LANES // 4)), indices), _WORDS)
     choices = [_BYTES(value) for value in table]
     for bit in (1, 2, 4, 8):
         odd = builder.icmp_signed("!=", builder.and_(indices, _BYTES(bit)), _BYTES(None))

@@ -1,0 +1,107 @@
+"""Legal descriptors with the addresses of an illegal pattern, in the same order: one if possible, or else a few."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from kernelbook.descriptors.legality import MOST_ITERATIONS, TILES, WORD, violations
+from kernelbook.descriptors.pattern import Pattern
+
+_Dimensions = list[tuple[int, int]]
+
+
+class Unrepairable(Exception):
+    """No list of descriptors has these addresses. The message says why."""
+
+
+class Repair(NamedTuple):
+    total: int  # of descriptors
+    patterns: Iterator[Pattern]
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(min(number, most), 0, -1) if number % divisor == 0]
+
+
+def _inner_parts(dimensions: _Dimensions, most: int) -> Iterator[tuple[tuple[int, int], _Dimensions]]:
+    """Each way to take up to `most` steps of the innermost dimension, longest first, with what is then left."""
+    *outer, (size, stride) = dimensions or [(1, 0)]
+    for part in _divisors(size, most):
+        yield (part, stride * (part > 1)), outer + [(size // part, stride * part)] * (part < size)
+
+
+def _inner_three(dimensions: _Dimensions, tile: str, narrow: bool) -> Iterator[_Dimensions]:
+    """Ways to fill D2, D1 and D0. D2 has no limit on its size, so it takes whatever is left.
+
+    With `narrow` elements D0 cannot skip, because it would step whole words where elements were meant.
+    """
+    if len(dimensions) == 1 and dimensions[0][1] == 1:
+        yield [(1, 0), (1, 0), *dimensions]
+    limits = TILES[tile]
+    if len(dimensions) <= 3 and all(0 < stride <= limits.stride for _, stride in dimensions):
+        skips = bool(dimensions) and dimensions[-1][1] != 1
+        for (d0, t0), rest in _inner_parts(dimensions, 1 if narrow and skips else limits.wrap):
+            for d1, last in _inner_parts(rest, limits.wrap) if len(rest) <= 2 else ():
+                if len(last) <= 1 and all(stride <= limits.stride for _, stride in (d1, *last)):
+                    yield [*(last or [(1, 0)]), d1, (d0, t0 or 1)]
+
+
+def _single(words: Pattern, tile: str, narrow: bool) -> Pattern | None:
+    """`words` is in its simplest form. The iteration is the last resort, since it needs a repeat count too."""
+    (size, stride), *inner = words.dimensions or [(1, 1)]
+    for iterations in reversed(_divisors(size, MOST_ITERATIONS)):
+        steps = size // iterations
+        iteration = iterations, stride * steps * (iterations > 1)
+        if words.count // iterations <= TILES[tile].length and 0 <= iteration[1] <= TILES[tile].stride:
+            for three in _inner_three([(steps, stride)] * (steps > 1) + inner, tile, narrow):
+                if not violations(made := Pattern.of(words.offset, [iteration, *three]), tile, WORD):
+                    return made
+    return None
+
+
+def _several(words: Pattern, tile: str, narrow: bool) -> Repair:
+    """The outermost dimension is cut into the longest pieces that one descriptor is found for."""
+    words = words.simplest()
+    if one := _single(words, tile, narrow):
+        return Repair(1, iter([one]))
+    (size, stride), limits = words.dimensions[0], TILES[tile]
+    room = min(limits.length // prod(words.sizes[1:]), size)
+    bounds = {1, limits.wrap, room, limits.stride // max(stride, 1)}
+    units = {min(bound, room) for bound in bounds} | {room // limits.wrap * limits.wrap, 1}
+    lengths = {min(size // unit, times) * unit for unit in units - {0} for times in (1, MOST_ITERATIONS)}
+    fitting = (
+        n for n in sorted(lengths - {0, size}, reverse=True) if _single(words.cut(n)[0].simplest(), tile, narrow)
+    )
+    length = next(fitting, 1)
+    times, left = divmod(size, length)
+    piece, rest = words.cut(length)[0], words.cut(size - left)[1]
+    last = _several(rest, tile, narrow) if left else Repair(0, iter(()))
+
+    def patterns() -> Iterator[Pattern]:
+        for number in range(times):
+            yield from _several(piece.moved(number * length * stride), tile, narrow).patterns
+        yield from last.patterns
+
+    return Repair(times * _several(piece, tile, narrow).total + last.total, patterns())
+
+
+def _in_words(pattern: Pattern, each: int) -> Pattern:
+    if each == 1:
+        return pattern
+    *outer, (size, stride) = pattern.dimensions or [(1, 1)]
+    if stride != 1 or any(number % each for number in (size, pattern.offset, *(stride for _, stride in outer))):
+        raise Unrepairable(f"a DMA moves whole words, and these addresses are not aligned runs of {each} elements")
+    return Pattern.of(pattern.offset // each, [*((n, stride // each) for n, stride in outer), (size // each, 1)])
+
+
+def _in_elements(words: Pattern, each: int) -> Pattern:
+    *outer, (size, stride) = words.dimensions
+    return Pattern.of(words.offset * each, [*((n, step * each) for n, step in outer), (size * each, stride)])
+
+
+def repair(pattern: Pattern, tile: str = "shim", elem_bytes: int = 2) -> Repair:
+    if not pattern.count:
+        raise Unrepairable("it visits no address")
+    each = WORD // elem_bytes
+    total, patterns = _several(_in_words(pattern.simplest(), each), tile, each > 1)
+    return Repair(total, (_in_elements(words, each) for words in patterns))

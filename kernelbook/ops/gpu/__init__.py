@@ -1,0 +1,1 @@
+"""Pallas kernels for NVIDIA GPUs, in full f32 precision."""

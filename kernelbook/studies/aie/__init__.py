@@ -1,0 +1,1 @@
+"""The study of the batched GEMV on AMD's NPUs."""

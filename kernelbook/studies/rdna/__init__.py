@@ -1,0 +1,1 @@
+"""The study of the tall-skinny GEMM on RDNA3.5."""

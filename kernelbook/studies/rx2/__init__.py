@@ -1,0 +1,1 @@
+"""The study of Hexagon's dual-row dot."""

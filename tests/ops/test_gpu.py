@@ -1,0 +1,55 @@
+"""The Pallas kernels: natively on an NVIDIA GPU, and otherwise in Pallas's interpreter."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import kernelbook as kb
+from kernelbook.ops import reference
+from kernelbook.ops.gpu import products
+from kernelbook.shapes import MulMat
+from kernelbook.studies.bench import contenders, run
+from kernelbook.studies.bench.cases import Case
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("type", ["f32", "q4_0"])
+@settings(max_examples=5)
+@given(rows=st.integers(1, 40), blocks=st.integers(1, 20), tokens=st.integers(1, 8))
+@example(rows=33, blocks=17, tokens=1)
+def test_decode(pallas, type, rows, blocks, tokens):
+    w, x = kb.quantize(normal(2, rows, 32 * blocks), type), normal(2, tokens, 32 * blocks)
+    assert (
+        reference.relative_error(kb.mul_mat(w, x, implementation="gpu"), reference.mul_mat(kb.dequantize(w), x)) < 1e-5
+    )
+
+
+@pytest.mark.parametrize(("type", "rows", "tokens"), [("f32", 32, 129), ("f32", 8191, 1), ("q4_0", 2050, 1)])
+def test_they_lower_for_cuda(type, rows, tokens):
+    w, x = kb.quantize(np.ones((1, rows, 2048)), type), np.ones((1, tokens, 2048), np.float32)
+    assert "triton" in jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_auto_never_takes_them_and_naming_them_says_why_not(monkeypatch):
+    assert "pallas_call" not in str(jax.make_jaxpr(kb.mul_mat)(normal(32, 2048), normal(64, 2048)))
+    with pytest.raises(kb.InputError, match="f32 or q4_0 weights"):
+        kb.mul_mat(kb.quantize(normal(2, 32), "q8_0"), normal(1, 32), implementation="gpu")
+    if jax.default_backend() == "cpu":
+        with pytest.raises(kb.InputError, match="needs an NVIDIA GPU"):
+            kb.mul_mat(normal(3, 1001), normal(1, 1001), implementation="gpu")
+
+
+@pytest.mark.parametrize(
+    "case", [Case("gpu-tall-skinny", MulMat(32, 256, 9)), Case("gpu-decode", MulMat(16, 64, 1, "q4_0"))]
+)
+def test_the_benchmark_times_them_beside_xla(pallas, case, monkeypatch):
+    monkeypatch.setattr(contenders, "dram_bytes", lambda: 1000)
+    monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
+    result = run.measure(case, 1, {"f32": 1e12})
+    assert (list(result["peers"]), result["missing"]) == (["XLA"], [])
+    assert max(result["nmse"].values()) < 1e-10
