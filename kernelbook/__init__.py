@@ -8,16 +8,23 @@ from kernelbook.errors import InputError
 if TYPE_CHECKING:
     from kernelbook.designs import plan, run
     from kernelbook.designs.explanation import explain
+    from kernelbook.logs.entry import compare
+    from kernelbook.logs.reading import read
+    from kernelbook.models.estimation import estimate
     from kernelbook.models.gguf_file import load_weight
     from kernelbook.ops.flash_attn import flash_attn_ext
     from kernelbook.ops.mul_mat import mul_mat
     from kernelbook.ops.mul_mat_id import mul_mat_id
     from kernelbook.ops.weights import dequantize, quantize
+    from kernelbook.studies.calibration import calibrate
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "calibrate",
+    "compare",
     "dequantize",
+    "estimate",
     "explain",
     "flash_attn_ext",
     "load_weight",
@@ -25,12 +32,16 @@ __all__ = [
     "mul_mat_id",
     "plan",
     "quantize",
+    "read",
     "run",
 ]
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
+    "calibrate": "studies.calibration",
+    "compare": "logs.entry",
     "dequantize": "ops.weights",
+    "estimate": "models.estimation",
     "explain": "designs.explanation",
     "flash_attn_ext": "ops.flash_attn",
     "load_weight": "models.gguf_file",
@@ -38,6 +49,7 @@ _HOMES = {
     "mul_mat_id": "ops.mul_mat_id",
     "plan": "designs",
     "quantize": "ops.weights",
+    "read": "logs.reading",
     "run": "designs",
 }
 

@@ -83,3 +83,9 @@ def write_texts(texts: Mapping[Path, str]) -> None:
     finally:
         for draft in filter(os.path.exists, drafts.values()):
             draft.unlink()
+
+
+def cache_root() -> Path:
+    import platformdirs  # few commands need it
+
+    return Path(os.environ.get("KERNELBOOK_CACHE") or platformdirs.user_cache_dir("kernelbook"))

@@ -94,7 +94,7 @@ def as_int8():
     def rounded(x):
         blocks = np.asarray(x, np.float32).reshape(-1, 32)
         top = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-30))
-        return (np.rint(blocks.astype(np.float64) * (np.float32(127) / top)) * top / 127).reshape(np.shape(x))
+        return (np.rint(blocks * (np.float32(127) / top)).astype(np.float64) * top / 127).reshape(np.shape(x))
 
     return rounded
 

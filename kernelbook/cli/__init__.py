@@ -1,5 +1,6 @@
 """The `kernelbook` command. It only parses and prints; each command imports what it needs, to start fast."""
 
+import io
 import json
 import signal
 import sys
@@ -10,10 +11,9 @@ from typing import Any
 import click
 
 from kernelbook import __version__, files
+from kernelbook.cli import logs, models, options
 from kernelbook.cli.printing import print_json, print_table, progress
 from kernelbook.errors import InputError
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,7 +26,7 @@ def app() -> None:
 @click.argument("notebooks", nargs=-1)
 @click.option("-p", "--parameter", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("--out", default="reports", show_default=True, metavar="DIR", help="The folder to write into.")
-@_json_option
+@options.as_json
 def report(notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, as_json: bool) -> None:
     """Run notebooks, and write each as .html, .ipynb and .json.
 
@@ -47,12 +47,12 @@ def report(notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], 
 
 @app.command()
 @click.argument("op")
-@click.option("--device", required=True, metavar="D", help="A bundled device, or a TOML file.")
-@click.option("--design", help="Default: the device's own.")
-@click.option("--variant", default="after", show_default=True, help="before or after the pull request.")
-@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a choice or a device figure.")
+@options.device
+@options.design
+@options.variant
+@options.settings
 @click.option("--trace", metavar="FILE", help="Write the timeline here, for Perfetto.")
-@_json_option
+@options.as_json
 def explain(
     op: str, device: str, design: str | None, variant: str, settings: tuple[str, ...], trace: str | None, as_json: bool
 ) -> None:
@@ -62,13 +62,7 @@ def explain(
     """
     from kernelbook.designs import plan_with
 
-    overrides = {}
-    for setting in settings:
-        name, equals, value = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
-        overrides[name.strip()] = value.strip()
-    plan = plan_with(op, device, design, variant, overrides)
+    plan = plan_with(op, device, design, variant, options.assignments("--set", settings))
 
     from kernelbook.designs import explanation
 
@@ -85,7 +79,7 @@ def explain(
 
 @app.command()
 @click.argument("device", required=False)
-@_json_option
+@options.as_json
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
     from kernelbook.cost.device_files import device_file, standalone_text
@@ -100,6 +94,7 @@ def devices(device: str | None, as_json: bool) -> None:
         return
     header = ["name", "title", "design"]
     rows = [[getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")]
+    rows.append(["host", "This machine, measured on first use", "roofline"])
     if as_json:
         print_json([dict(zip(header, row, strict=True)) for row in rows])
     else:
@@ -107,7 +102,7 @@ def devices(device: str | None, as_json: bool) -> None:
 
 
 @app.command()
-@_json_option
+@options.as_json
 def validate(as_json: bool) -> None:
     """Score the cost models on left-out published measurements."""
     from kernelbook.studies.scorecard import scorecard
@@ -117,10 +112,14 @@ def validate(as_json: bool) -> None:
         print_json(scores)
         return
     header = list(scores[0])
-    rows = [[f"{v:.1%}" if isinstance(v, float) else str(v) for v in score.values()] for score in scores]
+    rows = [
+        [f"{v:.1%}" if isinstance(v, float) else str("" if v is None else v) for v in score.values()]
+        for score in scores
+    ]
     print_table([name.replace("_", " ") for name in header], rows)
     print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
     print("Those of a speedup are differences: 1.05x for a published 1.01x is 4%.")
+    print("Coverage is the share of those cells that their 80% intervals hold.")
 
 
 @app.command()
@@ -129,7 +128,7 @@ def validate(as_json: bool) -> None:
 @click.option("--plot", metavar="FILE", help="Draw the result here, as PNG.")
 @click.option("--gpu", is_flag=True, help="Time the GPU kernels instead. The default if JAX has a GPU.")
 @click.option("--list", "only_list", is_flag=True, help="Name the cases, and time nothing.")
-@_json_option
+@options.as_json
 def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bool, gpu: bool, as_json: bool) -> None:
     """Time the tuned ops beside ggml, NumPy's BLAS and XLA.
 
@@ -149,19 +148,25 @@ def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bo
 @click.option("--sizes", metavar="A,B,C,D", help="In elements, outermost first.")
 @click.option("--strides", metavar="A,B,C,D")
 @click.option("--buffer-size", type=int, help="The buffer's elements, to find access beyond it.")
-@_json_option
-def bd(**options: Any) -> None:
+@options.as_json
+def bd(**arguments: Any) -> None:
     """Check a DMA buffer descriptor of an AMD NPU, and repair it. Exits 1 if it is illegal.
 
     TEXT is MLIR or Python with aie.dma_bd, aiex.npu.dma_memcpy_nd or TensorAccessPattern in it, a file of such, or -.
     """
     from kernelbook.cli import descriptors
 
-    sys.exit(0 if descriptors.main(**options) else 1)
+    sys.exit(0 if descriptors.main(**arguments) else 1)
+
+
+for _command in (models.estimate, models.calibrate, logs.read, logs.compare):
+    app.add_command(_command)
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows may lack a sign that a log has
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()

@@ -2,11 +2,17 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_rows(rows: Iterable[Any]) -> None:
+    """A JSON list with a row to a line, which for a long one is many times faster to write."""
+    print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -1,5 +1,6 @@
 """A device: named figures, each with its unit, status and source. `docs/devices.md` gives the file format."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -49,9 +50,21 @@ class _Table(BaseModel):
 class Figure(_Table):
     value: Positive
     unit: str
-    status: Literal["documented", "derived", "assumed", "fitted"] = "documented"
+    status: Literal["documented", "derived", "measured", "assumed", "fitted"] = "documented"
     range: tuple[Positive, Positive] | None = None
+    follows: str | None = None  # the peak of which this is the part that software gets
     source: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_short_form(cls, figure: Any) -> Any:
+        if isinstance(figure, dict | Figure):
+            return figure
+        if not (found := re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\s*([A-Za-z]\S*)\s*", str(figure))):
+            raise ValueError(
+                f'must be a number with a decimal point and a unit, such as "89.6 GB/s", not {figure!r:.60}'
+            )
+        return {"value": float(found[1]), "unit": found[2]}
 
     @field_validator("unit")
     @classmethod
@@ -76,6 +89,10 @@ class Figure(_Table):
     def base(self) -> float:
         return self.value * UNITS[self.unit].scale
 
+    def scaled(self, factor: float) -> "Figure":
+        range = self.range and (self.range[0] * factor, self.range[1] * factor)
+        return Figure.model_validate(self.model_dump() | {"value": self.value * factor, "range": range})
+
 
 class Fit(_Table):
     """What fitting left uncertain: the model's own error, and the covariance of the figures' logarithms."""
@@ -83,6 +100,7 @@ class Fit(_Table):
     # Root mean squares of the logarithm over left-out cells: by kind of cell, and over "all".
     errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     speedup_errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
+    covers: tuple[str, ...] = ()  # the phases and weight types of the whole-model cells, such as "decode q4_0"
     figures: tuple[str, ...] = ()
     covariance: tuple[tuple[Number, ...], ...] = ()
 
@@ -100,13 +118,27 @@ class Device(_Table):
     format: Literal[1] = 1
     name: str
     title: str = ""
-    design: str
+    design: str = "roofline"
     sources: dict[str, str] = {}
     figures: dict[str, Figure]
     fit: Fit = Fit()
 
     def __hash__(self) -> int:
-        return hash(tuple(figure.value for figure in self.figures.values()))
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self._identity == other._identity
+
+    @cached_property
+    def _identity(self) -> str:
+        """Devices key every cache, and text compares faster than nested tables."""
+        return self.model_dump_json()
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Built anew, since a plain copy would keep what was cached."""
+        return self.model_construct(
+            **{name: getattr(self, name) for name in type(self).model_fields} | dict(update or {})
+        )
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
@@ -127,37 +159,67 @@ class Device(_Table):
         """The matrix that takes `log_values` to the logarithm of each figure's seconds per unit of work."""
         units = [UNITS[self.figures[name].unit] for name in self.timed]
         matrix = np.diag([float(unit.power) for unit in units])
-        matrix[[unit.clocked for unit in units], self.timed.index("clock")] = -1
+        if "clock" in self.timed:
+            matrix[[unit.clocked for unit in units], self.timed.index("clock")] = -1
         return matrix
 
     def costs(self) -> np.ndarray:
-        return np.exp(self.exponents() @ self.log_values())
+        return np.array(self._costs)
+
+    @cached_property
+    def _costs(self) -> list[float]:
+        return np.exp(self.exponents() @ self.log_values()).tolist()
 
     def cost(self, name: str) -> float:
         """Seconds per byte, operation or occurrence."""
-        return float(self.costs()[self.timed.index(name)])
+        return self._costs[self.timed.index(name)]
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy in which these figures, in their own units, are taken as exact."""
+        """A copy with other figures: a number in the figure's own unit is exact, and "2x" doubles it.
+
+        The figures that follow one of them keep their share of it.
+        """
         figures = dict(self.figures)
         for name, value in values.items():
+            old = self.figures[name]
             try:
-                number = float(value) if isinstance(value, str | np.number) else value
-                figures[name] = Figure(value=number, unit=figures[name].unit, source="set by the user")
+                if isinstance(value, str) and value.strip().lower().endswith("x"):
+                    figures[name] = old.scaled(float(value.strip()[:-1]))
+                else:
+                    number = float(value) if isinstance(value, str | np.number) else value
+                    figures[name] = Figure(value=number, unit=old.unit, follows=old.follows, source="set by the user")
+                for follower in self.followers(name):
+                    if follower not in values:
+                        figures[follower] = figures[follower].scaled(figures[name].value / old.value)
             except ValidationError as error:
                 raise InputError(f"{name}: {describe(error)}") from None
             except ValueError:
-                raise InputError(f"{name} must be a number of {figures[name].unit}, not {value!r}") from None
-        return self.model_copy(update={"figures": figures})
+                raise InputError(
+                    f"{name} must be a number of {old.unit}, or a factor such as 2x, not {value!r}"
+                ) from None
+        return self.with_figures(figures)
 
-    def require(self, needs: Mapping[str, str]) -> None:
+    def followers(self, name: str) -> list[str]:
+        return [other for other, figure in self.figures.items() if figure.follows == name]
+
+    def with_figures(self, figures: Mapping[str, Figure], **fields: Any) -> Self:
+        return self.model_copy(update={"figures": {**self.figures, **figures}, **fields})
+
+    def require(self, needs: Mapping[str, str], optional: Mapping[str, str]) -> None:
         """Refuse a device that lacks one of `needs` (figure -> what it measures) or has a stray figure."""
-        for name in [*self.figures, *self.fit.figures]:
-            if name not in needs:
-                raise unknown("figure", name, [need for need in needs if need not in self.figures] or needs)
-        for name, measures in needs.items():
+        known = {**needs, **optional}
+        for name in self.figures:
+            if name not in known:
+                raise unknown("figure", name, [need for need in known if need not in self.figures] or known)
+        for name, measures in known.items():
             units = " or ".join(unit for unit in UNITS if UNITS[unit].measures == measures)
             if name not in self.figures:
-                raise InputError(f"the figure {name!r} is missing: add [figures.{name}], in {units}")
-            if UNITS[self.figures[name].unit].measures != measures:
+                if name not in optional or name in self.fit.figures:
+                    raise InputError(f"the figure {name!r} is missing: add [figures.{name}], in {units}")
+            elif UNITS[self.figures[name].unit].measures != measures:
                 raise InputError(f"figures.{name} must be in {units}, not {self.figures[name].unit}")
+            elif UNITS[self.figures[name].unit].clocked and "clock" not in self.figures:
+                raise InputError(f"figures.{name} is in {self.figures[name].unit}, so the file needs a clock")
+        for name in [*self.fit.figures, *filter(None, (figure.follows for figure in self.figures.values()))]:
+            if name not in self.figures:
+                raise unknown("figure", name, self.figures)

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from kernelbook import files
-from kernelbook.cost.device import Device
+from kernelbook.cost.device import UNITS, Device, Figure
+from kernelbook.cost.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
 
 FORMAT = 1
@@ -16,13 +17,16 @@ _INHERITED = ("design", "sources", "figures", "fit")
 
 
 def device_file(name: str | os.PathLike[str]) -> Path:
-    return files.locate("device", name, files.bundled("data/devices", ".toml"), ".toml")
+    host = {HOST: host_file()}
+    path = files.locate("device", name, files.bundled("data/devices", ".toml") | host, ".toml")
+    return measured_host(path) if path == host[HOST] else path
 
 
 def base_file(name: object) -> Path:
     """A bundled device, or the figures that a family of them shares."""
     bases = files.bundled("data/devices", ".toml") | files.bundled("data/devices/families", ".toml")
-    return bases[choose("base", name, bases)]
+    name = choose("base", name, [*bases, HOST])
+    return bases.get(name) or device_file(name)
 
 
 def _table(path: Path) -> dict[str, Any]:
@@ -40,10 +44,25 @@ def _table(path: Path) -> dict[str, Any]:
         base = {key: value for key, value in _table(base_file(table.pop("base"))).items() if key in _INHERITED}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if isinstance(own := table.get("figures"), dict):
+        base["figures"] = {name: _following(figure, base["figures"], own) for name, figure in base["figures"].items()}
     for key in ("sources", "figures"):
         if isinstance(table.get(key), dict):
-            table[key] = table[key] | {name: item for name, item in base[key].items() if name not in table[key]}
+            table[key] = table[key] | {name: item for name, item in base.get(key, {}).items() if name not in table[key]}
     return base | table
+
+
+def _following(figure: dict[str, Any], base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A figure of the base keeps its share of a peak that the file changes."""
+    if (peak := figure.get("follows")) not in own.keys() & base.keys():
+        return figure
+    try:
+        new, old = (Figure.model_validate(figures[peak]) for figures in (own, base))
+        if UNITS[new.unit].clocked != UNITS[old.unit].clocked:
+            return figure
+        return Figure.model_validate(figure).scaled(new.base / old.base).model_dump(mode="json", exclude_none=True)
+    except ValidationError:
+        return figure  # reading the whole file names the fault
 
 
 def base_figures(name: str) -> list[str]:
@@ -51,18 +70,22 @@ def base_figures(name: str) -> list[str]:
 
 
 def read_device(path: Path) -> Device:
+    table = _table(path)
+    if stray := [key for key in table if key.endswith(("_bandwidth", "_rate", "_size")) or key in ("clock", "launch")]:
+        raise InputError(f"{path}: {stray[0]} is a figure, so it belongs below a line that says [figures]")
     try:
-        return Device.model_validate({"name": path.stem} | _table(path))
+        return Device.model_validate({"name": path.stem} | table)
     except ValidationError as error:
         raise InputError(f"{path}: {describe(error)}") from None
 
 
 def standalone_text(path: Path) -> str:
     """The file as TOML that needs no base, so that every figure can be edited and none moves with a release."""
-    import tomlkit  # only printing needs it
-
     text = files.read_text(path)
-    if "base" not in tomllib.loads(text):
-        return text
-    table = _table(path)
+    return text if "base" not in tomllib.loads(text) else as_toml(_table(path))
+
+
+def as_toml(table: dict[str, Any]) -> str:
+    import tomlkit  # only writing needs it
+
     return tomlkit.dumps(dict(sorted(table.items(), key=lambda item: isinstance(item[1], dict))))

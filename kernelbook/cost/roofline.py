@@ -6,14 +6,23 @@ from kernelbook.cost.device import Device
 from kernelbook.shapes import Op
 
 
+def is_narrow(op: Op) -> bool:
+    return getattr(op, "weight_type", getattr(op, "key_type", "f32")) != "f32"
+
+
 @dataclass(frozen=True)
 class Roofline:
     flops_per_s: float
     bytes_per_s: float
+    narrow_flops_per_s: float = 0  # with weights narrower than f32, if that is more
 
     @classmethod
     def of(cls, device: Device) -> "Roofline":
-        return cls(1 / device.cost("peak_rate"), 1 / device.cost("dram_bandwidth"))
+        narrow = 1 / device.cost("matrix_rate") if "matrix_rate" in device.figures else 0
+        return cls(1 / device.cost("peak_rate"), 1 / device.cost("dram_bandwidth"), narrow)
+
+    def peak(self, op: Op) -> float:
+        return max(self.flops_per_s, self.narrow_flops_per_s * is_narrow(op))
 
     @property
     def ridge(self) -> float:
@@ -21,7 +30,7 @@ class Roofline:
         return self.flops_per_s / self.bytes_per_s
 
     def seconds(self, op: Op) -> float:
-        return max(op.flops / self.flops_per_s, op.bytes / self.bytes_per_s)
+        return max(op.flops / self.peak(op), op.bytes / self.bytes_per_s)
 
     def bound(self, op: Op) -> str:
-        return "compute" if op.flops > self.ridge * op.bytes else "memory"
+        return "compute" if op.flops / self.peak(op) > op.bytes / self.bytes_per_s else "memory"

@@ -79,6 +79,16 @@ def _sampled_costs(device: Device) -> np.ndarray:
     return np.exp(logs @ device.exponents().T)
 
 
+def swept_seconds(workload: Workload, device: Device, figure: str, values: np.ndarray) -> np.ndarray:
+    """The time for each value of a figure that leaves the plans alone."""
+    moved = np.isin(device.timed, [figure, *device.followers(figure)])
+    padded = np.resize(values, -(-len(values) // SAMPLES) * SAMPLES)  # to a size that is already compiled
+    logs = device.log_values() + np.log(padded / device.figures[figure].value)[:, None] * moved
+    batches = np.exp(logs @ device.exponents().T).reshape(-1, SAMPLES, len(moved))
+    times = [sum(n * simulator.sampled_seconds(packed, costs) for packed, n in workload.calls) for costs in batches]
+    return np.concatenate(times)[: len(values)]
+
+
 def model_error(errors: dict[str, float], kind: str) -> np.ndarray:
     """A factor for each sample, spread as the model's `errors` on left-out cells of this kind are."""
     return np.exp(errors.get(kind, errors.get("all", 0)) * ndtri(_quantiles(0)))
@@ -89,8 +99,20 @@ def interval(value: float, samples: np.ndarray) -> Interval:
     return Interval(value, min(float(low), value), max(float(high), value))
 
 
+def _with_error(value: float, samples: np.ndarray, device: Device, kind: str) -> Interval:
+    """The left-out errors already contain the doubt about the figures, so only the rest of them is added."""
+    whole = device.fit.errors.get(kind, device.fit.errors.get("all", 0))
+    rest = np.sqrt(max(whole**2 - np.var(np.log(samples)), 0))
+    return interval(value, samples * model_error({"all": rest}, "all"))
+
+
 def time_of(workload: Workload, device: Device, kind: str = "all") -> Interval:
-    return interval(workload.seconds(device), workload.samples(device) * model_error(device.fit.errors, kind))
+    return _with_error(workload.seconds(device), workload.samples(device), device, kind)
+
+
+def along(path: np.ndarray, device: Device, kind: str) -> Interval:
+    """As `time_of`, for the work on a critical path that is taken to stay the same."""
+    return _with_error(float(device.costs() @ path), _sampled_costs(device) @ path, device, kind)
 
 
 def speedup(

@@ -2,15 +2,18 @@
 
 import os
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from kernelbook import files
 from kernelbook.cost.checker import unlucky_order
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import device_file, read_device
-from kernelbook.designs import aie, et, hexagon, hexagon_rx2, rdna
-from kernelbook.designs.base import FIGURES, VARIANTS, Design, Plan
+from kernelbook.designs import aie, et, fallback, hexagon, hexagon_rx2, rdna
+from kernelbook.designs.base import FIGURES, TIMING, VARIANTS, Design, Plan
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
@@ -21,6 +24,7 @@ DESIGNS = {
     "hexagon-rx2": hexagon_rx2.DESIGN,
     "rdna": rdna.DESIGN,
     "aie": aie.DESIGN,
+    "roofline": fallback.DESIGN,
 }
 
 DeviceLike = Device | str | os.PathLike[str]
@@ -31,18 +35,28 @@ def load_device(device: DeviceLike) -> Device:
     if isinstance(device, Device):
         return device
     path = device_file(device)
+    return _loaded(path, files.read_text(path))
+
+
+@lru_cache(maxsize=32)
+def _loaded(path: Path, text: str) -> Device:
+    """`text` is here so that an edit is seen."""
     loaded = read_device(path)
     try:
-        loaded.require({**FIGURES, **design_of(loaded).figures})
+        design = design_of(loaded)
+        needs = {**FIGURES, **(TIMING if design.figures else {}), **design.figures}
+        optional = {**TIMING, **(fallback.FIGURES if design.falls_back else {})}
+        loaded.require(needs, {name: measures for name, measures in optional.items() if name not in needs})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return loaded
+    return fallback.completed(loaded) if design.falls_back else loaded
 
 
 def design_of(device: Device, name: str | None = None) -> Design:
     """The design called `name`, or the device's own."""
     design = DESIGNS[choose("design", name or device.design, DESIGNS)]
-    if name and (missing := [figure for figure in design.figures if figure not in device.figures]):
+    needs = [*design.figures, *(fallback.RATES if design.falls_back else ())]
+    if name and (missing := [figure for figure in needs if figure not in device.figures]):
         raise InputError(f"{device.name} cannot take the design {name}: it lacks figures such as {missing[0]!r}")
     return design
 
@@ -80,7 +94,7 @@ def _plan(op: Op, device: Device, design: Design, variant: str, overrides: dict[
         raise InputError(describe(error)) from None
     if op.bytes > device.size("dram_size"):
         raise InputError(f"{op} needs {op.bytes:,} B, and {device.name} has {device.size('dram_size'):,}")
-    return design.plan(op, device, variant, checked)
+    return replace(design.plan(op, device, variant, checked), roofline=design.roofline(device))
 
 
 def require_plan(plan: Any) -> None:

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import inf
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 from kernelbook.cost.checker import Finding, check
 from kernelbook.cost.device import Device
+from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.steps import Buffer, Pipeline, Step
 from kernelbook.display import Displayed, Section
 from kernelbook.errors import choose
@@ -17,13 +19,9 @@ from kernelbook.shapes import MulMat, Op
 VARIANTS = ("before", "after")
 
 # Every device file has these.
-FIGURES = {
-    "clock": "frequency",
-    "peak_rate": "rate",
-    "dram_bandwidth": "bandwidth",
-    "dram_size": "size",
-    "launch": "time",
-}
+FIGURES = {"peak_rate": "rate", "dram_bandwidth": "bandwidth", "dram_size": "size"}
+# A design with kernels of its own needs these too.
+TIMING = {"clock": "frequency", "launch": "time"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -41,6 +39,7 @@ class Plan(Displayed, ABC):
     buffers: tuple[Buffer, ...] = ()  # of one worker
     capacities: tuple[tuple[str, int], ...] = ()  # bytes of each memory; the first is the local memory
     unused: tuple[str, ...] = ()  # overrides that this kernel has no use for
+    roofline: Roofline = field(default=Roofline(inf, inf))  # its design's, which `kb.plan` fills in
     stock: "Plan | None" = None  # the plan without the user's overrides, if there are any
 
     @abstractmethod
@@ -135,6 +134,7 @@ class Habits(NamedTuple):
     joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
     adds: bool = False  # a product takes in a sum that follows it
     host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
+    skips_masked: bool = False  # attention does no work for the scores that the mask hides
 
 
 class Design(NamedTuple):
@@ -142,3 +142,5 @@ class Design(NamedTuple):
     overrides: type[BaseOverrides]
     plan: Callable[[Op, Device, str, Any], Plan]  # (op, device, variant, overrides)
     habits: Habits = Habits()
+    falls_back: bool = False  # on `fallback`, for the ops that it does not model
+    roofline: Callable[[Device], Roofline] = Roofline.of

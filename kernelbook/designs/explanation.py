@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from kernelbook.cost import simulator
 from kernelbook.cost.checker import Finding
-from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.stalls import Stall, engine_use
 from kernelbook.cost.steps import Buffer
 from kernelbook.cost.workload import Interval, Workload, speedup, time_of
 from kernelbook.designs import require_plan
 from kernelbook.designs.base import Plan
 from kernelbook.display import Displayed, Section, duration
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @lru_cache(maxsize=1024)
@@ -44,8 +44,10 @@ class Explanation(Displayed):
     speedup: Interval | None  # over the plan without its overrides
 
     @cached_property
-    def timeline(self) -> pd.DataFrame:
+    def timeline(self) -> "pd.DataFrame":
         """Every step of the busiest worker: its engine, kind, start and end in seconds."""
+        import pandas as pd  # slow to import, and seldom needed
+
         device, pipeline = self.plan.device, self.plan.pipeline(whole=True)
         arrays, costs = simulator.pack(pipeline, device.timed), device.costs()
         launch, loads = float(arrays.overhead @ costs), arrays.load * costs
@@ -57,7 +59,7 @@ class Explanation(Displayed):
         return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
 
     def sections(self) -> list[Section]:
-        roofline = Roofline.of(self.plan.device).bound(self.plan.op)
+        roofline = self.plan.roofline.bound(self.plan.op)
         span = f"{duration(self.low)} to {duration(self.high)}"
         rows = [
             *self.plan.sections(),
@@ -134,7 +136,7 @@ def explain(plan: Plan) -> Explanation:
         seconds=time.value,
         low=time.low,
         high=time.high,
-        roofline_seconds=Roofline.of(device).seconds(op),
+        roofline_seconds=plan.roofline.seconds(op),
         flops=op.flops,
         bytes=op.bytes,
         bound=next(iter(shares)),

@@ -34,14 +34,16 @@ def open_gguf(path: Path) -> Header:
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     if len(tensors) != (expected := parts[0].keys.get("split.tensors.count", len(tensors))):
         raise InputError(f"the parts of {path} hold {len(tensors)} tensors, and should hold {expected}")
-    return Header(parts[0].keys, tensors)
+    return Header(parts[0].keys, tensors, sum(part.missing for part in parts))
 
 
 def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     """One tensor of a GGUF file. A type that the ops lack is dequantised to f32, and the result says so."""
     from kernelbook.ops.weights import TYPES, Weight, from_bytes, quantize  # needs JAX, which reading shapes does not
 
-    tensors = open_gguf(files.existing_file("GGUF", gguf_path)).tensors
+    _, tensors, missing = open_gguf(files.existing_file("GGUF", gguf_path))
+    if missing:
+        raise InputError(f"{gguf_path} is cut off: its tensors need {missing:,} more bytes")
     name, by_lower = str(name), {key.lower(): tensor for key, tensor in tensors.items()}
     tensor = by_lower.get(name.lower()) or by_lower.get(f"{name.lower()}.weight")
     if tensor is None:

@@ -5,6 +5,7 @@
 
 import mmap
 import struct
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ _CODES = {
     )
 }
 _LONGEST_KEPT = 4096  # arrays with one value for each layer are kept, and the tokenizer's are not
+_MOST_ENTRIES, _MOST_VALUES = (
+    1 << 17,
+    1 << 22,
+)  # tensors or keys; and values that are read one by one. Models have far fewer
+_LENGTH = struct.Struct("<Q")
 
 
 class Tensor(NamedTuple):
@@ -35,11 +41,13 @@ class Tensor(NamedTuple):
 class Header(NamedTuple):
     keys: dict[str, Any]
     tensors: dict[str, Tensor]
+    missing: int = 0  # bytes of the tensors' data
 
 
 class _Cursor:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data, self.at = path, data, 0
+        self.values = 0
 
     def need(self, size: int) -> None:
         if self.at + size > len(self.data):
@@ -66,14 +74,20 @@ class _Cursor:
         if kind != GGUFValueType.ARRAY or depth > 8:
             raise InputError(f"{self.path} is damaged: no value of type {kind} can stand at byte {self.at:,}")
         kind, count = self.number("I"), self.number("Q")
-        if count <= _LONGEST_KEPT:
-            return [self.value(kind, depth + 1) for _ in range(count)]
-        if kind in _CODES:
+        if kind in _CODES and count > _LONGEST_KEPT:
             self.skip(count * struct.calcsize(_CODES[kind]))
-        else:
-            self.need(8 * count)
+            return None
+        self.need(count)
+        self.values += count if kind == GGUFValueType.STRING and count > _LONGEST_KEPT else 16 * count
+        if self.values > _MOST_VALUES:
+            raise InputError(f"{self.path} is damaged: no model has arrays as long as its header claims ({count:,})")
+        if kind != GGUFValueType.STRING or count <= _LONGEST_KEPT:
+            return [self.value(kind, depth + 1) for _ in range(count)]
+        at, data, length = self.at, self.data, _LENGTH.unpack_from
+        with suppress(struct.error, OverflowError):  # past the end, which the next line reports
             for _ in range(count):
-                self.value(kind, depth + 1)
+                at += 8 + length(data, at)[0]
+        self.skip(at - self.at)
         return None
 
 
@@ -102,6 +116,8 @@ def _parse(cursor: _Cursor) -> Header:
         raise InputError(f"{path} {problem}; little-endian versions 2 and 3 can be read")
     tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
     cursor.need(24 * tensor_count + 13 * key_count)  # the least that they could take
+    if max(tensor_count, key_count) > _MOST_ENTRIES:
+        raise InputError(f"{path} is damaged: its header claims {tensor_count:,} tensors and {key_count:,} keys")
     keys = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(key_count)}
     tensors = {cursor.text(): _tensor(cursor) for _ in range(tensor_count)}
     alignment = keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -110,15 +126,15 @@ def _parse(cursor: _Cursor) -> Header:
     data = cursor.at + -cursor.at % alignment
     tensors = {name: tensor._replace(start=data + tensor.start) for name, tensor in tensors.items()}
     end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
-    if end > len(cursor.data):
-        raise InputError(f"{path} is cut off: its tensors need {end:,} bytes, and the file has {len(cursor.data):,}")
-    return Header(keys, tensors)
+    return Header(keys, tensors, max(end - len(cursor.data), 0))
 
 
 def _tensor(cursor: _Cursor) -> Tensor:
     if not 1 <= (rank := cursor.number("I")) <= 4:
         raise InputError(f"{cursor.path} is damaged: a tensor has {rank} dimensions")
     shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
+    if prod(shape) > 1 << 42:
+        raise InputError(f"{cursor.path} is damaged: no model has a tensor of shape {shape}")
     kind, offset = cursor.number("I"), cursor.number("Q")
     if kind not in GGML_QUANT_SIZES:
         raise InputError(f"{cursor.path} has a tensor of type {kind}, which the installed gguf package does not know")

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from kernelbook.designs.base import Habits
 from kernelbook.models.shapes import Layer, Matrix
-from kernelbook.shapes import F16, F32, FlashAttn, MulMat, MulMatId, Op, Recurrence, SmallOp
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, Recurrence, SmallOp, row_bytes
 
 _CONVOLUTION = 4  # taps, before a gated delta-net
+_DENSE = [("ffn_gate", "ffn_up", "ffn_down"), ("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp")]
 
 
 def product(matrix: Matrix, tokens: int) -> MulMat | MulMatId:
@@ -22,8 +23,8 @@ def row_wise(rows: int, width: int, inputs: int = 1, gated: bool = False, gelu: 
 
 
 class LayerOps:
-    def __init__(self, layer: Layer, width: int, habits: Habits) -> None:
-        self.layer, self.width, self.habits = layer, width, habits
+    def __init__(self, layer: Layer, width: int, habits: Habits, kv_type: str) -> None:
+        self.layer, self.width, self.habits, self.kv_type = layer, width, habits, kv_type
         self.matrices = {matrix.role: matrix for matrix in layer.matrices}
 
     def _products(self, roles: Iterable[str], tokens: int) -> Iterator[Op]:
@@ -43,25 +44,38 @@ class LayerOps:
             yield row_wise(tokens, self.width, 2)
 
     def mix(self, tokens: int, kv: int) -> Iterator[Op]:
-        """Attention over `kv` positions, or its linear stand-in."""
+        """Attention over `kv` positions, or what stands in for it."""
         yield row_wise(tokens, self.width)
-        yield from self._linear(tokens) if "ssm_out" in self.matrices else self._attention(tokens, kv)
+        if "in_proj" in self.matrices:
+            yield from self._convolution(tokens)
+        else:
+            yield from self._linear(tokens) if "ssm_out" in self.matrices else self._attention(tokens, kv)
+
+    def _convolution(self, tokens: int) -> Iterator[Op]:
+        yield from self._products(["in_proj"], tokens)
+        yield from [row_wise(tokens, self.width, 2)] * 2  # a gate on each side
+        yield from [row_wise(tokens + _CONVOLUTION - 1, self.width)] * 2  # joining the old inputs on, and the taps
+        yield from [row_wise(1, (_CONVOLUTION - 1) * self.width)] * 2  # the state
+        yield from self._products(["out_proj"], tokens)
 
     def _attention(self, tokens: int, kv: int) -> Iterator[Op]:
-        layer, caches = self.layer, bool({"attn_k", "attn_qkv"} & self.matrices.keys())
+        layer, caches = self.layer, self.layer.caches
         yield from self._products(["attn_qkv", "attn_q", "attn_k", "attn_v"], tokens)
         for heads in [layer.heads] + [layer.kv_heads] * caches:
             yield from [row_wise(tokens * heads, layer.dk)] * (1 + layer.head_norms)  # rotation, and perhaps a norm
         for size in (layer.dk, layer.dv) * caches:
-            yield SmallOp(tokens * layer.kv_heads * size * (F32 + F16), tokens)  # k and v into the cache
-        yield FlashAttn(layer.heads, layer.kv_heads, tokens, kv, layer.dk, layer.dv, sinks=layer.sinks)
+            yield SmallOp(
+                tokens * layer.kv_heads * (size * F32 + row_bytes(self.kv_type, size)), tokens
+            )  # into the cache
+        sizes = layer.heads, layer.kv_heads, tokens, kv, layer.dk, layer.dv
+        yield FlashAttn(*sizes, sinks=layer.sinks, key_type=self.kv_type, value_type=self.kv_type)
         if "attn_q" in self.matrices and self.matrices["attn_q"].rows == 2 * layer.heads * layer.dk:
             yield row_wise(tokens, layer.heads * layer.dv, 2, gated=True)  # the query's other half gates the result
         yield from self._products(["attn_output"], tokens)
 
     def _linear(self, tokens: int) -> Iterator[Op]:
         layer, mixed = self.layer, self.matrices["attn_qkv"].rows
-        for role in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"):
+        for role in ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_ba"):
             yield from self._products([role], tokens)
         yield from [row_wise(tokens, layer.heads)] * 4  # the decay and the step size
         yield from [
@@ -80,12 +94,13 @@ class LayerOps:
         """From the sum that ends attention to the end of the layer."""
         matrices = self.matrices
         yield from self._residual(tokens, after_product=not self.layer.biases)
-        if "ffn_down" in matrices:
-            inputs = sum(matrices[role].rows for role in ("ffn_gate", "ffn_up") if role in matrices)
-            yield row_wise(tokens, self.width)
-            yield from self._products(["ffn_gate", "ffn_up"], tokens)
-            yield row_wise(tokens, matrices["ffn_down"].k, inputs // matrices["ffn_down"].k, True, self.layer.gelu)
-            yield from self._products(["ffn_down"], tokens)
+        for gate, up, down in _DENSE:
+            if down in matrices:
+                inputs = sum(matrices[role].rows for role in (gate, up) if role in matrices)
+                yield row_wise(tokens, self.width)
+                yield from self._products([gate, up], tokens)
+                yield row_wise(tokens, matrices[down].k, inputs // matrices[down].k, True, self.layer.gelu)
+                yield from self._products([down], tokens)
         if "ffn_down_exps" in matrices:
             yield from self._experts(tokens)
         yield from self._residual(tokens, after_product="ffn_down_exps" not in matrices)
@@ -102,12 +117,12 @@ class LayerOps:
         yield row_wise(tokens, self.width)
         yield from self._products(["ffn_gate_inp", "ffn_gate_inp_shexp"], tokens)
         yield from [row_wise(tokens, down.experts)] * 3  # sorting, picking and normalising the router's weights
-        yield from self._products(["ffn_gate_exps", "ffn_up_exps"], tokens)
+        yield from self._products(["ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps"], tokens)
         yield row_wise(pairs, down.k, 2, True, self.layer.gelu)
         yield product(down, tokens)
         if self.layer.biases:
             yield from (row_wise(pairs, width) for width in (down.k, down.k, down.rows))
         yield row_wise(pairs, self.width)  # weighting
         yield from [row_wise(tokens, self.width, 2)] * (down.used - 1)
-        if "ffn_down" in self.matrices:  # each branch has a norm, and then they are added
+        if {"ffn_down", "ffn_down_shexp"} & self.matrices.keys():  # each branch has a norm, and then they are added
             yield from [row_wise(tokens, self.width)] * 2 + [row_wise(tokens, self.width, 2)]

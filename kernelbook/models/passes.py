@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from kernelbook.cost.device import Device
@@ -12,41 +13,58 @@ from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
 from kernelbook.models.layers import LayerOps, product, row_wise
 from kernelbook.models.shapes import Layer, Model
-from kernelbook.shapes import HostWork, Op, round_up
+from kernelbook.shapes import HostWork, Op, ceil_div, round_up
 
 _KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
 BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
+_MOST_DEPTHS = 32  # at which one test is costed
 _PLAIN = Habits()
 
 
-def micro_batches(tokens: int, ubatch: int) -> list[int]:
+def micro_batches(tokens: int, ubatch: int, batch: int = BATCH) -> list[int]:
     require_count("the prompt length", tokens)
     require_count("ubatch", ubatch)
-    batches = (min(BATCH, tokens - start) for start in range(0, tokens, BATCH))
-    return [min(ubatch, batch - start) for batch in batches for start in range(0, batch, ubatch)]
+    sizes = (min(batch, tokens - start) for start in range(0, tokens, batch))
+    return [min(ubatch, size - start) for size in sizes for start in range(0, size, ubatch)]
 
 
 def prompt_ops(
-    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, all_logits: bool = False
+    model: Model,
+    tokens: int,
+    *,
+    ubatch: int = 512,
+    depth: int = 0,
+    habits: Habits = _PLAIN,
+    all_logits: bool = False,
+    kv_type: str = "f16",
+    batch: int = BATCH,
 ) -> Counter[Op]:
     """A prompt fed after `depth` cached tokens, with logits for its last token. Decode is a prompt of one."""
-    calls: Counter[Op] = Counter()
-    done = 0
-    for count in micro_batches(tokens, ubatch):
+    passes, done = [], 0
+    for count in micro_batches(tokens, ubatch, batch):
         done += count
-        wanted = count if all_logits else int(done % BATCH == 0 or done == tokens)  # the last token of each batch
-        calls.update(_pass(model, count, depth + done, wanted, ubatch, habits))
-    return calls
+        wanted = count if all_logits else int(done % batch == 0 or done == tokens)  # the last token of each batch
+        passes.append((count, wanted, depth + done))
+    return _ops(model, passes, ubatch, habits, kv_type)
 
 
 def generation_ops(
-    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN
+    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, kv_type: str = "f16"
 ) -> Counter[Op]:
     """`tokens` steps of decode after `depth` cached tokens."""
+    return _ops(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, kv_type)
+
+
+def _ops(model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, kv_type: str) -> Counter[Op]:
+    """From each pass's tokens, wanted logits and cached tokens. Passes at nearly one depth count as their middle."""
+    span = round_up(passes[-1][2] - passes[0][2] + 1, _KV_PADDING * _MOST_DEPTHS) // _MOST_DEPTHS
+    alike: dict[tuple[int, int, int], list[int]] = {}
+    for tokens, wanted, cached in passes:
+        alike.setdefault((tokens, wanted, ceil_div(cached, span)), []).append(cached)
     calls: Counter[Op] = Counter()
-    for cached, steps in Counter(round_up(depth + n + 1, _KV_PADDING) for n in range(tokens)).items():
-        for op in _pass(model, 1, cached, 1, ubatch, habits):
-            calls[op] += steps
+    for (tokens, wanted, _), depths in alike.items():
+        for op, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, kv_type).items():
+            calls[op] += count * len(depths)
     return calls
 
 
@@ -55,19 +73,30 @@ def attended(layer: Layer, cached: int, ubatch: int) -> int:
     return round_up(min(cached, layer.window + ubatch) if layer.window else cached, _KV_PADDING)
 
 
-def _pass(model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits) -> list[Op]:
+def _unmasked(layer: Layer, tokens: int, cached: int) -> int:
+    """The positions that the average token sees."""
+    return min(cached - tokens // 2, layer.window or cached)
+
+
+def _pass(
+    model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits, kv_type: str
+) -> Counter[Op]:
     """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
     width = model.head.k
-    calls: list[Op] = [row_wise(tokens, width)]  # the embedding look-up
-    for number, layer in enumerate(model.layers, 1):
-        ops = LayerOps(layer, width, habits)
-        calls += ops.mix(tokens, attended(layer, cached, ubatch))
-        if going_on := wanted if number == len(model.layers) else tokens:
-            calls += ops.feed_forward(going_on)
+    calls: Counter[Op] = Counter([row_wise(tokens, width)])  # the embedding look-up
+    for layer, count, going_on in [*((*same, tokens) for same in model.alike.items()), (model.layers[-1], 1, wanted)]:
+        ops = LayerOps(layer, width, habits, kv_type)
+        kv = _unmasked(layer, tokens, cached) if habits.skips_masked else attended(layer, cached, ubatch)
+        for op in chain(ops.mix(tokens, kv), ops.feed_forward(going_on) if going_on else ()):
+            calls[op] += count
     if wanted:
-        calls += [row_wise(wanted, width), product(model.head, wanted)]  # with the last norm
+        calls.update([row_wise(wanted, width), product(model.head, wanted)])  # with the last norm
     if habits.host_work:
-        calls.append(HostWork(len(calls), sum(matrix.bytes for matrix in model.matrices[:-1])))
+        calls[
+            HostWork(
+                calls.total(), model.bytes - model.head.bytes - sum(t.bytes for t in model.tables) - model.vector_bytes
+            )
+        ] += 1
     return calls
 
 

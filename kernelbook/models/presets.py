@@ -1,4 +1,4 @@
-"""The bundled models. Each `[[run]]` of a preset changes its sizes for the layers that it picks."""
+"""Models from their sizes, as the bundled ones give them. Each `[[run]]` of a preset changes its sizes for the layers that it picks."""
 
 import tomllib
 from pathlib import Path
@@ -6,25 +6,42 @@ from typing import Any
 
 from kernelbook import files
 from kernelbook.models.shapes import Layer, Matrix, Model
+from kernelbook.shapes import F32
 
 _Shapes = dict[str, tuple[int, int]]
 
 
 def read_preset(path: Path) -> Model:
-    preset = tomllib.loads(files.read_text(path))
+    return from_sizes(path.stem, tomllib.loads(files.read_text(path)))
+
+
+def from_sizes(name: str, preset: dict[str, Any]) -> Model:
     layers = []
     for number in range(preset["layers"]):
         sizes = dict(preset)
         for run in preset.get("run", []):
-            if number >= run.get("from", 0) and (number + 1) % run.get("every", 1) == 0:
+            picked = number >= run.get("from", 0) and (number + 1) % run.get("every", 1) == 0
+            if picked and number in run.get("only", [number]):
                 sizes |= run
         layers.append(_layer(number, sizes))
-    head = Matrix("output.weight", preset["vocabulary"], preset["width"], preset["head_type"])
-    return Model(path.stem, tuple(layers), head, assumptions=tuple(preset.get("assumptions", ())))
+    words, width = preset["vocabulary"], preset["width"]
+    tables = {} if preset["tied"] else {"token_embd": width}
+    if extra := preset.get("per_layer_input"):
+        tables["per_layer_token_embd"] = extra * len(layers)
+    return Model(
+        name,
+        tuple(layers),
+        Matrix("output.weight", words, width, preset["head_type"]),
+        assumptions=tuple(preset.get("assumptions", ())),
+        tables=tuple(Matrix(f"{role}.weight", words, k, preset["type"]) for role, k in tables.items()),
+        vector_bytes=(2 * len(layers) + 1) * width * F32,
+    )
 
 
 def _attention(s: dict[str, Any]) -> _Shapes:
     width, q, kv = s["width"], s["heads"] * s["head_size"], s["kv_heads"] * s["head_size"]
+    if s.get("convolution"):
+        return {"shortconv.in_proj": (3 * width, width), "shortconv.out_proj": (width, width)}
     if s.get("linear"):
         return {"attn_qkv": (q + 2 * kv, width), "attn_gate": (q, width), "ssm_out": (width, q)}
     own = [] if s.get("shared_kv") else ["attn_k"] if s.get("k_is_v") else ["attn_k", "attn_v"]

@@ -1,11 +1,15 @@
 """A transformer as the shapes of its layers."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelbook.shapes import row_bytes
+
+MOST_LAYERS = 1024
 
 
 class Matrix(NamedTuple):
@@ -18,7 +22,11 @@ class Matrix(NamedTuple):
 
     @property
     def role(self) -> str:
-        return self.name.split(".")[-2] if self.name.startswith("blk.") else "output"
+        return self.name.split(".")[-2].replace("token_embd", "output")
+
+    @property
+    def values(self) -> int:
+        return self.rows * self.k * max(self.experts, 1)
 
     @property
     def bytes(self) -> int:
@@ -26,7 +34,7 @@ class Matrix(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Its matrices say the rest: one without attn_k reuses an earlier cache, and one with ssm_out is linear."""
+    """Its matrices say the rest: without attn_k it reuses a cache, with ssm_out it is linear, with in_proj a convolution."""
 
     matrices: tuple[Matrix, ...]
     heads: int
@@ -40,25 +48,52 @@ class Layer(NamedTuple):
     biases: bool = False
     gelu: bool = False  # and not SiLU
 
+    @property
+    def roles(self) -> set[str]:
+        return {matrix.role for matrix in self.matrices}
+
+    @property
+    def caches(self) -> bool:
+        return "attn_output" in self.roles and bool({"attn_k", "attn_qkv"} & self.roles)
+
 
 @dataclass(frozen=True)
 class Model:
     name: str
     layers: tuple[Layer, ...]
     head: Matrix
-    path: Path | None = None  # of the GGUF file; a preset has shapes and no weights
+    path: Path | None = None  # of the GGUF file; the others have shapes and no weights
     assumptions: tuple[str, ...] = ()
+    tables: tuple[Matrix, ...] = ()  # that are stored and never multiplied, such as an embedding that is not tied
+    vector_bytes: int = 0  # of norms and biases
 
     @property
     def matrices(self) -> list[Matrix]:
         return [*(matrix for layer in self.layers for matrix in layer.matrices), self.head]
+
+    @cached_property
+    def bytes(self) -> int:
+        """As llama-bench counts them."""
+        return sum(matrix.bytes for matrix in (*self.matrices, *self.tables)) + self.vector_bytes
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(matrix.values for matrix in (*self.matrices, *self.tables))
+
+    @cached_property
+    def alike(self) -> Counter[Layer]:
+        """All the layers but the last, with the count of each that differs in more than its number."""
+        return Counter(
+            layer._replace(matrices=tuple(matrix._replace(name=f"{matrix.role}.weight") for matrix in layer.matrices))
+            for layer in self.layers[:-1]
+        )
 
     def retyped(self, type_of: Callable[[Matrix], str]) -> "Model":
         def convert(matrix: Matrix) -> Matrix:
             return matrix._replace(type=type_of(matrix))
 
         layers = tuple(layer._replace(matrices=tuple(map(convert, layer.matrices))) for layer in self.layers)
-        return replace(self, layers=layers, head=convert(self.head))
+        return replace(self, layers=layers, head=convert(self.head), tables=tuple(map(convert, self.tables)))
 
     def as_type(self, type: str) -> "Model":
         return self.retyped(lambda _: type)

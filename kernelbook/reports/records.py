@@ -1,34 +1,26 @@
 """The JSON of a report. `docs/api.md` gives its fields."""
 
 import json
-import os
 import platform
 import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kernelbook import __version__
+from kernelbook import __version__, machine
 from kernelbook.display import RECORD_KEY
 
 FORMAT = 1
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
-
-
 def environment() -> dict[str, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "kernelbook": __version__,
         "python": platform.python_version(),
         **{package: version(package) for package in ("jax", "numpy", "numba")},
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
-        "cores": cores,
+        "processor": machine.processor(),
+        "cores": machine.cores(),
     }
 
 

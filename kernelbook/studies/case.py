@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.workload import Workload, speedup, time_of
 from kernelbook.designs import DeviceLike, design_of, load_device, plan
 from kernelbook.designs.base import VARIANTS, Plan
@@ -94,7 +93,7 @@ def figures(case: BaseCase | Plan) -> pd.DataFrame:
 
 def peaks(case: BaseCase) -> tuple[float, float]:
     """FLOP per second, and DRAM bytes per second."""
-    roofline = Roofline.of(case.device)
+    roofline = design_of(case.device, case.DESIGN).roofline(case.device)
     return roofline.flops_per_s, roofline.bytes_per_s
 
 

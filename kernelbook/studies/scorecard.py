@@ -1,5 +1,7 @@
 """Every cost model against its published measurements."""
 
+from kernelbook.cost.device import Device
+from kernelbook.studies import whole_models
 from kernelbook.studies.aie import published as aie
 from kernelbook.studies.et import published as et
 from kernelbook.studies.hexagon import published as hexagon
@@ -12,8 +14,17 @@ STUDIES = {
     "hexagon-rx2": rx2.validate,
     "rdna": rdna.validate,
     "aie": aie.validate,
+    "gfx1151-models": whole_models.on_gfx1151,
+    "hexagon-models": whole_models.on_hexagon,
+    "hexagon-lfm2": whole_models.lfm2,
+    "et-fallback": whole_models.on_et,
 }
 
 
 def scorecard() -> list[dict[str, object]]:
     return [score for validate in STUDIES.values() for score in validate().scores()]
+
+
+def fitted_devices() -> list[Device]:
+    """A later study builds on an earlier one's fit of the same device."""
+    return list({device.name: device for validate in STUDIES.values() for device in validate().devices}.values())

@@ -19,7 +19,8 @@ def measurements(name: str) -> pd.DataFrame:
 class Validation:
     """`cells` has a study, and seconds that are published, left_out, roofline and naive, for each cell.
 
-    In a study whose name ends in "-speedup", they are speedups and not seconds.
+    In a study whose name ends in "-speedup", they are speedups and not seconds. `inside`, if it is there, says whether
+    the left-out 80% interval holds the cell.
     """
 
     devices: list[Device]  # fitted to every cell
@@ -45,6 +46,9 @@ class Validation:
                     "roofline_error": float(roofline.mean()),
                     "naive_error": float(naive.mean()),
                     "naive_rule": cells["naive_rule"].iloc[0],
+                    "coverage": float(cells["inside"].mean())
+                    if "inside" in cells and cells["inside"].notna().all()
+                    else None,
                 }
             )
         return scores
@@ -57,3 +61,13 @@ def left_out_line(terms: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         others = np.delete(scaled, row, axis=0)
         predicted[row] = terms[row] @ np.linalg.lstsq(others, np.ones(len(others)))[0]
     return predicted
+
+
+def scaled_roofline(table: pd.DataFrame, by: list[str], apart: list[str]) -> pd.Series:
+    """The roofline times a factor for each value of each column in `by`, fitted without the cells alike in `apart`."""
+    terms = pd.get_dummies(table[by], dtype=float).assign(constant=1e3).to_numpy()  # an unseen value gets no factor
+    logs, predicted = np.log(table["published"] / table["roofline"]).to_numpy(), np.empty(len(table))
+    for out in table.groupby(apart).indices.values():
+        factors = np.linalg.lstsq(np.delete(terms, out, axis=0), np.delete(logs, out))[0]
+        predicted[out] = terms[out] @ factors
+    return table["roofline"] * np.exp(predicted)

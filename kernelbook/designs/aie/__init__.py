@@ -4,4 +4,4 @@ from kernelbook.designs.aie import dispatch
 from kernelbook.designs.aie.overrides import Overrides
 from kernelbook.designs.base import Design
 
-DESIGN = Design(dispatch.FIGURES, Overrides, dispatch.plan)
+DESIGN = Design(dispatch.FIGURES, Overrides, dispatch.plan, falls_back=True)

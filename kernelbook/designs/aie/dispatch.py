@@ -17,7 +17,6 @@ FIGURES = {
     **dict.fromkeys(["npu_bandwidth", "channel_bandwidth"], "bandwidth"),
     "core_rate": "rate",
     **dict.fromkeys(["row", "descriptor", "task_wait"], "time"),
-    **fallback.FIGURES,
 }
 _LONGEST_OUT = 64  # results in an object of C, unless the user says
 

@@ -1,8 +1,7 @@
 """The f32 GEMV and GEMM kernels of llama.cpp's ET-SoC-1 backend, before and after their rewrite."""
 
-from kernelbook.designs import fallback
 from kernelbook.designs.base import Design
 from kernelbook.designs.et import dispatch, hardware
 from kernelbook.designs.et.overrides import Overrides
 
-DESIGN = Design(fallback.FIGURES | hardware.FIGURES, Overrides, dispatch.plan)
+DESIGN = Design(hardware.FIGURES, Overrides, dispatch.plan, falls_back=True)

@@ -4,4 +4,4 @@ from kernelbook.designs.base import Design
 from kernelbook.designs.hexagon.hardware import FIGURES
 from kernelbook.designs.hexagon_rx2 import plans
 
-DESIGN = Design(FIGURES, plans.Overrides, plans.plan)
+DESIGN = Design(FIGURES, plans.Overrides, plans.plan, roofline=plans.roofline)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelbook.cost.device import Device
+from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.steps import Pipeline, Step, Work
 from kernelbook.designs.base import BaseOverrides, Plan
 from kernelbook.designs.hexagon import dispatch, layouts
@@ -145,6 +146,11 @@ class RowPairs(_OwnMessage):
 
 def vtcm_row(type: str, k: int) -> int:
     return code_bytes(type, k) + round_up(round_up(k, loops.GROUP) // SIDE * F32, VECTOR)
+
+
+def roofline(device: Device) -> Roofline:
+    """Without the matrix unit, the peak is one vector of int8 multiply-adds in each thread's cycle."""
+    return Roofline(2 * VECTOR * device.size("threads") / device.cost("clock"), 1 / device.cost("dram_bandwidth"))
 
 
 def _refusal(op: MulMat | MulMatId | FlashAttn) -> str | None:

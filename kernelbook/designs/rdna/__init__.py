@@ -4,4 +4,4 @@ from kernelbook.designs.base import Design
 from kernelbook.designs.rdna import dispatch, hardware
 from kernelbook.designs.rdna.overrides import Overrides
 
-DESIGN = Design(hardware.FIGURES, Overrides, dispatch.plan)
+DESIGN = Design(hardware.FIGURES, Overrides, dispatch.plan, falls_back=True)

@@ -2,7 +2,6 @@
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Work
-from kernelbook.designs import fallback
 
 LDS, REGISTERS = "LDS", "registers"
 LANES = 32  # of a wave
@@ -16,7 +15,6 @@ FIGURES = {
     **dict.fromkeys(["instruction", "barrier", "l2_latency", "infinity_latency", "dram_latency"], "time"),
     "library_setup": "time",
     "library_rate": "rate",
-    **fallback.FIGURES,
 }
 
 _NOTHING_KEPT = 1.5  # times the Infinity Cache: a working set this large was measured to run at DRAM's speed

@@ -10,7 +10,6 @@ from types import FunctionType
 from typing import Any
 
 import numba
-import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,6 +18,8 @@ from numba.extending import intrinsic
 _I64 = ir.IntType(64)
 
 # Kernels must not raise or allocate: an exception in a cfunc would look like success to XLA.
+from kernelbook import files
+
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
@@ -96,8 +97,7 @@ def symbol(typing: Any, name: Any) -> Any:
 def cache_folder() -> Path | None:
     """Numba sees edits to a function's own file only, so the folder is named after all of them."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    root = os.environ.get("KERNELBOOK_CACHE") or platformdirs.user_cache_dir("kernelbook")
-    folder = Path(root) / hashlib.sha256(sources).hexdigest()[:16]
+    folder = files.cache_root() / hashlib.sha256(sources).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

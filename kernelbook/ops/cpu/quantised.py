@@ -136,7 +136,7 @@ def _quantiser(type: str) -> Any:
             values, into = load(x, block * BLOCK, BLOCK), address + block * stride
             # As integers, NaN and infinity are the largest, so they reach the scale and from there the result.
             top = from_bits(maximum(largest(bits(values) & 0x7FFFFFFF), 1 << 26))
-            codes = fma(values, 127 / top, _ROUNDER)
+            codes = values * (127 / top) + _ROUNDER  # not fused, so that every CPU rounds alike
             store(pointer(into, types.uint8), 0, bits(codes))
             scale, summed = top * (factor / 127), total(codes - _ROUNDER)
             store(pointer(into, types.float32), _SCALE, scale)

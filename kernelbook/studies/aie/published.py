@@ -47,7 +47,11 @@ def validate() -> Validation:
         )
         terms = np.column_stack([np.ones(len(table)), table["bytes"] / table["columns"]])
         table = table.assign(
-            study=study, published=seconds, left_out=fitted.left_out, flops=[p.op.flops for p in plans]
+            study=study,
+            published=seconds,
+            left_out=fitted.left_out,
+            inside=fitted.inside,
+            flops=[p.op.flops for p in plans],
         )
         table["roofline"] = [Roofline.of(device).seconds(made.op) for made in plans]
         tables.append(

@@ -12,6 +12,7 @@ from kernelbook.cost.roofline import Roofline
 from kernelbook.designs import load_device
 from kernelbook.models import load_model
 from kernelbook.models.passes import micro_batches, prompt_ops, workload
+from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
 from kernelbook.studies.validation import KINDS, Validation, left_out_line, measurements
@@ -19,6 +20,7 @@ from kernelbook.studies.validation import KINDS, Validation, left_out_line, meas
 DEVICE, MODEL = "et-soc-1", "llama-3.2-1b"
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
+FITTED = ("panel_transpose", "tile_bandwidth", "row_bandwidth", "small_op_bandwidth", "attention_rate")
 
 
 def cells() -> pd.DataFrame:
@@ -38,7 +40,13 @@ def observations(device: Device) -> list[fitting.Observation]:
     model = load_model(MODEL)
     return [
         fitting.Observation(
-            workload(ops_of(model, test, tokens), device, variant), seconds, (test, tokens), KINDS[test]
+            workload(ops_of(model, test, tokens), device, variant),
+            seconds,
+            (test, tokens),
+            KINDS[test],
+            0,
+            covers(model, KINDS[test]),
+            variant,
         )
         for test, tokens, variant, seconds in cells()[["test", "tokens", "variant", "published"]].to_numpy()
     ]
@@ -68,9 +76,9 @@ def _naive(table: pd.DataFrame) -> pd.DataFrame:
 @cache
 def validate() -> Validation:
     device, model, table = load_device(DEVICE), load_model(MODEL), _naive(cells())
-    fitted, roofline = fitting.fit([device], observations(device)), Roofline.of(device)
+    fitted, roofline = fitting.fit([device], observations(device), only=FITTED), Roofline.of(device)
     table["study"] = np.where(table["test"] == "pp", "et", "et-decode")
-    table["left_out"] = fitted.left_out
+    table["left_out"], table["inside"] = fitted.left_out, fitted.inside
     table["roofline"] = [
         sum(count * roofline.seconds(op) for op, count in ops_of(model, test, tokens).items())
         for test, tokens in zip(table["test"], table["tokens"], strict=True)

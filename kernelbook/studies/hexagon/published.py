@@ -3,7 +3,6 @@
 from collections import Counter
 from functools import cache
 
-import numpy as np
 import pandas as pd
 
 from kernelbook.cost import fitting
@@ -16,10 +15,11 @@ from kernelbook.designs.base import VARIANTS
 from kernelbook.models import load_model
 from kernelbook.models.layers import row_wise
 from kernelbook.models.passes import generation_ops, prompt_ops, workload
+from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
-from kernelbook.studies.validation import KINDS, Validation, measurements
+from kernelbook.studies.validation import KINDS, Validation, measurements, scaled_roofline
 
 FAMILY = "hexagon"
 DEVICES = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
@@ -66,25 +66,27 @@ def observations(devices: list[Device]) -> list[fitting.Observation]:
     for row in cells().to_dict("records"):
         number, kind = DEVICES.index(row["device"]), KINDS.get(row["test"], "op")
         work = _workload(row["calls"], devices[number], row["variant"])
-        found.append(fitting.Observation(work, row["published"], (row["device"], row["model"]), kind, number))
+        tested = frozenset() if kind == "op" else covers(load_model(row["model"]), kind)
+        found.append(
+            fitting.Observation(
+                work, row["published"], (row["device"], row["model"]), kind, number, tested, row["variant"]
+            )
+        )
     return found
 
 
-def _scaled_roofline(table: pd.DataFrame, by: list[str]) -> pd.Series:
-    """The roofline times a factor for each value of each column in `by`, fitted without the cell's own pair."""
-    terms = pd.get_dummies(table[by], dtype=float).assign(constant=1e3).to_numpy()  # an unseen value gets no factor
-    logs, predicted = np.log(table["published"] / table["roofline"]).to_numpy(), np.empty(len(table))
-    for out in table.groupby(PAIR).indices.values():
-        factors = np.linalg.lstsq(np.delete(terms, out, axis=0), np.delete(logs, out))[0]
-        predicted[out] = terms[out] @ factors
-    return table["roofline"] * np.exp(predicted)
+def rooflines() -> list[float]:
+    return [
+        sum(count * Roofline.of(load_device(device)).seconds(op) for op, count in calls.items())
+        for device, calls in zip(cells()["device"], cells()["calls"], strict=True)
+    ]
 
 
 def _with_naive(after: pd.DataFrame) -> pd.DataFrame:
     """The best of three rules that know nothing of the kernels. Each treats prefill and decode apart."""
     rules = {
         f"the roofline times a factor for each {' and '.join(by)}": pd.concat(
-            _scaled_roofline(phase, by) for _, phase in after.groupby("test")
+            scaled_roofline(phase, by, PAIR) for _, phase in after.groupby("test")
         )
         for by in (["test"], ["model"], PAIR)
     }
@@ -96,11 +98,7 @@ def _with_naive(after: pd.DataFrame) -> pd.DataFrame:
 def validate() -> Validation:
     devices, table = [load_device(name) for name in DEVICES], cells().copy()
     fitted = fitting.fit(devices, observations(devices), shared=base_figures(FAMILY))
-    table["left_out"] = fitted.left_out
-    table["roofline"] = [
-        sum(count * Roofline.of(devices[DEVICES.index(device)]).seconds(op) for op, count in calls.items())
-        for device, calls in zip(table["device"], table["calls"], strict=True)
-    ]
+    table = table.assign(left_out=fitted.left_out, inside=fitted.inside, roofline=rooflines())
     ops, rates = table[table["test"] == "op"], table[table["test"] != "op"]
     before, after = (rates[rates["variant"] == side].set_index([*PAIR, "test"]) for side in VARIANTS)
     times = ["published", "left_out", "roofline"]
@@ -109,7 +107,7 @@ def validate() -> Validation:
         _with_naive(after.reset_index()),
         speedups.assign(study="hexagon-vtcm-speedup", naive=1.0, naive_rule="no change"),
         ops.assign(
-            study="hexagon-ops", naive=_scaled_roofline(ops, ["test"]), naive_rule="the roofline times a factor"
+            study="hexagon-ops", naive=scaled_roofline(ops, ["test"], PAIR), naive_rule="the roofline times a factor"
         ),
     ]
     return Validation(fitted.devices, fitted.unknowns, pd.concat(studies, ignore_index=True))

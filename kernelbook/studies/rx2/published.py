@@ -4,7 +4,7 @@ from functools import cache
 
 import pandas as pd
 
-from kernelbook.cost.roofline import Roofline
+from kernelbook.designs.hexagon_rx2 import DESIGN
 from kernelbook.studies.rx2.case import Case
 from kernelbook.studies.validation import Validation, measurements
 
@@ -15,7 +15,9 @@ def validate() -> Validation:
     case, cells, rows = Case(), measurements("hexagon-rx2"), []
     for test, variant, rate in cells[["test", "variant", "tokens_per_s"]].to_numpy():
         tokens, depth = (case.tokens, 0) if test == "pp" else (1, case.tokens)
-        roofline = sum(count * Roofline.of(case.device).seconds(op) for op, count in case.ops(tokens, depth).items())
+        roofline = sum(
+            count * DESIGN.roofline(case.device).seconds(op) for op, count in case.ops(tokens, depth).items()
+        )
         rows.append((tokens / rate, case.workload(tokens, variant, depth).seconds(case.device), roofline))
     cells = cells.join(pd.DataFrame(rows, columns=["published", "left_out", "roofline"]))
     other_side = cells.groupby("test")["published"].transform(lambda pair: pair.to_numpy()[::-1])

@@ -1,0 +1,64 @@
+"""The commands that read llama.cpp's output."""
+
+import gc
+import sys
+from typing import Any
+
+import click
+
+import kernelbook as kb
+from kernelbook.cli import options
+from kernelbook.cli.printing import print_rows, progress
+
+
+@click.command()
+@click.argument("log")
+@options.as_json
+@options.as_csv
+def read(log: str, as_json: bool, as_csv: bool) -> None:
+    """List the measurements in a log. LOG is a file, or - for standard input."""
+    gc.disable()  # it would walk all the rows again and again
+    try:
+        rows = kb.read(log)
+        if as_json:
+            print_rows(row.as_dict() for row in rows)
+        else:
+            print(rows.as_table().csv() if as_csv else f"{rows}\n", end="")
+    finally:
+        gc.enable()
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after", required=False)
+@click.option("--device", metavar="D", help="Set each row against this device's roofline.")
+@options.model
+@options.quant
+@click.option("-r", "--repetitions", default=5, show_default=True, help="Behind each spread, if the log does not say.")
+@click.option(
+    "--noise", type=float, metavar="PERCENT", help="Assume this spread between runs where the log gives none."
+)
+@click.option("--by", metavar="SETTING", help="The setting whose two values are the runs, such as flash_attn.")
+@click.option("--sides", nargs=2, metavar="OLD NEW", help="Which two of a log's runs to compare.")
+@click.option("--fail-on-regression", is_flag=True, help="Exit 1 if a verdict is slower.")
+@options.as_json
+@options.as_csv
+def compare(fail_on_regression: bool, as_json: bool, as_csv: bool, **arguments: Any) -> None:
+    """Compare two runs, from two logs or from one, as a Markdown table."""
+    gc.disable()
+    try:
+        result = kb.compare(**arguments)
+    finally:
+        gc.enable()
+    if as_json:
+        print_rows(change.as_dict() for change in result)
+    else:
+        print(result.as_csv() if as_csv else f"{result}\n", end="")
+    for remark in [*result.remarks(), *result.method] if as_json or as_csv else ():
+        progress(f"note: {remark}")
+    if fail_on_regression:
+        if unknown := [change for change in result if change.verdict == "unknown" and change.speedup < 1]:
+            progress(f"warning: {len(unknown):,} test(s) look slower, and cannot fail without a spread: give --noise")
+        if slower := [change for change in result if change.verdict == "slower"]:
+            progress(f"{len(slower):,} test(s) are slower, the first being {slower[0].label}")
+            sys.exit(1)

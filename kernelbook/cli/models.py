@@ -1,0 +1,71 @@
+"""The commands about a whole model."""
+
+from typing import Any
+
+import click
+
+import kernelbook as kb
+from kernelbook.cli import options
+from kernelbook.cli.printing import print_json, progress
+
+
+@click.command()
+@click.argument("model")
+@options.device
+@options.quant
+@click.option(
+    "-p", "--n-prompt", default="512", show_default=True, metavar="N,N", help="Prompt lengths; 0 skips prefill."
+)
+@click.option(
+    "-n", "--n-gen", default="128", show_default=True, metavar="N,N", help="Tokens to generate; 0 skips decode."
+)
+@click.option("-d", "--depth", default="0", show_default=True, metavar="N,N", help="Tokens that are already cached.")
+@click.option("--ubatch", "-ub", default=512, show_default=True, help="The largest micro-batch.")
+@click.option("--kv-type", default="f16", show_default=True, help="The type of the KV cache.")
+@options.design
+@options.variant
+@options.settings
+@click.option("--faster", multiple=True, metavar="OP=FACTOR", help="What if this op were so many times as fast?")
+@options.as_json
+def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Model llama-bench's rates for a model on a device.
+
+    MODEL is a preset, a GGUF file, or a config.json or its folder. --set dram_bandwidth=2x asks what-if.
+    """
+    from kernelbook.models.estimation import what_if
+
+    changes, factors = options.assignments("--set", settings), options.assignments("--faster", faster)
+    result = kb.estimate(**arguments)
+    if changes or factors:
+        result = what_if(result, factors, changes)
+    if as_json:
+        print_json(result.as_json())
+        for note in result.notes:
+            progress(f"note: {note}")
+    else:
+        print(result)
+
+
+@click.command()
+@click.argument("log")
+@options.model
+@options.device
+@options.quant
+@options.design
+@options.variant
+@click.option("--where", multiple=True, metavar="SETTING=VALUE", help="Fit only such rows.")
+@click.option("--out", required=True, metavar="FILE.toml", help="The device file to write.")
+@click.option("--force", is_flag=True, help="Replace that file if it exists.")
+@options.as_json
+def calibrate(where: tuple[str, ...], out: str, force: bool, as_json: bool, **arguments: Any) -> None:
+    """Fit a device to your own log, and write it as a new device file."""
+    from kernelbook.studies.calibration import require_free
+
+    path = require_free(out, force)
+    result = kb.calibrate(where=options.assignments("--where", where), **arguments)
+    result.save(path, overwrite=force)
+    if as_json:
+        print_json(result.as_json())
+    else:
+        print(result)
+    progress(f"wrote {path}")

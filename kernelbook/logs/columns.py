@@ -1,0 +1,250 @@
+"""What a table's columns or a record's fields mean. They go by name, since formats drift."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kernelbook.logs import values
+from kernelbook.logs.labels import polarity
+from kernelbook.logs.rows import Call, Row, Settings, Test
+from kernelbook.text import plain
+from kernelbook.logs.values import Unreadable
+
+NO_TIMINGS = "test-backend-ops' csv has no timings: run it again with --output console or --output sql"
+
+_SPELLINGS = {
+    "model": "model_type",
+    "size": "model_size, model size",
+    "params": "model_n_params, num. of par.",
+    "backend": "backends, backend_name",
+    "n_threads": "threads",
+    "n_gpu_layers": "ngl, gpu layers",
+    "n_batch": "batch size, batch",
+    "n_ubatch": "microbatch size, ubatch, ub",
+    "flash_attn": "fa, flashattention",
+    "type_k": "k type",
+    "type_v": "v type",
+    "devices": "dev, device",
+    "split_mode": "sm, split mode",
+    "no_kv_offload": "nkvo",
+    "use_mmap": "mmap, use mmap",
+    "load_mode": "lm",
+    "embeddings": "embd",
+    "tensor_split": "ts, tensor split",
+    "tensor_buft_overrides": "ot",
+    "no_op_offload": "nopo",
+    "no_host": "noh",
+    "main_gpu": "main gpu",
+    "cpu_info": "cpu",
+    "gpu_info": "gpu",
+    "model_filename": "file",
+    "test": "stage, phase",
+    "op_name": "ggml op, op",
+    "op_params": "op parameters",
+    "n_depth": "depth",
+    "build_commit": "build, commit",
+    "side": "variant, version, branch",
+}
+_NAMES = {spelt: name for name, spellings in _SPELLINGS.items() for spelt in spellings.split(", ")}
+_DETAILS = {"size", "params"}
+_NOT_SETTINGS = {"test", "op_name", "op_params", "n_prompt", "n_gen", "n_depth", "build_commit", "build_number", "side"}
+_NOT_SETTINGS |= {"avg_ts", "stddev_ts", "samples_ts", "avg_ns", "stddev_ns", "samples_ns", "test_time", "time_us"}
+_NOT_SETTINGS |= {"test_mode", "supported", "passed", "error_message", "flops", "bandwidth_gb_s", "memory_kb", "n_runs"}
+_NOT_SETTINGS |= {"", "#", "note", "notes", "comment", "comments", "rowid", "id"}
+_KNOWN = {*_SPELLINGS, "n", "tokens", "n_cpu_moe", "poll", "cpu_mask", "cpu_strict"} | _NOT_SETTINGS
+_DERIVED = re.compile(r"speed.?up|ratio|change|diff|delta|gain|improve|uplift|%|Δ", re.IGNORECASE)
+_UNIT = re.compile(
+    r"\(?(?<![\w/])(t/s|tok/s|tokens/s(?:ec)?|tps|[kMGT]?FLOPS|(?:bandwidth \()?GB/s|[uµμm]s(?:/run)?)(?![\w/])\)?",
+    re.I,
+)
+_SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_TEST_IN = re.compile(rf"\b(?=pp ?\d|tg ?\d){values.TEST}", re.IGNORECASE)
+_LABEL_IN_MODEL = re.compile(r"(.*?) *[(\[]([^()\[\]]{1,40})[)\]]|(.*?) +(?:- )?(\S+)")
+_SWITCHES = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "auto": -1}
+
+
+class _Measure(NamedTuple):
+    column: int
+    unit: str
+    side: str | None
+    test: Test | None
+
+
+def undressed(cell: str) -> str:
+    """Without bold, code marks and the like."""
+    if "*" in cell or "`" in cell or "<" in cell or "\\" in cell or "__" in cell:
+        cell = re.sub(r"</?(?:b|i|em|strong|code|br)>|\*+|`+|^__|__$|\\(?=[_|\[\]])", "", cell).strip()
+    return cell
+
+
+def _setting(name: str, value: Any) -> str | int:
+    text = plain(str(value))[:300]
+    if re.fullmatch(r"-?\d{1,15}(\.0+)?", text):
+        return int(float(text))
+    if name.startswith("n_") and re.fullmatch(r"\d{1,3}[,.]\d{3}", text):
+        return values.count(text)
+    if name == "model":
+        return text.replace(" mostly ", " ").replace(" all F32", " F32")
+    return _SWITCHES.get(text.lower(), text)
+
+
+class Columns:
+    """Turns the cells under one header into rows."""
+
+    def __init__(self, header: Sequence[str], prefill: bool) -> None:
+        texts = [plain(undressed(name)) for name in header]
+        names = [_NAMES.get(text.lower(), text.lower()) for text in texts]
+        self.at = {name: column for column, name in reversed(list(enumerate(names)))}
+        if prefill and "test" not in self.at and (tokens := {"n", "tokens"} & self.at.keys()):
+            names[self.at[min(tokens)]], self.at["n_prompt"] = "n_prompt", self.at[min(tokens)]
+        self.width, self.is_record = len(header), bool({"avg_ts", "avg_ns", "time_us"} & self.at.keys())
+        self.measures = [] if self.is_record else self._measures(texts, names)
+        taken = {measure.column for measure in self.measures}
+        self._kept = [
+            (column, name)
+            for column, name in enumerate(names)
+            if column not in taken and name not in _NOT_SETTINGS and (name in _KNOWN or not _DERIVED.search(name))
+        ]
+        self._places = [column for column, _ in self._kept]
+        self._seen: dict[tuple[Any, ...], tuple[Settings, Settings, str | None]] = {}
+
+    @property
+    def names_tests(self) -> bool:
+        return bool({"test", "op_name", "n_prompt"} & self.at.keys()) or any(m.test for m in self.measures)
+
+    def _measures(self, texts: list[str], names: list[str]) -> list[_Measure]:
+        others = [(n, text) for n, text in enumerate(texts) if names[n] not in _KNOWN and not _DERIVED.search(text)]
+        found = []
+        for column, text in others:
+            unit, test = _UNIT.search(text), _TEST_IN.search(text)
+            if unit or test:
+                side = _TEST_IN.sub("", _UNIT.sub("", text)).strip(" ()-:,") or None
+                named = values.named_test(test[0].strip() if test else side or "")
+                found.append(
+                    _Measure(column, unit[1].lower() if unit else "t/s", None if named and not test else side, named)
+                )
+        if not found and {"test", "n_prompt"} & self.at.keys():  # a table by hand, with its unit left out
+            sides = [(column, text) for column, text in others if polarity(text)]
+            if len(others) == 2 and (sides or any(map(_DERIVED.search, texts))):
+                sides = others
+            found = [_Measure(column, "t/s", text, None) for column, text in sides]
+        return found
+
+    def _about(self, cells: Sequence[Any]) -> tuple[Settings, Settings, str | None]:
+        """Settings, details, and a side that was written into the model's cell. Most rows repeat an earlier one's."""
+        key = tuple([cells[column] for column in self._places])
+        if key not in self._seen:
+            given = {
+                name: _setting(name, v) for (_, name), v in zip(self._kept, key, strict=True) if v not in ("", None)
+            }
+            side = None
+            if found := _LABEL_IN_MODEL.fullmatch(str(given.get("model", ""))):
+                model, label = found[1] or found[3], found[2] or found[4]
+                if model and polarity(label) and label.lower() != "base":
+                    given["model"], side = model, label
+            details = {name: given.pop(name) for name in _DETAILS & given.keys()}
+            self._seen[key] = given, details, side
+        return self._seen[key]
+
+    def _text(self, cells: Sequence[Any], name: str) -> str:
+        return "" if name not in self.at or cells[self.at[name]] is None else str(cells[self.at[name]])
+
+    def _test(self, cells: Sequence[Any]) -> Test | Call:
+        at = self.at
+        if "op_name" in at:
+            op, bracket, params = plain(self._text(cells, "op_name")).partition("(")
+            if not re.fullmatch(r"[A-Z][A-Z0-9_+]{1,80}", op):
+                raise Unreadable(f"{op!r:.40} is not an op")
+            return values.call(op, params.rstrip(")") if bracket else plain(self._text(cells, "op_params")))
+        if "test" in at:
+            if (test := values.named_test(str(cells[at["test"]]))) is None:
+                raise Unreadable(f"{cells[at['test']]!r:.40} is not a test such as pp512 or tg128")
+            return test._replace(depth=values.count(cells[at["n_depth"]] or 0)) if "n_depth" in at else test
+        if "n_prompt" not in at or (self.is_record and "n_gen" not in at):
+            raise Unreadable("it does not say which test it is of")
+        counts = [values.count(cells[at[name]]) if name in at else 0 for name in ("n_prompt", "n_gen")]
+        return values.counted_test(*counts, values.count(self._text(cells, "n_depth") or 0))  # type: ignore[call-arg]
+
+    def rows(self, cells: Sequence[Any], mark: str | None = None) -> list[Row | Unreadable]:
+        """A row for each figure in `cells`, or the reason that it gives none."""
+        found: list[Row | Unreadable] = []
+        settings, details, side = self._about(cells)
+        side = plain(self._text(cells, "side")) or side if "side" in self.at else side
+        build = _build(self._text(cells, "build_commit"), self._text(cells, "build_number"))
+        for measure in self.measures or [None]:  # type: ignore[list-item]
+            try:
+                if measure:
+                    row = _measured(measure.test or self._test(cells), measure.unit, cells[measure.column], mark)
+                elif (row := self._record(cells, mark)) is None:
+                    break
+                row.settings, row.details, row.build = settings, details, build
+                row.side = (measure and measure.side) or side
+                found.append(row)
+            except Unreadable as error:
+                found.append(error)
+        return found
+
+    def _number(self, cells: Sequence[Any], name: str, mark: str | None) -> float:
+        if name not in self.at or (cell := cells[self.at[name]]) in ("", None):
+            return 0.0
+        try:
+            value = float(cell) if mark != "," else values.number(cell, mark)
+        except OverflowError:
+            value = -1
+        except ValueError:
+            value = values.number(str(cell), mark)
+        if not 0 <= value < 1e18:
+            raise Unreadable(f"{name} is {cell!r:.40}")
+        return value
+
+    def _record(self, cells: Sequence[Any], mark: str | None) -> Row | None:
+        if "time_us" in self.at:
+            if self._text(cells, "supported") in ("0", "false"):
+                return None
+            if not (time := self._number(cells, "time_us", mark)):
+                raise Unreadable("it has no timing: run test-backend-ops in its perf mode")
+            return Row(self._test(cells), us_per_run=values.positive(time))
+        test, rate, time = self._test(cells), *(self._number(cells, name, mark) for name in ("avg_ts", "avg_ns"))
+        if not isinstance(test, Test):
+            raise Unreadable("an op has no rate in tokens")
+        from_time = ((test.n_prompt or 0) + (test.n_gen or 0)) * 1e9 / time if time else 0
+        if rate > 500 * from_time > 0:
+            raise Unreadable(
+                f"avg_ts is {rate:g}, and avg_ns gives {from_time:g}: a spreadsheet lost the decimal point"
+            )
+        spread = self._number(cells, "stddev_ts", mark)
+        samples = cells[self.at["samples_ts"]] if "samples_ts" in self.at else ()
+        if not isinstance(samples, tuple):
+            samples = ()
+        return Row(test, values.positive(rate or from_time), None, None, spread or None, samples, len(samples) or None)
+
+
+@lru_cache(maxsize=256)
+def _build(commit: str, number: str) -> str | None:
+    return plain(f"{commit} ({number})" if number not in ("", "0") else commit)[:100] or None
+
+
+def _measured(test: Test | Call, unit: str, cell: str, mark: str | None) -> Row:
+    value, spread = values.figure(cell, mark)
+    if isinstance(test, Test):
+        if not unit.startswith("t") or unit.endswith("flops"):
+            raise Unreadable(f"a model's test needs tokens per second, not {unit}")
+        return Row(test, value, stddev=spread)
+    if unit.endswith("gb/s"):
+        return Row(test, gb_per_s=value, stddev=spread)
+    if unit.endswith("flops"):
+        if not test.flops_per_run:
+            raise Unreadable(f"the operations of {test.op} are not known, so {unit.upper()} gives no time")
+        scale = test.flops_per_run / _SCALES[unit[:-5]] * 1e6 / value**2
+    elif unit.startswith("t"):
+        raise Unreadable("an op has no rate in tokens")
+    else:
+        scale = 1e3 if unit.startswith("m") else 1
+    return Row(test, us_per_run=values.positive(value * scale), stddev=spread and spread * scale)
+
+
+@lru_cache(maxsize=64)
+def columns(header: tuple[str, ...], prefill: bool = False) -> Columns:
+    """`prefill` says that a column of tokens holds prompt lengths."""
+    return Columns(header, prefill)

@@ -1,0 +1,203 @@
+"""The speedups between two runs, with their uncertainty, as a table fit for a pull request."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import isnan
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelbook.errors import InputError, require_count
+from kernelbook.logs import pairing, statistics
+from kernelbook.logs.changes import Change, Crossover, crossovers
+from kernelbook.logs.pairing import Pair, Side
+from kernelbook.logs.reading import read
+from kernelbook.logs.rows import Log
+from kernelbook.logs.source import Source
+from kernelbook.text import Document, Table
+
+if TYPE_CHECKING:
+    from kernelbook.cost.roofline import Roofline
+
+_LISTED = 20  # rows that a note names
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.2f}" if value >= 1 else f"{value:.3g}"
+
+
+def _some(items: Sequence[str]) -> str:
+    return "; ".join(items[:_LISTED]) + f"; and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
+
+
+class Comparison(Document, list[Change]):
+    """A change for each test that both runs have."""
+
+    def __init__(self, changes: list[Change], labels: tuple[str, str], unpaired: list[dict[str, Any]]) -> None:
+        super().__init__(changes)
+        self.labels, self.unpaired = labels, unpaired
+        self.crossovers: list[Crossover] = crossovers(changes)
+        self.notes: list[str] = []
+        self.method: list[str] = []  # what was assumed
+        self.ranking: list[dict[str, Any]] = []
+        self.peaks: Roofline | None = None
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(change.verdict for change in self)
+        verdicts = ", ".join(f"{counts[v]:,} {v}" for v in ("faster", "slower", "within noise", "unknown") if counts[v])
+        mean = np.exp(np.mean(np.log([change.speedup for change in self])))
+        return f"{verdicts}. The geometric mean of the speedups is {mean:.3f}x."
+
+    def as_table(self) -> Table:
+        names = [name for name in self[0].settings if len({change.settings[name] for change in self}) > 1]
+        units = {change.unit for change in self}
+        columns: dict[str, Any] = {f"{name} ": lambda c, name=name: c.settings[name] for name in names}
+        columns["Test"] = lambda c: c.test
+        for side, label in zip(("before", "after"), self.labels, strict=True):
+            heading = side.title() + f": {label}" * (label.lower() != side) + f" ({min(units)})" * (len(units) == 1)
+            columns[heading] = lambda c, side=side: _figure(getattr(c, side)) + f" {c.unit}" * (len(units) > 1)
+        columns["Speedup"] = lambda c: f"{c.speedup:.3f}x"
+        if any(change.low for change in self):
+            columns["95% interval"] = lambda c: c.low and f"{c.low:.3f} to {c.high:.3f}"
+        columns["Verdict"] = lambda c: c.verdict
+        if any(change.verdict == "within noise" for change in self):
+            many = f"over {statistics.MOST_REPETITIONS:,}"
+            columns["Repetitions to settle"] = lambda c: (
+                (c.repetitions_needed or many) if c.verdict == "within noise" else None
+            )
+        if any(change.roofline for change in self):
+            columns["Of the roofline"] = lambda c: c.roofline and "{before:.0%} → {after:.0%}".format_map(c.roofline)
+            columns["Bound by"] = lambda c: (
+                c.roofline and ", ".join(filter(None, [c.roofline["bound"], c.roofline["flag"]]))
+            )
+        if any(change.model_speedup for change in self):
+            columns["The model gains (modelled)"] = lambda c: c.model_speedup and f"{c.model_speedup - 1:+.2%}"
+        return Table([name.strip() for name in columns], [[cell(c) for cell in columns.values()] for c in self])
+
+    def as_csv(self) -> str:
+        names = ["test", "before", "after", "unit", "speedup", "low", "high", "verdict", "repetitions_needed"]
+        rows = [[*change.settings.values(), *(getattr(change, name) for name in names)] for change in self]
+        return Table([*self[0].settings, *names], rows).csv()
+
+    def _ranking_table(self) -> Table:
+        header = [
+            "Op, by the time that could be won",
+            "Calls",
+            "Now (us)",
+            "At the roofline (us)",
+            "Share of all to win",
+        ]
+        rows = [
+            [
+                row["test"],
+                row["calls"],
+                _figure(row["seconds"] * 1e6),
+                _figure(row["roofline_seconds"] * 1e6),
+                f"{row['share']:.0%}",
+            ]
+            for row in self.ranking[:10]
+        ]
+        return Table(header, rows)
+
+    def remarks(self) -> list[str]:
+        lone = {side: [row["test"] for row in self.unpaired if row["side"] == side] for side in ("before", "after")}
+        found = [f"No partner, {side} only: {_some(tests)}." for side, tests in lone.items() if tests]
+        return [*map(str, self.crossovers[:_LISTED]), *found, *self.notes]
+
+    def parts(self) -> list[str | Table]:
+        ranking = [self._ranking_table()] if self.ranking else []
+        return [self.as_table(), self.summary, *ranking, *self.remarks(), " ".join(self.method)]
+
+
+def _whole(log: Log, default: str) -> Side:
+    """A log that is all of one side."""
+    for name in ("side", "build"):
+        labels = list(dict.fromkeys(filter(None, (getattr(row, name) for row in log))))
+        if len({label.lower() for label in labels}) > 1:
+            raise InputError(f"{log.name} holds more than one run ({labels[0]!r}, {labels[1]!r}): compare it alone")
+    return Side(log[0].build or default, log)
+
+
+def _lone(pair: Pair) -> dict[str, Any]:
+    settings = "".join(f", {name}={value}" for name, value in pair.settings.items() if value is not None)
+    side, rows = ("before", pair.before) if pair.before else ("after", pair.after)
+    return {"side": side, "test": f"{pair.test}{settings}", "line": rows[0].line}
+
+
+def _method(changes: list[Change], bases: set[str], repetitions: int, noise: float | None) -> list[str]:
+    tested = [change for change in changes if change.low and change.high]
+    by_chance = [c.label for c in tested if c.verdict == "within noise" and not (c.low or 0) <= 1 <= (c.high or 0)]
+    said = {
+        "assumed": f"Each ± is taken to come from {repetitions} repetitions (set it with --repetitions).",
+        "given": "The repetitions are those that the log gives.",
+        "runs": "Where a test recurs, its runs are the samples, and the repetitions to settle count runs.",
+        "noise": f"A figure without a spread is assumed to vary by {noise or 0:g}% between runs.",
+        "none": "A verdict is unknown where the log gives no spread. Append repeated runs, or assume one with --noise.",
+    }
+    notes = [text for basis, text in said.items() if basis in bases]
+    if bases & {"assumed", "given"}:
+        notes.append(
+            "The spread within one process understates the spread between runs: alternate the builds to be sure."
+        )
+    if len(tested) > 1:
+        notes.append(
+            f"Intervals are for one row. Verdicts allow for chance findings among {len(tested):,} (Holm's method)."
+        )
+    return notes + [f"These intervals exclude 1, but by too little for so many rows: {_some(by_chance)}."] * bool(
+        by_chance
+    )
+
+
+def _odd_samples(changes: list[Change]) -> list[str]:
+    odd = []
+    for change in changes:
+        for side in ("before", "after"):
+            first, *rest = getattr(change.pair, side)[0].samples or [0]
+            if len(rest) > 2 and min(rest) - first > max(3 * (max(rest) - min(rest)), 0.05 * first):
+                odd.append(f"{change.label}, {side}")
+    return [f"The first repetition is much slower than the rest, and is counted: {_some(odd)}."] * bool(odd)
+
+
+def speedups(
+    before: Source | Log,
+    after: Source | Log | None,
+    repetitions: int,
+    noise: float | None,
+    by: str | None,
+    sides: Sequence[str] | None,
+) -> Comparison:
+    require_count("repetitions", repetitions, 2)
+    if noise is not None and not (isinstance(noise, int | float) and 0 < noise <= 100):
+        raise InputError(f"noise is a percentage above 0 and up to 100, not {noise!r}")
+    if sides is not None and (after is not None or len(sides) != 2 or isinstance(sides, str)):
+        raise InputError("sides names two of the runs in one log")
+    logs = [read(log) for log in (before, after) if log is not None]
+    old, new = pairing.split(logs[0], by, sides) if after is None else map(_whole, logs, ("before", "after"))
+    pairs, notes = pairing.pair(old, new, by and by.lower())
+    unpaired = [_lone(pair) for pair in pairs if not (pair.before and pair.after)]
+    if not (pairs := [pair for pair in pairs if pair.before and pair.after]):
+        each = (_some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
+        raise InputError("no test has a partner. Before has {}. After has {}.".format(*each))
+
+    olds = [statistics.mean_of(pair.before, repetitions, noise and noise / 100) for pair in pairs]
+    news = [statistics.mean_of(pair.after, repetitions, noise and noise / 100) for pair in pairs]
+    units = [pair.before[0].unit for pair in pairs]
+    ratios = [
+        a.value / b.value if unit == "us" else b.value / a.value for a, b, unit in zip(olds, news, units, strict=True)
+    ]
+    judged = (column.tolist() for column in statistics.judge(np.array(ratios), olds, news))
+    changes = []
+    for pair, a, b, unit, ratio, low, high, real, needed in zip(pairs, olds, news, units, ratios, *judged, strict=True):
+        verdict = "unknown" if isnan(low) else "within noise" if not real else "faster" if ratio > 1 else "slower"
+        more = int(needed) if verdict == "within noise" and needed <= statistics.MOST_REPETITIONS else None
+        low, high = (None, None) if isnan(low) else (low, high)
+        changes.append(
+            Change(str(pair.test), pair.settings, a.value, b.value, unit, ratio, low, high, verdict, more, pair)
+        )
+    result = Comparison(changes, (old.label, new.label), unpaired)
+    left_out = len(logs[0]) - len(old.rows) - len(new.rows) if after is None else 0
+    result.notes = [f"{log.name}, {note}." for log in logs for note in log.notes] + notes + _odd_samples(changes)
+    result.notes += [f"{left_out:,} row(s) belong to neither run, and are left out."] * bool(left_out)
+    result.method = _method(changes, {mean.basis for mean in olds + news}, repetitions, noise)
+    return result

@@ -1,0 +1,74 @@
+"""The ops that a log's row stands for."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelbook.cost.device import Device
+from kernelbook.errors import InputError
+from kernelbook.logs.pairing import attribute
+from kernelbook.logs.rows import Call, Row
+from kernelbook.models import ModelLike, load_model
+from kernelbook.models.quants import QUANTS
+from kernelbook.models.setup import KV_TYPES, Priced, Setup, priced
+from kernelbook.models.shapes import Model
+from kernelbook.shapes import MulMat, Op
+from kernelbook.spelling import parse_op
+
+_SCALES = {"MiB": 2**20, "GiB": 2**30, "": 1}
+_SAME_SIZE = 0.1
+
+
+def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
+    """The model, in the log's quantisation unless it is a GGUF file or `quant` says. With notes on that."""
+    model, notes = load_model(name, quant), []
+    names = {str(row.settings.get("model", "")).upper().replace(" - MEDIUM", "_M") for row in rows}
+    logged = {known for known in QUANTS for text in names if re.search(rf"\b{known}\b", text)}
+    if not quant and not model.path and len(logged) == 1:
+        model = load_model(name, min(logged))
+        notes.append(f"The model is taken as {min(logged)}, as the log says.")
+    for size in {str(row.details.get("size")) for row in rows}:
+        if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size):
+            logged_bytes = float(found[1]) * _SCALES[found[2]]
+            if abs(logged_bytes / model.bytes - 1) > _SAME_SIZE:
+                sizes = f"{logged_bytes / 2**30:.3g} GiB, and {model.name} has {model.bytes / 2**30:.3g}"
+                notes.append(f"The log's model has {sizes}: is it the same model, with the same quant?")
+    return model, notes
+
+
+def op_of(call: Call) -> Op | None:
+    """None for an op that is not modelled. Of a fused op, only the products count."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return parse_op(f"{call.op.partition('+')[0]}({call.params})") if call.flops_per_run else None
+    except InputError:
+        return None
+
+
+def setup_for(row: Row, setup: Setup) -> Setup:
+    """With the row's own settings."""
+    ubatch, batch, kv_type = (attribute(row, name) for name in ("n_ubatch", "n_batch", "type_k"))
+    counts = {name: n for name, n in {"ubatch": ubatch, "batch": batch}.items() if isinstance(n, int) and n > 0}
+    return replace(setup, kv_type=kv_type if kv_type in KV_TYPES else "f16", **counts)  # type: ignore[arg-type]
+
+
+def counts_of(row: Row, log: Sequence[Row]) -> tuple[int, int, int] | None:
+    """n_prompt, n_gen and depth. llama-cli gives no depth, but generates after the prompt that it has just timed."""
+    if row.n_prompt is None or row.n_gen is None:
+        return None
+    depth = row.depth
+    if depth is None and row.kind == "tg":
+        depth = next((r.n_prompt for r in log if r.kind == "pp" and 0 < row.line - r.line < 3), 0)
+    return row.n_prompt, row.n_gen, depth or 0
+
+
+def priced_op(op: Op, device: Device, design: str | None, variant: str) -> list[Priced]:
+    """A product that this design would not fuse is costed as one plain product."""
+    try:
+        return priced({op: 1}, device, design, variant)
+    except InputError:
+        if not (isinstance(op, MulMat) and op.parts):
+            raise
+        return priced({replace(op, parts=()): 1}, device, design, variant)

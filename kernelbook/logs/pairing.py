@@ -1,0 +1,167 @@
+"""Which rows of two runs are of the same test under the same settings."""
+
+from collections.abc import Callable, Sequence
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+from kernelbook.errors import InputError, choose
+from kernelbook.logs.labels import polarity
+from kernelbook.logs.rows import Call, Log, Row, Settings, Test
+
+# llama-bench's table leaves out a setting that has its default.
+DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}
+_UNREMARKABLE = {"title", "model_filename"}
+
+
+class Side(NamedTuple):
+    label: str
+    rows: list[Row]
+
+
+class Pair(NamedTuple):
+    test: Test | Call
+    settings: dict[str, Any]  # that tell it from other pairs of its test
+    before: list[Row]  # repeats of one measurement
+    after: list[Row]
+
+
+class Pairing(NamedTuple):
+    pairs: list[Pair]
+    notes: list[str]
+
+
+def attribute(row: Row, name: str) -> Any:
+    """A setting, or the row's side, title, build or table."""
+    if name in ("side", "title", "build", "table"):
+        return getattr(row, name)
+    value = row.settings.get(name, DEFAULTS.get(name) if row.level == "model" else None)
+    return PureWindowsPath(str(value)).name if name == "model_filename" and value else value
+
+
+def names_in(rows: Sequence[Row]) -> list[str]:
+    distinct = {id(row.settings): row.settings for row in rows}
+    return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
+
+
+def _listed(labels: Sequence[Any]) -> str:
+    return ", ".join(f"{label!r:.60}" for label in labels[:8]) + ", ..." * (len(labels) > 8)
+
+
+def _groups(rows: Sequence[Row], label_of: Callable[[Row], Any]) -> list[Side]:
+    groups: dict[str, Side] = {}
+    for row in rows:
+        if (label := label_of(row)) is not None:
+            groups.setdefault(str(label).lower(), Side(str(label), [])).rows.append(row)
+    return list(groups.values())
+
+
+def _build_number(label: str) -> int:
+    digits = label.rpartition("(")[2].rstrip(")")
+    return int(digits) if digits.isdecimal() and label.endswith(")") else 0
+
+
+def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, Side]:
+    """The two runs in one log."""
+    ways: dict[str, Callable[[Row], Any]] = {
+        "side": lambda row: row.side,
+        "label": lambda row: row.side or row.title,
+        "build": lambda row: row.build,
+        "table": lambda row: f"table {row.table}",
+    }
+    if by is not None:
+        name = choose("setting", by, ["side", "title", "build", "table", *names_in(log)])
+        ways = {name: lambda row: attribute(row, name)}
+    for way, label_of in ways.items():
+        groups = _groups(log, label_of)
+        if len({row.test for group in groups for row in group.rows}) == sum(
+            len({r.test for r in g.rows}) for g in groups
+        ):
+            continue  # no test stands in two of them
+        labels = [group.label for group in groups]
+        if sides is not None:
+            commits = {label.partition(" (")[0]: label for label in labels if way == "build"}
+            first, second = (choose("side", side, [*labels, *commits]) for side in sides)
+            return groups[labels.index(commits.get(first, first))], groups[labels.index(commits.get(second, second))]
+        if len(groups) > 2:
+            raise InputError(f"{log.name} has {len(groups)} runs ({_listed(labels)}): pick two with --sides OLD NEW")
+        numbered = way == "build" and all(map(_build_number, labels))
+        before, after = sorted(groups, key=lambda side: (_build_number if numbered else polarity)(side.label))
+        return before, after
+    two = [name for name in names_in(log) if name != "model" and len({attribute(row, name) for row in log}) == 2]
+    hint = f", or compare two values of a setting with --by {two[0]}" if two else ""
+    raise InputError(f"{log.name} holds one run: give a second log, or label its parts Before and After{hint}")
+
+
+def _values(rows: Sequence[Row], name: str) -> list[Any]:
+    some = rows if name == "title" else {id(row.settings): row for row in rows}.values()
+    return list(dict.fromkeys(attribute(row, name) for row in some))
+
+
+def _keyed(rows: Sequence[Row], names: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    known: dict[tuple[int, str | None], tuple[Any, ...]] = {}
+    for row in rows:
+        if (place := (id(row.settings), row.title)) not in known:
+            known[place] = tuple(attribute(row, name) for name in names)
+        groups.setdefault((row.test, row.unit, known[place]), []).append(row)
+    return groups
+
+
+def _same_model(before: Row, after: Row) -> bool:
+    """A build's label often goes into the model's cell."""
+    old, new = (str(row.settings.get("model", "")) for row in (before, after))
+    return old in new or new in old or (bool(before.details) and before.details == after.details)
+
+
+def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
+    """A setting that is fixed on each side and differs between them is the thing being compared."""
+    sides, names, notes, uneven = (before.rows, after.rows), [], [], []
+    for name in names_in([*before.rows, *after.rows]):
+        old, new = values = [_values(rows, name) for rows in sides]
+        if name == ignored or (name == "model_filename" and not set(old) & set(new)):
+            continue
+        if any(len(set(own) - {None}) > 1 for own in values):
+            (uneven if [None] in values and name == "model" else names).append(name)
+        elif len(old) > 1 or len(new) > 1:
+            uneven.append(name)
+        elif old != new and None not in old + new and name not in _UNREMARKABLE:
+            if name == "model" and not _same_model(before.rows[0], after.rows[0]):
+                raise InputError(
+                    f"the runs are of different models, {old[0]!r} and {new[0]!r}: --by model compares those"
+                )
+            notes.append(f"The runs differ in {name}: {old[0]} before, {new[0]} after.")
+    titles = [set(_values(rows, "title")) for rows in sides]
+    if (
+        ignored != "title"
+        and len(titles[0] & titles[1])
+        and not all(str(t).lower().startswith("run") for t in titles[0])
+    ):
+        uneven.append("title")
+    for name in uneven:  # some rows lack it, so it counts only if it tells rows apart
+        if any(len(_keyed(rows, [*names, name])) > len(_keyed(rows, names)) for rows in sides):
+            names.append(name)
+    old_groups, new_groups = (_keyed(rows, names) for rows in sides)
+    pairs = [
+        Pair(key[0], dict(zip(names, key[2], strict=True)), rows, new_groups.pop(key, []))
+        for key, rows in old_groups.items()
+    ]
+    pairs += [Pair(key[0], dict(zip(names, key[2], strict=True)), [], rows) for key, rows in new_groups.items()]
+    return Pairing(_join_generations(pairs, notes), notes)
+
+
+def _join_generations(pairs: list[Pair], notes: list[str]) -> list[Pair]:
+    """Two runs of llama-cli seldom stop after the same number of tokens."""
+    alone: dict[tuple[Any, ...], list[Pair]] = {}
+    for one in pairs:
+        if (
+            not (one.before and one.after)
+            and isinstance(one.test, Test)
+            and (one.test.kind, one.test.depth) == ("tg", None)
+        ):
+            alone.setdefault(tuple(one.settings.values()), []).append(one)
+    for two in alone.values():
+        if len(two) == 2 and two[0].before and two[1].after:
+            notes.append(f"{two[0].test} before is paired with {two[1].test} after.")
+            two[0].after.extend(two[1].after)
+            two[1].after.clear()
+    return [one for one in pairs if one.before or one.after]

@@ -1,0 +1,108 @@
+"""A log's measurements."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kernelbook.text import Document, Table
+
+Settings = Mapping[str, str | int]
+
+
+class Test(NamedTuple):
+    """What a whole-model rate is of. None is a count that the log does not give."""
+
+    kind: str  # pp, tg or pp+tg
+    n_prompt: int | None
+    n_gen: int | None
+    depth: int | None
+
+    def __str__(self) -> str:
+        counts = {"pp": self.n_prompt, "tg": self.n_gen}
+        name = "+".join(f"{part}{counts[part] or ''}" for part in self.kind.split("+"))
+        return f"{name} @ d{self.depth}" if self.depth else name
+
+
+class Call(NamedTuple):
+    """What an op's time is of. `params` leaves out those that have their usual value."""
+
+    op: str
+    params: str
+    type_a: str | None = None
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+    flops_per_run: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op}({self.params})"
+
+
+@dataclass(slots=True)
+class Row:
+    """One measurement. The fields of its `test` are attributes too."""
+
+    test: Test | Call
+    tokens_per_s: float | None = None
+    us_per_run: float | None = None
+    gb_per_s: float | None = None  # if an op has no time
+    stddev: float | None = None  # of the rate or the time, within one process
+    samples: tuple[float, ...] = ()
+    repetitions: int | None = None
+    settings: Settings = field(default_factory=dict)
+    details: Settings = field(default_factory=dict)  # what the run found, as opposed to what it was told
+    side: str | None = None
+    title: str | None = None
+    build: str | None = None
+    format: str = ""
+    table: int = 0
+    line: int = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Test._fields or name in Call._fields:
+            return getattr(self.test, name, None)
+        raise AttributeError(name)
+
+    @property
+    def level(self) -> str:
+        return "model" if isinstance(self.test, Test) else "op"
+
+    @property
+    def value(self) -> float:
+        return self.tokens_per_s or self.us_per_run or self.gb_per_s or 0.0
+
+    @property
+    def unit(self) -> str:
+        return "t/s" if self.tokens_per_s else "us" if self.us_per_run else "GB/s"
+
+    def as_dict(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"us_per_run": self.us_per_run, "gb_per_s": self.gb_per_s}
+        if isinstance(self.test, Test):
+            own = {"tokens_per_s": self.tokens_per_s, "repetitions": self.repetitions, "samples": self.samples}
+        place = {"side": self.side, "title": self.title, "build": self.build, "line": self.line}
+        about = {"stddev": self.stddev, "settings": self.settings, "details": self.details}
+        return {"level": self.level, "test": str(self.test), **self.test._asdict(), **own, **about, **place}
+
+
+class Log(Document, list[Row]):
+    """The rows in the order of their lines. `notes` name whatever looked like a measurement and gave no row."""
+
+    def __init__(self, rows: Iterable[Row] = (), notes: Iterable[str] = (), name: str = "the log") -> None:
+        super().__init__(rows)
+        self.notes, self.name = list(notes), name
+
+    def as_table(self) -> Table:
+        columns: dict[str, list[Any]] = {"line": [row.line for row in self]}
+        for name in ("side", "title", "build"):
+            if any(values := [getattr(row, name) for row in self]):
+                columns[name] = values
+        distinct = {id(row.settings): row.settings for row in self}.values()
+        for name in dict.fromkeys(name for settings in distinct for name in settings):
+            if name == "model" or len({settings.get(name) for settings in distinct}) > 1:
+                columns[f"{name} " if name in columns else name] = [row.settings.get(name) for row in self]
+        own = [(str(row.test), float(f"{row.value:.9g}"), row.stddev, row.unit) for row in self]
+        rows = [(*first, *last) for first, last in zip(zip(*columns.values(), strict=True), own, strict=True)]
+        return Table([*columns, "test", "value", "stddev", "unit"], rows)
+
+    def parts(self) -> list[Table]:
+        return [self.as_table()]

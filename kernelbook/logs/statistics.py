@@ -1,0 +1,71 @@
+"""Whether two sets of timings differ: Welch's test on the logarithm of their ratio, with Holm's correction."""
+
+from collections.abc import Sequence
+from math import nan
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtr, stdtrit
+
+from kernelbook.logs.rows import Row
+
+LEVEL = 0.05
+POWER = 0.8
+MOST_REPETITIONS = 10_000
+
+
+class Mean(NamedTuple):
+    value: float
+    variance: float  # of the mean, relative to its square; NaN if unknown
+    freedom: float
+    count: float  # of the repetitions or runs behind it
+    basis: str
+
+
+def mean_of(rows: Sequence[Row], repetitions: int, noise: float | None) -> Mean:
+    """Several rows are several runs, whose scatter is better evidence than the spread within any of them."""
+    if len(rows) > 1 and rows[0].format != "profile":  # a quoted reply repeats a table, and is no new run
+        rows = list({(row.value, row.stddev): row for row in rows}.values())
+    count, first = len(rows), rows[0]
+    value = sum(row.value for row in rows) / count
+    within, freedom = nan, nan
+    if all(row.stddev for row in rows):
+        within = sum((row.stddev or 0) ** 2 / (row.repetitions or repetitions) for row in rows) / count**2
+        freedom = sum((row.repetitions or repetitions) - 1 for row in rows)
+    rounding = (1 if first.format == "profile" else 1e-4 if round(first.value, 2) == first.value else 0) / 12
+    if count > 1:
+        between = sum((row.value - value) ** 2 for row in rows) / (count - 1) / count
+        if not within > between:
+            return Mean(value, (between + rounding) / value**2, count - 1, count, "runs")
+        return Mean(value, (within + rounding) / value**2, freedom, count, "runs")
+    if freedom > 0:
+        return Mean(
+            value, (within + rounding) / value**2, freedom, freedom + 1, "given" if first.repetitions else "assumed"
+        )
+    return Mean(value, noise**2, 1e9, 1, "noise") if noise else Mean(value, nan, nan, 1, "none")
+
+
+class Judged(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+    real: np.ndarray  # the difference holds, allowing for the number of rows
+    needed: np.ndarray  # repetitions of each side that would probably show a difference of this size
+
+
+def judge(ratios: np.ndarray, before: Sequence[Mean], after: Sequence[Mean]) -> Judged:
+    """Rows without a spread get NaN, and do not count toward the correction."""
+    variance, freedom, count = np.array([[mean[1:4] for mean in side] for side in (before, after)]).transpose(2, 0, 1)
+    effect, error = np.abs(np.log(ratios)), np.sqrt(variance.sum(axis=0))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        welch = error**4 / (variance**2 / freedom).sum(axis=0)
+        margin = np.exp(np.minimum(stdtrit(welch, 1 - LEVEL / 2) * error, 50))
+        chance = 2 * stdtr(welch, -effect / error)
+        tested = int(np.isfinite(chance).sum())
+        order, real = np.argsort(chance)[:tested], np.zeros(len(ratios), bool)
+        real[order] = np.logical_and.accumulate(chance[order] <= LEVEL / np.arange(tested, 0, -1))
+        threshold = ndtri(1 - LEVEL / 2 / max(tested - real.sum(), 1))
+        # The last term is Guenther's allowance for having to estimate the spread.
+        needed = np.ceil(
+            (threshold + ndtri(POWER)) ** 2 * (variance * count).sum(axis=0) / effect**2 + threshold**2 / 4
+        )
+    return Judged(ratios / margin, ratios * margin, real, np.maximum(needed, count.min(axis=0) + 1))

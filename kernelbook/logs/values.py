@@ -1,0 +1,142 @@
+"""Numbers, test names and ops, as logs and people spell them."""
+
+import re
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from kernelbook.logs.rows import Call, Test
+
+
+class Unreadable(ValueError):
+    """Something that was meant as a measurement. The message says why it gives no row."""
+
+
+NUMBER = r"\d(?:[\d.,'\u202f]|(?<=\d) (?=\d{3}\b)){0,30}+(?:[eE][-+]?\d{1,3})?"
+# A garbled plus-minus sign is a few characters that are not ASCII, or question marks.
+PLUS_MINUS = r"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|[^\x00-\x7f]{1,8}|\?{1,6})"
+_FIGURE = re.compile(
+    rf"~?({NUMBER}) ?(?:t/s|tok/s)? *+(?:\(?{PLUS_MINUS} *+({NUMBER})(%?)\)?)? *+(?:t/s|tok/s|tokens/s)?"
+    r" *+(?:\([^()]{0,40}\)|[^\w\s.,]{1,4})?"
+)
+_PLAIN = re.compile(r"(\d{1,15}\.\d\d)(?: ± (\d{1,15}\.\d\d))?")
+_GROUPED = {
+    mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:{re.escape(other)}\d{{3}})+)(?:{re.escape(mark)}(\d*))?(e.*)?", re.I)
+    for mark, other in (".,", ",.")
+}
+TEST = r"(?:pp ?(\d{1,9}))?(?: ?\+ ?)?(?:tg ?(\d{1,9}))?(?: ?\(?@ ?d ?(\d{1,9})\)?)?"
+PREFILL, DECODE = Test("pp", None, 0, None), Test("tg", 0, None, None)
+_PHASES = dict.fromkeys(["pp", "prompt eval", "prompt", "prefill", "prompt processing"], PREFILL)
+_PHASES |= dict.fromkeys(["tg", "eval", "decode", "generation", "token generation"], DECODE)
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The value under each decimal mark with which `text` is well formed."""
+    text, found = re.sub(r"[ '\u202f]", "", text), {}
+    for mark, form in _GROUPED.items():
+        if parts := form.fullmatch(text):
+            found[mark] = float(f"{re.sub('[.,]', '', parts[1])}.{parts[2] or 0}{parts[3] or ''}")
+    return found
+
+
+def decimal_mark(text: str) -> str | None:
+    """The mark that the numbers in `text` use, if one of them settles it."""
+    marks = (_readings(found) for found in re.findall(NUMBER, text))
+    return next((next(iter(readings)) for readings in marks if len(readings) == 1), None)
+
+
+def number(text: str, mark: str | None = None) -> float:
+    """`mark` decides whether 1,187 is a thousand. Without it, 1.187 is not, since that is how programs write."""
+    readings = _readings(text)
+    if len(set(readings.values())) > 1:
+        if mark is None and "," in text:
+            raise Unreadable(f"{text} may be {readings[',']:g} or {readings['.']:g}: write it as one of those")
+        return readings[mark or "."]
+    if not readings or (value := next(iter(readings.values()))) > 1e18:
+        raise Unreadable(f"{text!r:.40} is not a number")
+    return value
+
+
+def positive(value: float) -> float:
+    if not 1e-9 < value < 1e18:
+        raise Unreadable(f"{value:g} is not a measurement")
+    return value
+
+
+class Figure(NamedTuple):
+    value: float
+    stddev: float | None
+
+
+def is_figure(text: str) -> bool:
+    return bool(_FIGURE.fullmatch(text))
+
+
+def figure(text: str, mark: str | None = None) -> Figure:
+    """A value, perhaps with its spread. llama-bench prints a spread of 0 when it knows none."""
+    if usual := _PLAIN.fullmatch(text):
+        return Figure(positive(float(usual[1])), float(usual[2] or 0) or None)
+    if not (found := _FIGURE.fullmatch(text)):
+        raise Unreadable(f"{text!r:.40} is not a measurement" if text else "its figure is missing")
+    mark = decimal_mark(text) or mark
+    value, spread = positive(number(found[1], mark)), number(found[2] or "0", mark)
+    return Figure(value, (spread * value / 100 if found[3] else spread) or None)
+
+
+@lru_cache(maxsize=4096)
+def count(text: object) -> int:
+    """A whole number, also as a spreadsheet rewrites it."""
+    if found := re.fullmatch(r"(\d{1,12}|[1-9]\d{0,2}(?:[., ]\d{3}){1,3})(?:[.,]0{1,2})?", str(text).strip()):
+        return int(re.sub(r"\D", "", found[1]))
+    raise Unreadable(f"{text!r:.40} is not a count")
+
+
+def counted_test(n_prompt: int, n_gen: int, depth: int) -> Test:
+    if not n_prompt and not n_gen:
+        raise Unreadable("it has no tokens")
+    return Test("pp+tg" if n_prompt and n_gen else "pp" if n_prompt else "tg", n_prompt, n_gen, depth)
+
+
+_TEST = re.compile(TEST, re.IGNORECASE)
+
+
+@lru_cache(maxsize=4096)
+def named_test(text: str) -> Test | None:
+    if (found := _TEST.fullmatch(text)) and (int(found[1] or 0) or int(found[2] or 0)):
+        return counted_test(int(found[1] or 0), int(found[2] or 0), int(found[3] or 0))
+    return _PHASES.get(text.lower())
+
+
+_PARAMETER = re.compile(r"(\w{1,30})=(\[[^\]]{0,200}\]|[^,]*)")
+_USUAL = re.compile(
+    r",(?:(?:bs|nr|nr23)=\[1,1\]|per(?:mute)?=\[0,1,2,3\]|o=1|prec=f32|mask=1"
+    r"|(?:v|k_v|src_overlap|sinks|v_is_view_of_k|max_bias|logit_softcap)=0(?:\.0+)?)(?=,|$)"
+)
+_REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")
+
+
+def _product(*texts: str) -> int:
+    return prod(int(part) for text in texts for part in text.strip("[]").split(","))
+
+
+def call(op: str, params: str) -> Call:
+    """From test-backend-ops' spelling. Its versions differ in the parameters that they print at usual values."""
+    if len(params) > 2000:
+        raise Unreadable("its op has too many parameters")
+    params, kind = params.replace(" ", ""), op.partition("+")[0]
+    if kind not in ("MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"):
+        return Call(op, params)
+    if kind == "MUL_MAT" and (found := _REPLAYED.search(params)):
+        params = "type_a={0},type_b={3},m={2},n={4},k={1}".format(*found.groups())
+    params = _USUAL.sub("", params)
+    given = dict(_PARAMETER.findall(params))
+    try:
+        if kind == "FLASH_ATTN_EXT":
+            sizes = sum(int(given.get(key) or given.get("hs") or given["hsk"]) for key in ("hsk", "hsv"))
+            scores = _product(given["nh"], given.get("nr23") or given.get("nr", "1"), given["nb"], given["kv"])
+            return Call(op, params, flops_per_run=int(positive(2 * sizes * scores)))
+        m, n, k = sum(map(int, given["m"].split("+"))), int(given["n"]), int(given["k"])
+        flops = 2 * m * n * k * _product(*(given[key] for key in ("bs", "nr", "n_used") if key in given))
+        return Call(op, params, given.get("type_a"), m, n, k, int(positive(flops)))
+    except (KeyError, ValueError, OverflowError):
+        return Call(op, params)  # its time can still be compared

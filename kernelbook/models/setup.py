@@ -1,0 +1,135 @@
+"""A model as llama.cpp would run it on a device: the ops of a test, their plans, and the memory that it needs."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from kernelbook.cost.device import Device
+from kernelbook.cost.simulator import Packed
+from kernelbook.cost.workload import Workload
+from kernelbook.designs import design_of, fallback, plan_with
+from kernelbook.designs.base import Plan
+from kernelbook.designs.explanation import packed
+from kernelbook.errors import InputError, require_count
+from kernelbook.models.passes import BATCH, attended, generation_ops, prompt_ops
+from kernelbook.models.shapes import Model
+from kernelbook.shapes import F32, FlashAttn, HostWork, MulMat, MulMatId, Op, Recurrence, row_bytes
+
+BIG_OPS = MulMat | MulMatId | FlashAttn
+KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+BLOCK = 32  # values, in each of those that is quantised
+MOST_TOKENS = 1 << 20
+_SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
+
+
+class Priced(NamedTuple):
+    plan: Plan
+    packed: Packed
+    count: float
+    faster: float = 1  # than the plan, in a what-if
+
+
+@lru_cache(maxsize=2048)
+def _planned(
+    op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
+) -> tuple[Plan, Packed]:
+    try:
+        plan = plan_with(op, device, design, variant, dict(overrides))
+    except InputError as error:
+        if overrides:  # they are meant for other ops
+            return _planned(op, device, design, variant, ())
+        if not (chosen := design_of(device, design)).falls_back:
+            raise
+        plan = fallback.FallbackPlan(
+            op=op, device=device, variant=variant, reason=str(error), roofline=chosen.roofline(device)
+        )
+    return plan, packed(plan)
+
+
+def priced(
+    calls: Mapping[Op, float], device: Device, design: str | None, variant: str, *overrides: Any
+) -> list[Priced]:
+    return [Priced(*_planned(op, device, design, variant, overrides), count) for op, count in calls.items()]
+
+
+def workload(ops: list[Priced]) -> Workload:
+    return Workload([(one.packed, one.count / one.faster) for one in ops])
+
+
+def roofline_seconds(ops: list[Priced]) -> float:
+    """Of the products and attention. The small ops could all be fused away."""
+    return sum(count * plan.roofline.seconds(plan.op) for plan, _, count, _ in ops if isinstance(plan.op, BIG_OPS))
+
+
+def covers(model: Model, phase: str) -> frozenset[str]:
+    """What a measurement of this model tests, as a device's fit records it."""
+    values: Counter[str] = Counter()
+    for matrix in model.matrices[:-1]:
+        values[matrix.type] += matrix.values
+    return frozenset(f"{phase} {type}" for type, count in values.items() if count > _SLIGHT * values.total())
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    device: Device
+    design: str | None = None
+    variant: str = "after"
+    ubatch: int = 512
+    kv_type: str = "f16"
+    batch: int = BATCH
+    overrides: tuple[tuple[str, Any], ...] = ()
+
+    def calls(self, n_prompt: int, n_gen: int, depth: int) -> Counter[Op]:
+        for name, count in {"n_prompt": n_prompt, "n_gen": n_gen, "depth": depth}.items():
+            require_count(name, count, 0)
+            if count > MOST_TOKENS:
+                raise InputError(f"{name} may be at most {MOST_TOKENS:,}, not {count:,}")
+        for size in {size for layer in self.model.layers if layer.caches for size in (layer.dk, layer.dv)}:
+            if size % BLOCK and self.kv_type not in KV_TYPES[:3]:
+                raise InputError(f"a {self.kv_type} cache needs heads in multiples of {BLOCK}, and these have {size}")
+        options: dict[str, Any] = {"ubatch": min(self.ubatch, self.batch), "kv_type": self.kv_type}
+        options["habits"] = design_of(self.device, self.design).habits
+        calls = prompt_ops(self.model, n_prompt, depth=depth, batch=self.batch, **options) if n_prompt else Counter()
+        return calls + generation_ops(self.model, n_gen, depth=depth + n_prompt, **options) if n_gen else calls
+
+    def ops(self, n_prompt: int, n_gen: int, depth: int) -> list[Priced]:
+        return priced(self.calls(n_prompt, n_gen, depth), self.device, self.design, self.variant, *self.overrides)
+
+    def memory(self, context: int) -> dict[str, int]:
+        """Bytes of the weights, of the KV cache or what stands in for it, and roughly of a micro-batch's tensors."""
+        cache, model, ubatch = 0, self.model, min(self.ubatch, self.batch, context)
+        for layer in model.layers:
+            if layer.caches:
+                size = row_bytes(self.kv_type, layer.dk) + row_bytes(self.kv_type, layer.dv)
+                cache += attended(layer, context, ubatch) * layer.kv_heads * size
+            elif "ssm_out" in layer.roles:
+                cache += layer.heads * layer.dk * layer.dv * F32
+        widest = max(matrix.rows * max(matrix.used, 1) for matrix in model.matrices[:-1])
+        # llama.cpp reserves logits for a whole micro-batch, or else a gate, an up and their product; and a mask.
+        return {
+            "weights": model.bytes,
+            "cache": cache,
+            "compute": ubatch * F32 * (max(model.head.rows, 3 * widest) + context),
+        }
+
+    @cached_property
+    def _roles(self) -> dict[tuple[int, int, str, int], list[str]]:
+        roles: dict[tuple[int, int, str, int], dict[str, None]] = {}
+        for matrix in self.model.matrices:
+            roles.setdefault((matrix.rows, matrix.k, matrix.type, matrix.experts), {})[matrix.role] = None
+        return {shape: list(names) for shape, names in roles.items()}
+
+    def name_of(self, op: Op) -> str:
+        """Products of one shape cannot be told apart, so they share a name."""
+        if isinstance(op, MulMat | MulMatId):
+            experts, parts = (op.experts, [op.rows]) if isinstance(op, MulMatId) else (0, op.parts or [op.rows])
+            roles = [role for rows in parts for role in self._roles.get((rows, op.k, op.weight_type, experts), [])]
+            fused = len(parts) > 1
+            return ", ".join(
+                role for role in dict.fromkeys(roles) if not (fused and role in ("attn_output", "ffn_down"))
+            )
+        names: dict[type, str] = {FlashAttn: "attention", Recurrence: "linear attention", HostWork: "host"}
+        return names.get(type(op), "small ops")

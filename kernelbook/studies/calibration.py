@@ -1,0 +1,236 @@
+"""`kb.calibrate`: fitting a device's uncertain figures to a user's own log."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelbook import files
+from kernelbook.cost import fitting
+from kernelbook.cost.device import UNITS, Device, Figure
+from kernelbook.cost.device_files import as_toml
+from kernelbook.designs import DeviceLike, fallback, load_device
+from kernelbook.designs.base import VARIANTS
+from kernelbook.errors import InputError, choose
+from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, setup_for
+from kernelbook.logs.pairing import attribute, names_in
+from kernelbook.logs.reading import read
+from kernelbook.logs.rows import Call, Log, Row
+from kernelbook.logs.source import Source
+from kernelbook.models import ModelLike
+from kernelbook.models.estimation import PHASES
+from kernelbook.models.setup import Setup, covers, workload
+from kernelbook.text import Document, Table
+
+_MODELLED = {"n_ubatch", "n_batch", "type_k", "type_v"}  # settings that may vary within one log
+_MOST_CELLS, _MOST_FOLDS = 300, 16
+_FELT = 0.002  # the least share of some row's time that gets a figure fitted
+_DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must have halved too
+_WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
+
+
+@dataclass(frozen=True, repr=False)
+class Calibration(Document):
+    """Errors are fractions of the measured rate, each from a fit that left that row out."""
+
+    device: Device
+    figures: list[dict[str, Any]]  # name, value, unit, was, range, determined, at_limit
+    rows: list[dict[str, Any]]  # test, unit, measured, uncalibrated, fitted, left_out
+    mean_error: float
+    worst_error: float
+    notes: list[str]
+
+    @property
+    def undetermined(self) -> list[str]:
+        return [figure["name"] for figure in self.figures if not figure["determined"]]
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        path = require_free(path, overwrite)
+        table = self.device.model_dump(mode="json", exclude_none=True) | {"name": path.stem}
+        files.write_texts({path: as_toml(table)})
+
+    def as_json(self) -> dict[str, Any]:
+        names = ["figures", "undetermined", "rows", "mean_error", "worst_error", "notes"]
+        return {name: getattr(self, name) for name in names}
+
+    def parts(self) -> list[str | Table]:
+        figures = [
+            [
+                f["name"],
+                f"{f['was']:.4g}",
+                f"{f['value']:.4g}",
+                f["unit"],
+                ("yes" if f["determined"] else "no") + ", at its limit" * f["at_limit"],
+            ]
+            for f in self.figures
+        ]
+        columns = ["measured", "uncalibrated", "fitted", "left_out"]
+        rows = [[row["test"], row["unit"], *(f"{row[name]:,.2f}" for name in columns)] for row in self.rows]
+        return [
+            Table(["figure", "was", "fitted", "unit", "determined"], figures),
+            Table(["test", "unit", "in the log", "modelled before", "modelled now", "modelled, left out"], rows),
+            f"Left out of the fit, a row is off by {self.mean_error:.1%} on average, and {self.worst_error:.1%} at worst.",
+            *self.notes,
+        ]
+
+
+def require_free(name: str | os.PathLike[str], overwrite: bool) -> Path:
+    path = Path(name).expanduser()
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} exists: give another name, or --force to replace it")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    return path
+
+
+def _one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
+    """A device stands for one build under one set of settings."""
+    rows, names = list(log), ["side", "build", "title", *names_in(log)]
+    for name, value in where.items():
+        name = choose("setting", name, names)
+        wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
+        rows = [row for row in rows if str(attribute(row, name)) == wanted]
+    for name in names:
+        values = list(dict.fromkeys(value for row in rows if (value := attribute(row, name)) is not None))
+        titled_apart = name == "title" and len({row.test for row in rows}) == len(
+            {(row.test, row.title) for row in rows}
+        )
+        if len(values) > 1 and name not in _MODELLED and not titled_apart:
+            listed = ", ".join(f"{value!r:.60}" for value in values[:6])
+            raise InputError(
+                f"the rows of {log.name} differ in {name} ({listed}): pick one, as with --where '{name}={values[0]}'"
+            )
+    return rows
+
+
+def _freed(figure: Figure, name: str, device: Device) -> Figure:
+    """The range of a guess says what is usual. What is possible reaches much further down."""
+    low, high = figure.range or (figure.value, figure.value)
+    if device.design.lower() == fallback.KERNEL and figure.status == "assumed":
+        if name in fallback.RATES and figure.follows:
+            peak = device.figures[figure.follows].base / UNITS[figure.unit].scale
+            low, high = min(low, peak / _WIDEST), max(high, peak) * (_WIDEST**0.5 if name == "unpack_bandwidth" else 1)
+        elif name == "launch":
+            low, high = low / 10, high * 10
+    return figure.model_copy(update={"status": "fitted", "range": (float(f"{low:.4g}"), float(f"{high:.4g}"))})
+
+
+def _cells(
+    rows: list[Row], setup: Setup | None, device: Device, design: str | None, variant: str
+) -> dict[str, tuple[Row, fitting.Observation]]:
+    """By test. Repeats are averaged."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.test, *(attribute(row, name) for name in sorted(_MODELLED))), []).append(row)
+    varying = [
+        name for name in sorted(_MODELLED) if len({attribute(row, name) for row in rows if row.level == "model"}) > 1
+    ]
+    cells = {}
+    for same in list(groups.values())[:: -(-len(groups) // _MOST_CELLS)]:
+        row, value, fold = same[0], float(np.mean([one.value for one in same])), len(cells) % _MOST_FOLDS
+        if isinstance(row.test, Call):
+            if row.us_per_run and (op := op_of(row.test)):
+                cells[str(row.test)] = (
+                    row,
+                    fitting.Observation(workload(priced_op(op, device, design, variant)), value / 1e6, fold, "op"),
+                )
+        elif setup and (counts := counts_of(row, rows)):
+            phase, work = PHASES.get(row.kind, "mixed"), workload(setup_for(row, setup).ops(*counts))
+            name = ", ".join([str(row.test), *(f"{name}={attribute(row, name)}" for name in varying)])
+            cells[name] = (
+                row,
+                fitting.Observation(work, sum(counts[:2]) / value, fold, phase, 0, covers(setup.model, phase)),
+            )
+    return cells
+
+
+def calibrate(
+    log: Source | Log,
+    model: ModelLike | None,
+    device: DeviceLike,
+    quant: str | None = None,
+    *,
+    design: str | None = None,
+    variant: str = "after",
+    where: Mapping[str, Any] | None = None,
+) -> Calibration:
+    """Fit the figures that have a range, from their present values. `model` may be None for a log of ops."""
+    log, variant = read(log), choose("variant", variant, VARIANTS)
+    rows, setup, notes = _one_run(log, where or {}), None, list(log.notes)
+    if model is None and all(row.level == "model" for row in rows):
+        raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
+    device = load_device(device)
+    if model is not None:
+        loaded, said = model_for(rows, model, quant)
+        setup, notes = Setup(loaded, device, design, variant), notes + said
+    if not (cells := _cells(rows, setup, device, design, variant)):
+        raise InputError(
+            f"{log.name} has no row that can be modelled: a rate needs its counts of tokens, and an op must be a product or attention"
+        )
+    used = {row.test for row, _ in cells.values()}
+    if unused := list(dict.fromkeys(str(row.test) for row in rows if row.test not in used)):
+        notes.append(f"{len(unused):,} test(s) are not fitted, such as {unused[0]}.")
+
+    seen = [observation for _, observation in cells.values()]
+    felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
+    if any(
+        share for one in seen for name, share in one.workload.shares(device).items() if name == "fallback_bandwidth"
+    ):
+        felt.add("vector_rate")  # it may be hidden behind the bandwidth now, and not in the end
+    free = {
+        name: _freed(figure, name, device)
+        for name, figure in device.figures.items()
+        if name in felt and figure.range and figure.range[0] < figure.range[1]
+    }
+    if not free:
+        raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
+    result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
+    fitted, figures = result.devices[0], []
+    for number, name in enumerate(fitted.fit.figures):
+        figure, doubt = fitted.figures[name], fitted.fit.covariance[number][number] ** 0.5
+        low, high = figure.range or (0, 0)
+        determined = doubt < min(_DETERMINED, np.log(high / low) / 12**0.5 / 2)
+        figures.append({"name": name, "value": figure.value, "unit": figure.unit, "was": device.figures[name].value})
+        figures[-1] |= {
+            "range": [low, high],
+            "determined": bool(determined),
+            "at_limit": not low * 1.01 < figure.value < high / 1.01,
+        }
+    source = f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}."
+    sourced = {
+        f["name"]: fitted.figures[f["name"]].model_copy(
+            update={"source": source + " They do not determine it alone." * (not f["determined"])}
+        )
+        for f in figures
+    }
+    fitted = fitted.with_figures(
+        sourced, title=f"{device.title or device.name}, calibrated", design=design or device.design
+    )
+
+    table = []
+    for (name, (row, one)), left_out in zip(cells.items(), result.left_out.tolist(), strict=True):
+        times = {
+            "measured": one.seconds,
+            "uncalibrated": one.workload.seconds(device),
+            "fitted": one.workload.seconds(fitted),
+            "left_out": left_out,
+        }
+        tokens = (row.n_prompt or 0) + (row.n_gen or 0)
+        table.append(
+            {"test": name, "unit": row.unit}
+            | {key: tokens / time if tokens else time * 1e6 for key, time in times.items()}
+        )
+    errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
+    misfit = max(abs(row["fitted"] / row["measured"] - 1) for row in table)
+    if loose := [figure["name"] for figure in figures if not figure["determined"]]:
+        notes.append(
+            f"These rows cannot determine {', '.join(loose)}. Add other prompt lengths, depths and micro-batches."
+        )
+    if misfit > 0.1 and (pinned := [figure["name"] for figure in figures if figure["at_limit"]]):
+        notes.append(
+            f"A row is still {misfit:.0%} off, with {', '.join(pinned)} at a physical limit: is this the right device and model?"
+        )
+    return Calibration(fitted, figures, table, float(errors.mean()), float(errors.max()), notes)

@@ -1,0 +1,88 @@
+"""Writing a user's words into Markdown, HTML and CSV, so that they stay words."""
+
+import csv
+import html
+import io
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+# Control characters, and the marks that are invisible or turn text around.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]")
+_ACTIVE = re.compile(r"[\\`*|~$\[\]]|(?<![^\W_])_|_(?![^\W_])")
+_LINKED = re.compile(r"([@#](?=\w)|:(?=//|\w+:)|www(?=\.))")  # GitHub would link these, or notify someone
+_SHOWN = 200  # rows in a notebook
+
+
+def plain(text: str) -> str:
+    return " ".join(UNPRINTABLE.sub("", text).split())
+
+
+@lru_cache(maxsize=4096)
+def in_markdown(text: str) -> str:
+    return _LINKED.sub("\\1\u200b", _ACTIVE.sub(r"\\\g<0>", html.escape(plain(text), quote=False)))
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def _in_html(value: Any) -> str:
+    """Jupyter would read what lies between two dollar signs as a formula."""
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(_cell(value)))
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet takes a cell that starts like this for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def markdown(self) -> str:
+        columns = []
+        for name, *values in zip(self.header, *self.rows, strict=True):
+            cells = [in_markdown(v) if isinstance(v, str) else _cell(v) for v in (name, *values)]
+            width = min(max(3, *map(len, cells)), 100)
+            right = all(cell[:1].isdigit() or not cell for cell in cells[1:])
+            cells.insert(1, "-" * (width - 1) + (":" if right else "-"))
+            columns.append([cell.rjust(width) if right else cell.ljust(width) for cell in cells])
+        return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[Any]) -> str:
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:left">{_in_html(cell)}</{tag}>' for cell in cells)
+                + "</tr>\n"
+            )
+
+        more = f"<p>And {len(self.rows) - _SHOWN:,} more rows.</p>" * (len(self.rows) > _SHOWN)
+        body = "".join(line("td", row) for row in self.rows[:_SHOWN])
+        return f"<table><thead>{line('th', self.header)}</thead><tbody>\n{body}</tbody></table>{more}"
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in [self.header, *self.rows])
+        return text.getvalue()
+
+
+class Document:
+    """Paragraphs and tables: Markdown in a terminal, and HTML in a notebook."""
+
+    def parts(self) -> Sequence[str | Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(in_markdown(part) if isinstance(part, str) else part.markdown() for part in self.parts())
+
+    __str__ = __repr__
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p>{_in_html(part)}</p>" if isinstance(part, str) else part.html() for part in self.parts())
