@@ -4,14 +4,24 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := $(VENV)/.peers
 
-.PHONY: report test bench lint notebooks refit targets
+.PHONY: report lab test test-lab test-wheel bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
 
+lab: $(READY)
+	$(BIN)/kernelbook lab notebooks
+
 test: $(PEERS)
 	$(BIN)/pytest --numprocesses 2
-	$(BIN)/pytest --nbval --nbval-current-env notebooks
+	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
+
+# Needs Chromium on the PATH, or in CHROMIUM.
+test-lab: $(READY)
+	$(BIN)/pytest -m browser
+
+test-wheel:
+	PYTHON=$(PYTHON) tools/check_wheel.sh
 
 bench: $(PEERS)
 	mkdir -p reports

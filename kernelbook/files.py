@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelbook.errors import InputError, choose, near_matches
 
 _PACKAGE = Path(__file__).parent
-# A wheel carries data/ and notebooks/ inside the package; a checkout has them beside it.
+# A wheel carries data/, docs/ and notebooks/ inside the package; a checkout has them beside it.
 ROOT = _PACKAGE if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 
 

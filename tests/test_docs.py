@@ -1,39 +1,97 @@
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import kernelbook as kb
-from kernelbook import book
+from kernelbook import book, reports
 from kernelbook.cost.device import UNITS
-from kernelbook.designs import DESIGNS
+from kernelbook.designs import DESIGNS, fallback
+from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
-from kernelbook.studies.scorecard import STUDIES, scorecard
+from kernelbook.studies.scorecard import markdown, scorecard
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_readmes_example_runs(capsys):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
-    assert "Speedup" in capsys.readouterr().out
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem != "designs")]
+
+
+@pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "python")], ids=lambda code: "")
+def test_the_python_examples_run(code):
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_run(command, page, tmp_path, monkeypatch):
+    """Apart from those that take minutes, or that name a file of the reader's own."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    for line in (line for block in blocks(page, "sh") for line in block.splitlines()):
+        program, *words = shlex.split(line, comments=True) or [""]
+        if (
+            program == "kernelbook"
+            and words[0] not in ("report", "bench", "lab")
+            and not re.search(r"my-|\.mlir", line)
+        ):
+            arguments, target = (words[:-2], words[-1]) if ">" in words else (words, os.devnull)
+            code, out, err = command(*arguments)
+            assert code in ((0, 1) if words[0] == "bd" else (0,)), (line, err)
+            Path(target).write_text(out)
+
+
+def test_the_device_files_and_the_grid_are_valid(tmp_path):
+    for text in blocks("docs/devices.md", "toml")[:2]:
+        (tmp_path / "mine.toml").write_text(text)
+        assert kb.estimate("llama-3.2-1b", tmp_path / "mine.toml", "Q4_0", 0, 1)[0].tokens_per_s > 1
+    (tmp_path / "grid.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
+    assert "06_your_model--s25+--gemma-4-e2b" in reports._jobs(*read_grid(str(tmp_path / "grid.yaml")))
+
+
+def test_following_the_guide_adds_a_design(tmp_path):
+    for folder in ("kernelbook", "data"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (design, notebook), designs = blocks("docs/designs.md", "python"), tmp_path / "kernelbook" / "designs"
+    (designs / "ring").mkdir()
+    (designs / "ring" / "__init__.py").write_text(design)
+    (tmp_path / "data" / "devices" / "toy.toml").write_text(blocks("docs/designs.md", "toml")[0])
+    registry = (designs / "__init__.py").read_text()
+    (designs / "__init__.py").write_text(registry.replace("_MODULES = {", '_MODULES = {"ring": "ring",'))
+    subprocess.run([sys.executable, "-c", notebook], cwd=tmp_path, check=True)
 
 
 def test_the_accuracy_table_is_what_validate_gives():
-    row = "| {study} | {cells} | {fitted} | {mean_error:.1%} | {worst_error:.1%} | "
-    row += "{roofline_error:.0%} | {naive_error:.1%} |"
-    for score in scorecard():
-        assert row.format_map(score) in (ROOT / "docs/accuracy.md").read_text()
-        if score["study"] in STUDIES and score["fitted"]:
-            assert f"| {score['mean_error']:.1%} | {score['naive_error']:.1%} |" in (ROOT / "README.md").read_text()
+    assert markdown() in (ROOT / "docs/accuracy.md").read_text(), "run `make refit`"
+    known = {f"| {score['mean_error']:.1%} | {score['naive_error']:.1%} |" for score in scorecard()}
+    quoted = re.findall(r"\| [\d.]+% \| [\d.]+% \|", (ROOT / "README.md").read_text())
+    assert quoted
+    assert set(quoted) <= known
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
         ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__),
-        *[("api.md", module.__all__) for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.rx2)],
-        *[("api.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
-        *[(f"{name.partition('-')[0]}.md", design.overrides.model_fields) for name, design in DESIGNS.items()],
+        *[
+            ("api.md", module.__all__)
+            for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.runs, book.rx2)
+        ],
+        *[("reports.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
+        *[
+            (f"{name.partition('-')[0]}.md", design.overrides.model_fields)
+            for name, design in DESIGNS.items()
+            if design.figures
+        ],
+        ("cost-model.md", fallback.FIGURES),
         ("devices.md", UNITS),
     ],
 )

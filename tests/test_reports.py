@@ -4,11 +4,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+import kernelbook as kb
+from kernelbook.reports import records
+from kernelbook.reports.notebooks import find
 
 EARLIER = {
     ".html": '<meta name="generator" content="kernelbook">',
@@ -168,3 +173,82 @@ def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, s
     assert expected in page
     assert json.loads((tmp_path / f"{name}.json").read_text())["parameters"].items() >= settings.items()
     assert not re.search(r'output_stderr"|src="http|<script|<link', page)
+
+
+def test_plain_papermill_runs_notebook_06_from_any_folder_away_from_its_defaults(tmp_path):
+    (tmp_path / "log.md").write_text("| test | t/s |\n| pp64 | 300.00 |\n| pp256 | 500.00 |\n| tg8 | 20.00 |\n")
+    shutil.copy(Path(__file__).parent / "models" / "configs" / "qwen3-4b.json", tmp_path / "config.json")
+    settings = {"model": ".", "device": "gfx1151", "quant": "Q8_0", "n_prompt": 96, "n_gen": 7, "depth": 300}
+    settings |= {"ubatch": 32, "kv_type": "q8_0", "variant": "before", "log": "log.md", "seed": 2}
+    arguments = [str(x) for pair in settings.items() for x in ("-p", *pair)]
+    subprocess.run([sys.executable, "-m", "papermill", find("06"), "out.ipynb", *arguments], cwd=tmp_path, check=True)
+    modelled = records.collect(nbformat.read(tmp_path / "out.ipynb", 4), {})["modelled"]
+    device = kb.calibrate(tmp_path / "log.md", tmp_path, "gfx1151", "Q8_0", variant="before").device
+    expected = kb.estimate(tmp_path, device, "Q8_0", 96, 7, 300, 32, None, "before", kv_type="q8_0")
+    assert [rate["tokens_per_s"] for rate in modelled["rates"]] == pytest.approx([r.tokens_per_s for r in expected])
+    stored = records.collect(nbformat.read(find("06"), 4), {})["modelled"]
+    assert [row["test"] for row in modelled["example"]] != [row["test"] for row in stored["example"]]
+
+
+def test_a_grid_of_notebook_07_with_a_failure_and_a_repeat(command, tmp_path):
+    for name, rate in {"old.md": 40, "new.md": 50, "same.md": 50}.items():
+        rows = f"| <i>llama | tg8 | {rate}.00 ± 1.00 |\n| <i>llama | pp64 | {9 * rate}.00 |\n"
+        (tmp_path / name).write_text(f"| model | test | t/s |\n{rows}")
+    grid = "notebooks: 07\nbefore: old.md\nafter:\n\t- new.md\n\t- same.md\n\t- gone.md\ndevice: s25+\n"
+    grid += "model: llama-3.2-1b\n"
+    (tmp_path / "grid.yaml").write_text(grid + "quant: Q4_0\nrepetitions: 3\nnoise: 1.5\n", encoding="utf-16")
+    out = tmp_path / "out"
+    code, _, err = command("report", "--grid", tmp_path / "grid.yaml", "--jobs", "2", "--out", out, "-p", "seed", "4")
+    assert (code, "[3/3]" in err) == (2, True)
+    first, second = (json.loads((out / f"07_compare_runs--{name}.json").read_text()) for name in ("new.md", "same.md"))
+    assert first["modelled"] == second["modelled"]
+    expected = kb.compare(
+        tmp_path / "old.md", tmp_path / "new.md", "s25+", "llama-3.2-1b", quant="Q4_0", repetitions=3, noise=1.5
+    )
+    assert [row["low"] for row in first["measured"]["changes"]] == pytest.approx([change.low for change in expected])
+    assert first["modelled"]["limits"][0]["roofline"] == pytest.approx(expected[0].roofline)
+    assert (
+        first["modelled"]["equal_runs"] != records.collect(nbformat.read(find("07"), 4), {})["modelled"]["equal_runs"]
+    )
+    index = (out / "index.html").read_text()
+    assert (index.count("<img"), index.count("2 faster")) == (2, 2)
+    assert re.search(r"Failed: 07_compare_runs--gone.md.*does not exist", index, re.DOTALL)
+    assert "<i>" not in index + (out / "07_compare_runs--new.md.html").read_text()
+
+
+def test_a_timing_cell_has_the_machine_to_itself(command, tmp_path):
+    note = "import time\nstart = time.time(); time.sleep(0.3)\nopen(log, 'a').write(f'{start} {time.time()} %s\\n')"
+    cells = [new_code_cell('log = ""\nn = 0', metadata={"tags": ["parameters"]})]
+    cells += [new_code_cell(note % alone, metadata={"tags": ["timing"] * alone}) for alone in (0, 1, 0, 0, 1)]
+    nbformat.write(new_notebook(cells=cells), tmp_path / "toy.ipynb")
+    (tmp_path / "grid.yaml").write_text(f"notebooks: toy.ipynb\nn: [1, 2, 3]\nlog: {tmp_path / 'log'}\n")
+    assert command("report", "--grid", tmp_path / "grid.yaml", "--jobs", "3", "--out", tmp_path / "out")[0] == 0
+    spans = [[float(word) for word in line.split()] for line in (tmp_path / "log").read_text().splitlines()]
+    overlaps = {a[2] + b[2] for a, b in combinations(spans, 2) if a[0] < b[1] and b[0] < a[1]}
+    assert (len(spans), overlaps) == (15, {0})
+
+
+def test_every_timing_of_the_bundled_notebooks_is_tagged():
+    for number in "12345":
+        cells = [
+            cell for cell in nbformat.read(find(number), 4).cells if re.search(r"timed.* = \w+\.\w+\(", cell.source)
+        ]
+        assert {"timing" in cell.metadata.get("tags", []) for cell in cells} == {True}
+
+
+@pytest.mark.parametrize(
+    ("grid", "cause"),
+    [
+        ("", "must have lines such as"),
+        ("device: [a, b", "not valid YAML"),
+        ("device: a\nDevice: b", "line 2: Device is given twice"),
+        ("grid:\n  device: [a]", "line 1: a parameter takes one value"),
+        ("devise: a", "Did you mean 'device'"),
+        ("seed: [1, x]", "seed must be a whole number"),
+        (f"seed: {list(range(40))}\ntokens: {list(range(40))}", "1,600 points"),
+    ],
+)
+def test_bad_grids(command, tmp_path, grid, cause):
+    (tmp_path / "grid.yaml").write_text(grid)
+    code, _, err = command("report", "01", "--grid", tmp_path / "grid.yaml", "--out", tmp_path / "out")
+    assert (code, cause in err, (tmp_path / "out").exists()) == (2, True, False)

@@ -1,7 +1,7 @@
 """Check estimates against llama.cpp's own programs, which must be on the PATH. Run nothing else meanwhile.
 
-    sizes             llama-quantize's size for each config of the tests, which are stored beside them
-    rates FOLDER OUT  llama-bench on the Llama-like model in a Hugging Face FOLDER: fit some rows, predict the rest
+sizes             llama-quantize's size for each config of the tests, which are stored beside them
+rates FOLDER OUT  llama-bench on the Llama-like model in a Hugging Face FOLDER: fit some rows, predict the rest
 """
 
 import json
@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import gguf
@@ -20,6 +21,7 @@ from kernelbook.models.quants import QUANTS
 
 CONFIGS = Path(__file__).parents[1] / "tests" / "models" / "configs"
 ARCHITECTURES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+PASSES = 4  # over all the tests, since a shared machine drifts
 FITTED = ["-p 32,512 -n 32", "-p 128 -n 32 -d 1024"]
 PREDICTED = ["-p 64,256,1024 -n 64", "-p 64,512 -n 32 -d 512,2048"]
 
@@ -32,7 +34,11 @@ def shapes(c: dict) -> dict[str, tuple[int, ...]]:
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (heads * size, width), "attn_k": (kv, width)}
     layer |= {"attn_v": (kv, width), "attn_output": (width, heads * size)}
     dense = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    layer |= {f"{n}_exps": (experts, *s) for n, s in dense.items()} | {"ffn_gate_inp": (experts, width)} if experts else dense
+    layer |= (
+        {f"{n}_exps": (experts, *s) for n, s in dense.items()} | {"ffn_gate_inp": (experts, width)}
+        if experts
+        else dense
+    )
     found = {"token_embd": (c["vocab_size"], width), "output_norm": (width,)}
     found |= {} if c.get("tie_word_embeddings") else {"output": found["token_embd"]}
     return found | {f"blk.{n}.{name}": shape for n in range(c["num_hidden_layers"]) for name, shape in layer.items()}
@@ -77,7 +83,9 @@ def sizes() -> None:
             with file.open("r+b") as sparse:
                 sparse.truncate(file.stat().st_size + total)
             for quant in QUANTS:
-                log = run(f"llama-quantize --dry-run model.gguf {quant.replace('MXFP4', 'MXFP4_MOE')}", Path(folder)).stderr
+                log = run(
+                    f"llama-quantize --dry-run model.gguf {quant.replace('MXFP4', 'MXFP4_MOE')}", Path(folder)
+                ).stderr
                 found.setdefault(path.stem, {})[quant] = float(re.findall(r"quant size *= *([\d.]+) MiB", log)[-1])
     (CONFIGS.parent / "quantize-mib.json").write_text(json.dumps(found, indent=1) + "\n")
 
@@ -102,14 +110,17 @@ def convert(folder: Path, path: Path) -> None:
 def rates(folder: Path, out: Path) -> None:
     convert(folder, out / "f16.gguf")
     run("llama-quantize f16.gguf q8_0.gguf Q8_0", out)
-    for name, tests in {"fitted": FITTED, "predicted": PREDICTED}.items():
-        logs = [run(f"llama-bench -m q8_0.gguf -fa 1 -r 3 -t 2 {test}", out).stdout for test in tests]
-        (out / f"{name}.md").write_text("".join(logs))
+    logs = {"fitted": "", "predicted": ""}
+    for _, (name, tests) in product(range(PASSES), {"fitted": FITTED, "predicted": PREDICTED}.items()):
+        logs[name] += "".join(run(f"llama-bench -m q8_0.gguf -fa 1 -r 2 -t 2 {test}", out).stdout for test in tests)
+        (out / f"{name}.md").write_text(logs[name])
     device, errors = kb.calibrate(out / "fitted.md", out / "q8_0.gguf", "host").device, []
-    for row in kb.read(out / "predicted.md"):
-        (rate,) = kb.estimate(out / "q8_0.gguf", device, None, row.n_prompt, row.n_gen, row.depth)
-        errors.append(abs(rate.tokens_per_s / row.tokens_per_s - 1))
-        print(f"{rate.test}: measured {row.tokens_per_s} ± {row.stddev}, modelled {rate.tokens_per_s:.2f}")
+    rows = kb.read(out / "predicted.md")
+    for test in dict.fromkeys(row.test for row in rows):
+        (rate,) = kb.estimate(out / "q8_0.gguf", device, None, test.n_prompt, test.n_gen, test.depth)
+        runs = [row.tokens_per_s for row in rows if row.test == test]
+        errors.append(abs(rate.tokens_per_s / np.mean(runs) - 1))
+        print(f"{test}: measured {runs}, modelled {rate.tokens_per_s:.2f}")
     print(f"Mean error {np.mean(errors):.1%}, worst {max(errors):.1%}")
 
 

@@ -1,12 +1,13 @@
-"""Fit each bundled device to its published measurements again, and write the figures into its file."""
+"""Fit each bundled device to its published measurements again, and write its file and the table of accuracy."""
 
+import re
 from pathlib import Path
 
 import tomlkit
 
 from kernelbook import files
 from kernelbook.cost.device_files import base_file, device_file
-from kernelbook.studies.scorecard import fitted_devices
+from kernelbook.studies.scorecard import fitted_devices, markdown
 
 
 def read(path: Path) -> tomlkit.TOMLDocument:
@@ -26,3 +27,6 @@ for device in fitted_devices():
     own["fit"]["covariance"].multiline(True)
     files.write_texts({path: tomlkit.dumps(document) for path, document in documents.items()})
     print(f"wrote {path.name}")
+
+page = files.ROOT / "docs" / "accuracy.md"
+files.write_texts({page: re.sub(r"\| Study \| Cells \| Fitted.*\n(\|.*\n)+", markdown(), files.read_text(page))})

@@ -3,6 +3,9 @@
 Name some of them to measure only those. A GGUF file among the arguments supplies real weights.
 """
 
+import contextlib
+import io
+import json
 import os
 import statistics
 import subprocess
@@ -13,6 +16,15 @@ import timeit
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from pathlib import Path
+from typing import Any
+
+import gguf
+import nbformat
+
+import kernelbook as kb
+from kernelbook import files
+from kernelbook.models.gguf_header import read_header
 
 LAYER = """
 import sys, time
@@ -61,10 +73,10 @@ def reports() -> None:
     import resource
 
     with tempfile.TemporaryDirectory() as folder:
-        for number in "12345":
+        for jobs in "12":
             start = time.perf_counter()
-            python("-m", "kernelbook", "report", number, "--out", folder, cache=folder)
-            print(f"Report 0{number}, from an empty kernel cache: {time.perf_counter() - start:.0f} s")
+            python("-m", "kernelbook", "report", "--jobs", jobs, "--out", folder, cache=f"{folder}/cache{jobs}")
+            print(f"All reports, {jobs} at a time, from an empty kernel cache: {time.perf_counter() - start:.0f} s")
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"The largest process: {peak / 1e9:.2f} GB")
 
@@ -105,11 +117,68 @@ def descriptors() -> None:
     print(f"kernelbook bd: {median_ms(partial(python, *command)):.0f} ms")
 
 
+def logs() -> None:
+    real = files.ROOT / "tests" / "logs" / "real"
+    (md, rule, *rows), (header, *lines) = (real.joinpath(n).read_text().splitlines() for n in ("md.md", "csv.csv"))
+    record, insert = json.loads(real.joinpath("json.json").read_text())[0], real.joinpath("sql.sql").read_text()
+    forms: dict[str, tuple[str, Callable[[int], str]]] = {
+        "Markdown": (f"{md}\n{rule}\n", lambda n: rows[0].replace("pp8", f"pp{n}")),
+        "csv": (f"{header}\n", lambda n: lines[0].replace('"8","0"', f'"{n}","0"')),
+        "JSON": ("", lambda n: json.dumps(record | {"n_prompt": n}, indent=2)),
+        "SQL": ("", lambda n: insert.splitlines()[-6].replace("'8', '0'", f"'{n}', '0'")),
+        "ops": ("", lambda n: f"  MUL_MAT(type_a=f16,type_b=f32,m=64,n={n},k=64,bs=[1,1]): 9 runs - 4.25 us/run - 1 kB/run"),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (start, line) in forms.items():
+            times = []
+            for count in (25_000, 100_000):
+                (path := Path(folder) / "log").write_text(start + "".join(f"{line(n + 1)}\n" for n in range(count)))
+                times.append(median_ms(partial(python, "-m", "kernelbook", "read", str(path), "--json"), 3) / 1e3)
+            both = median_ms(partial(python, "-m", "kernelbook", "compare", str(path), str(path)), 1) / 1e3
+            print(f"{name}: read 25,000 rows {times[0]:.1f} s, 100,000 {times[1]:.1f} s; compare two such {both:.1f} s")
+
+
+def estimates() -> None:
+    for model, device in [("gemma-4-26b", "x2-elite"), ("qwen3.6-35b-a3b", "gfx1151"), ("llama-3.2-1b", "et-soc-1")]:
+        cold = median_ms(partial(python, "-m", "kernelbook", "estimate", model, "--device", device), 3) / 1e3
+        first, lengths = kb.estimate(model, device), iter(range(300, 400, 7))
+        warm = median_ms(partial(kb.estimate, model, device))
+        other = median_ms(lambda m=model, d=device, n=lengths: kb.estimate(m, d, None, next(n)))
+        sweep = median_ms(partial(first.sweep, "dram_bandwidth", range(1, 1001)), 3)
+        print(f"{model} on {device}: {cold:.1f} s; again {warm:.0f} ms; new length {other:.0f} ms; sweep {sweep:.0f} ms")
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder) / "words.gguf", "llama")
+        writer.add_token_list([f"token{n}" for n in range(262_144)])
+        writer.add_token_merges([f"a{n} b" for n in range(514_906)])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        print(f"A header with 777,050 strings: {median_ms(partial(read_header, path), 3):.0f} ms")
+
+
+def explorers() -> None:
+    """Each slider goes through all of its values, none of which has been drawn before."""
+    from kernelbook.book import explorer
+
+    shown: list[Any] = []
+    explorer.display = lambda *things: shown.extend(things)
+    for name, path in files.bundled("notebooks", ".ipynb").items():
+        names: dict[str, Any] = {}
+        with contextlib.redirect_stdout(io.StringIO()):
+            for cell in nbformat.read(path, 4).cells:
+                if cell.cell_type == "code":
+                    exec(cell.source, names)
+        times = []
+        for slider in shown[-1].children[:-2]:
+            start = slider.value
+            times += [median_ms(partial(setattr, slider, "value", v), 1) for v in slider.options if v != start]
+            slider.value = start
+        print(f"{name}: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms")
+
+
 def real_weights() -> None:
-    import gguf
     import numpy as np
 
-    import kernelbook as kb
     from kernelbook.ops.reference import mul_mat, nmse
 
     for path in (argument for argument in sys.argv if argument.endswith(".gguf")):
@@ -125,6 +194,6 @@ def real_weights() -> None:
 
 
 # The reports go first, since they would otherwise count this process's memory.
-for target in (reports, layer, first_calls, layouts, descriptors, real_weights):
+for target in (reports, layer, first_calls, layouts, descriptors, logs, estimates, explorers, real_weights):
     if target.__name__ in sys.argv or all(argument.endswith(".gguf") for argument in sys.argv[1:]):
         target()

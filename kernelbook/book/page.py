@@ -19,9 +19,10 @@ def say(text: str) -> None:
     display(Markdown(re.sub(r"(?m)^ +", "", text).strip()))
 
 
-def literal(text: object) -> str:
+def literal(text: object, code: bool = True) -> str:
     """A user's text for `say`, so that nothing in it is read as Markdown, HTML or a formula."""
-    return "<code>" + re.sub(r"[^\w .,-]|_", lambda found: f"&#{ord(found[0])};", str(text)) + "</code>"
+    escaped = re.sub(r"[^\w .,-]|_", lambda found: f"&#{ord(found[0])};", str(text))
+    return f"<code>{escaped}</code>" if code else escaped
 
 
 def table(rows: pd.DataFrame, columns: Mapping[str, str | Callable[[Any], str]]) -> None:

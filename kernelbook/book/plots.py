@@ -1,18 +1,20 @@
 """The figures, as the notebooks use them. Each function returns a picture whose `figure` is matplotlib's."""
 
+from kernelbook.plots.answers import agreement, breakdown, explained, intervals
 from kernelbook.plots.bars import causes, shares, timings
 from kernelbook.plots.descriptors import access, builds, rates, splits
 from kernelbook.plots.diagrams import et_chip, et_tiles, hexagon_chip
 from kernelbook.plots.lanes import histograms, lanes
 from kernelbook.plots.maps import verdicts
 from kernelbook.plots.memory import chunk_map, memory_map
-from kernelbook.plots.roofline import level_roofline, op_rooflines, roofline
+from kernelbook.plots.roofline import level_roofline, op_rooflines, points, roofline
 from kernelbook.plots.speedup import kernel_times, op_speedup, speedup
 from kernelbook.plots.sweeps import cells, curves
 from kernelbook.plots.workers import occupancy, timeline
 
 __all__ = [
-    "access", "builds", "causes", "cells", "chunk_map", "curves", "et_chip", "et_tiles", "hexagon_chip", "histograms",
-    "kernel_times", "lanes", "level_roofline", "memory_map", "occupancy", "op_rooflines", "op_speedup", "rates",
-    "roofline", "shares", "speedup", "splits", "timeline", "timings", "verdicts",
+    "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "et_chip", "et_tiles",
+    "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "lanes", "level_roofline", "memory_map",
+    "occupancy", "op_rooflines", "op_speedup", "points", "rates", "roofline", "shares", "speedup", "splits", "timeline",
+    "timings", "verdicts",
 ]  # fmt: skip

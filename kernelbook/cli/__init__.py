@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from kernelbook import __version__, files
+from kernelbook import __version__, files, machine
 from kernelbook.cli import logs, models, options
 from kernelbook.cli.printing import print_json, print_table, progress
 from kernelbook.errors import InputError
@@ -26,23 +26,48 @@ def app() -> None:
 @click.argument("notebooks", nargs=-1)
 @click.option("-p", "--parameter", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("--out", default="reports", show_default=True, metavar="DIR", help="The folder to write into.")
+@click.option("--grid", metavar="FILE.yaml", help="Run every combination of the values in this file.")
+@click.option("--jobs", default=min(machine.cores(), 2), show_default=True, help="Reports to run side by side.")
 @options.as_json
-def report(notebooks: tuple[str, ...], parameters: tuple[tuple[str, str], ...], out: str, as_json: bool) -> None:
+def report(
+    notebooks: tuple[str, ...],
+    parameters: tuple[tuple[str, str], ...],
+    out: str,
+    grid: str | None,
+    jobs: int,
+    as_json: bool,
+) -> None:
     """Run notebooks, and write each as .html, .ipynb and .json.
 
     A notebook is a number, a name or a path. The default is all of them.
     """
     from kernelbook import reports
 
-    try:
-        written = reports.write(notebooks, dict(parameters), Path(out).expanduser(), progress)
-    except reports.Stopped as error:
-        progress(f"error: {error}")
-        sys.exit(error.exit_code)
+    written, failures = reports.write(notebooks, dict(parameters), Path(out).expanduser(), progress, grid, jobs)
     if as_json:
         print_json([str(path) for path in written])
-    else:
+    elif written:
         print(*written, sep="\n")
+    for error in failures:
+        progress(f"error: {error}")
+    if codes := {error.exit_code for error in failures}:
+        sys.exit(130 if 130 in codes else min(codes))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[DIR] [JUPYTER OPTIONS]...")
+def lab(arguments: tuple[str, ...]) -> None:
+    """Copy the notebooks into DIR (default: kernelbook-notebooks), and open JupyterLab there.
+
+    A file that is already there is never replaced. Further options, such as --no-browser, go to JupyterLab.
+    """
+    from kernelbook.lab import copy_out, open_lab
+
+    name, *rest = arguments if arguments and not arguments[0].startswith("-") else ("kernelbook-notebooks", *arguments)
+    folder = Path(name).expanduser()
+    for path in copy_out(folder):
+        progress(f"kept your {path}; move it away to get a fresh copy")
+    open_lab(folder, rest)
 
 
 @app.command()
@@ -142,7 +167,7 @@ def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bo
 @app.command()
 @click.argument("source", required=False, metavar="[TEXT]")
 @click.option("--device", default="npu2", show_default=True, metavar="D", help="npu1 and npu2 have the same limits.")
-@click.option("--tile", default="shim", show_default=True, help="shim, mem or core.")
+@click.option("--tile", help="shim, mem or core. Default: that of the MLIR region around it, or else shim.")
 @click.option("--elem-bytes", type=int, help="1, 2 or 4, unless the text gives a type.")
 @click.option("--offset", type=int, help="In elements. Default: 0.")
 @click.option("--sizes", metavar="A,B,C,D", help="In elements, outermost first.")

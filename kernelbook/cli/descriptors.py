@@ -1,8 +1,8 @@
 """What `kernelbook bd` reads and prints."""
 
 import os
+import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from kernelbook import files
@@ -31,7 +31,8 @@ def _given(source: str | None, offset: int | None, sizes: str | None, strides: s
         raise InputError("give a descriptor either as text or with --offset, --sizes and --strides, and not both")
     if source == "-":
         return text.read(files.decode(sys.stdin.buffer.read(4 * text.LONGEST_TEXT + 1), "standard input"))
-    return text.read(files.read_text(Path(source)) if os.path.isfile(source) else source)
+    is_file = os.path.isfile(source) or re.fullmatch(r"[^\s()]+", source)
+    return text.read(files.read_text(files.existing_file("descriptor", source)) if is_file else source)
 
 
 def _print(result: dict[str, Any]) -> None:
@@ -59,7 +60,7 @@ def _print(result: dict[str, Any]) -> None:
 def main(
     source: str | None,
     device: str,
-    tile: str,
+    tile: str | None,
     elem_bytes: int | None,
     buffer_size: int | None,
     as_json: bool,
@@ -67,7 +68,7 @@ def main(
 ) -> bool:
     """Whether every descriptor is legal."""
     _require_npu(device)
-    tile, results = choose("tile", tile, TILES), []
+    tile, results = tile and choose("tile", tile, TILES), []
     if elem_bytes not in (None, 1, 2, 4):
         raise InputError(f"--elem-bytes is 1, 2 or 4, not {elem_bytes}")
     if buffer_size is not None and buffer_size < 1:
@@ -76,7 +77,8 @@ def main(
         if len(own := {written.elem_bytes, elem_bytes} - {None}) != 1:
             clash = f"the text's elements have {written.elem_bytes} bytes, and --elem-bytes says {elem_bytes}"
             raise InputError(clash if own else "the size of an element is not given: add --elem-bytes (2 for bf16)")
-        results.append(verdict(written._replace(elem_bytes=own.pop(), elements=buffer_size or written.elements), tile))
+        written = written._replace(elem_bytes=own.pop(), elements=buffer_size or written.elements)
+        results.append(verdict(written, tile or written.tile or "shim"))
     legal = all(result["legal"] for result in results)
     if as_json:
         found = [violation for result in results for violation in result["violations"]]

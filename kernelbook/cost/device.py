@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, field_validator, model_validator
 
 from kernelbook.errors import InputError, describe, unknown
+from kernelbook.text import Table
 
 
 class Unit(NamedTuple):
@@ -142,6 +143,13 @@ class Device(_Table):
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (name, f"{f.value:g} {f.unit}", f.status, "{:g} to {:g}".format(*f.range) if f.range else "", f.source)
+            for name, f in self.figures.items()
+        ]
+        return Table([self.title or self.name, "Value", "Status", "Range", "Source"], rows).html()
 
     def size(self, name: str) -> int:
         """A count, or a size in bytes."""

@@ -121,7 +121,7 @@ class _Problem:
             for n in sorted(unsettled):
                 tried[n].append((np.sum(self.residuals(paths[n], folds[n], fits[n]) ** 2), fits[n].copy(), paths[n]))
                 change = self.seconds(fits[n], assumed[n]) / self.seconds(fits[n], paths[n]) - 1
-                if np.abs(change[folds[n]]).max() < _SETTLED:
+                if np.abs(change[folds[n]]).max(initial=0) < _SETTLED:
                     unsettled.remove(n)
             if not unsettled:
                 break
@@ -154,7 +154,7 @@ def fit(
 
     inside = np.empty(len(observations), bool)
     for out, (_, paths), without in zip(outs, solved, partial_fits, strict=False):
-        for n in np.flatnonzero(out):
+        for n in np.flatnonzero(out).tolist():
             time = along(paths[n], without[observations[n].device], observations[n].kind)
             inside[n] = time.low <= problem.measured[n] <= time.high
     return Fitted(whole, len(problem.middle), left_out, inside)

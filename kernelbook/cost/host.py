@@ -14,6 +14,14 @@ from kernelbook.errors import InputError
 HOST = "host"
 _ROUNDS = 9
 _READ_BYTES = 1 << 30  # far more than any cache holds
+_ATTENTION_TILE = """
+[figures.attention_tile]
+value = 64
+unit = "count"
+status = "assumed"
+range = [32, 64]
+source = "The tokens in a tile of ggml's CPU attention. Fewer go one at a time."
+"""
 
 
 def host_file() -> Path:
@@ -38,7 +46,7 @@ def _measure() -> str:
         raise InputError(f"this machine cannot be measured, since {reason}: write a device file for it")
     warnings.warn("measuring this machine, once: keep it quiet for a few seconds", stacklevel=2)
     memory = psutil.virtual_memory()
-    with jax.default_device(jax.devices("cpu")[0]), machine.quiet():
+    with jax.default_device(jax.devices("cpu")[0]):
         data = jax.device_put(np.ones(min(_READ_BYTES, memory.available // 4) // 256 * 64, np.float32))
         calls = {
             "dram_bandwidth": (partial(jax.jit(peaks.read), data, data[:1]), data.nbytes, "GB/s", "A plain read"),
@@ -57,7 +65,7 @@ def _measure() -> str:
     text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(_title())}\ndesign = "roofline"\n'
     for name, (value, unit, source) in figures.items():
         text += f'\n[figures.{name}]\nvalue = {value:.4g}\nunit = "{unit}"\nstatus = "measured"\nsource = "{source}."\n'
-    return text
+    return text + _ATTENTION_TILE
 
 
 @cache

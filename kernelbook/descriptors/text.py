@@ -1,6 +1,7 @@
 """Descriptors as mlir-aie and IRON write them."""
 
 import re
+from bisect import bisect
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from kernelbook.errors import InputError
 
 LONGEST_TEXT, _MOST_DIMENSIONS = 1 << 20, 16
 _START = re.compile(r"\b(dma_bd|dma_memcpy_nd|TensorAccessPattern)\s*\(")
+_REGION = re.compile(
+    r"\b(mem|memtile_dma|shim_dma|runtime_sequence|dma_configure_task(?:_for)?)\b(?=[^\n{]*\{)(?= ?[(@])"
+)
+_TILES = {"mem": "core", "memtile_dma": "mem", "shim_dma": "shim"}
 _TYPES = {1: "i8", 2: "bf16", 4: "i32"}
 
 
@@ -19,6 +24,7 @@ class Written(NamedTuple):
     elem_bytes: int | None = None
     elements: int | None = None  # in its buffer
     length: int | None = None
+    tile: str | None = None  # if it stands in one's region
 
 
 def numbers(text: str, what: str, constants: dict[str, str] | None = None) -> tuple[int, ...]:
@@ -123,8 +129,14 @@ def read(text: str) -> list[Written]:
     """Every descriptor in some MLIR or Python."""
     if len(text) > LONGEST_TEXT:
         raise InputError(f"the text has {len(text):,} characters, and at most {LONGEST_TEXT:,} are read")
-    text = re.sub(r"(//|#\s).*", "", text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
+    text = re.sub(
+        r"(//|#\s|#(?=[\w. =]*TensorAccessPattern)).*",
+        "",
+        text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "),
+    )
     constants = dict(re.findall(r"(%[\w.$-]{1,80})\s*=\s*arith\.constant\s+(-?\d+)", text))
+    opened = [(0, None), *((region.start(), _TILES.get(region[1])) for region in _REGION.finditer(text))]
+    places, regions = zip(*opened, strict=True)
     starts, found = list(_START.finditer(text)), []
     for start, following in zip(starts, [*(s.start() for s in starts[1:]), len(text)], strict=False):
         own = text[start.end() : min(following, start.end() + 4096)]
@@ -132,9 +144,11 @@ def read(text: str) -> list[Written]:
         try:
             if not closed:
                 raise InputError("its bracket is never closed")
-            found.append(_READERS[start[1]](closed[0][:-1], own[closed.end() :], constants))
+            written = _READERS[start[1]](closed[0][:-1], own[closed.end() :], constants)
         except InputError as error:
             raise InputError(f"{start[1]} on line {text.count(chr(10), 0, start.start()) + 1}: {error}") from None
+        region = regions[bisect(places, start.start()) - 1] if start[1] == "dma_bd" else None
+        found.append(written._replace(tile=region))
     if not found:
         raise InputError("the text has no aie.dma_bd, aiex.npu.dma_memcpy_nd or TensorAccessPattern")
     return found

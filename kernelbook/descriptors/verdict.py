@@ -24,10 +24,10 @@ def verdict(written: text.Written, tile: str) -> dict[str, Any]:
     broken, warnings, proposal = violations(pattern, tile, elem_bytes), [], None
     if broken:
         try:
-            total, patterns = repair(pattern, tile, elem_bytes)
+            (total, patterns), whole = repair(pattern, tile, elem_bytes), elements or max(pattern.reach[1] + 1, 1)
             proposal = {
                 "count": total,
-                "descriptors": [_fields(p, elem_bytes, elements) for p in islice(patterns, MOST_LISTED)],
+                "descriptors": [_fields(p, elem_bytes, whole) for p in islice(patterns, MOST_LISTED)],
             }
         except Unrepairable as reason:
             warnings.append(f"no descriptors can do this: {reason}")

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,21 @@ from kernelbook import files
 from kernelbook.cost.checker import unlucky_order
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import device_file, read_device
-from kernelbook.designs import aie, et, fallback, hexagon, hexagon_rx2, rdna
+from kernelbook.designs import fallback
 from kernelbook.designs.base import FIGURES, TIMING, VARIANTS, Design, Plan
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
 
-DESIGNS = {
-    "et": et.DESIGN,
-    "hexagon-vtcm": hexagon.DESIGN,
-    "hexagon-rx2": hexagon_rx2.DESIGN,
-    "rdna": rdna.DESIGN,
-    "aie": aie.DESIGN,
-    "roofline": fallback.DESIGN,
+_MODULES = {
+    "et": "et",
+    "hexagon-vtcm": "hexagon",
+    "hexagon-rx2": "hexagon_rx2",
+    "rdna": "rdna",
+    "aie": "aie",
+    "roofline": "fallback",
 }
+DESIGNS: dict[str, Design] = {name: import_module(f"{__name__}.{module}").DESIGN for name, module in _MODULES.items()}
 
 DeviceLike = Device | str | os.PathLike[str]
 

@@ -1,7 +1,7 @@
 """An op that no design models: a roofline at the rates that the device file gives for such ops."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kernelbook.cost.device import Device, Figure
@@ -41,7 +41,7 @@ _LAUNCH = Figure(value=3, unit="us", status="assumed", range=(0.3, 30), source="
 
 # A design that falls back may have these. Without library_call, float experts need no call each.
 FIGURES = {name: "bandwidth" if name.endswith("bandwidth") else "rate" for name in RATES}
-FIGURES |= {"matrix_rate": "rate", "library_call": "time"}
+FIGURES |= {"matrix_rate": "rate", "library_call": "time", "attention_tile": "count"}
 
 
 def completed(device: Device) -> Device:
@@ -92,7 +92,11 @@ class FallbackPlan(Plan):
                 if values == 1 and isinstance(op, MulMatId) and "library_call" in has:
                     work["library_call"] = op.touched
         elif isinstance(op, FlashAttn):
-            traffic |= {"attention_bandwidth": op.bytes, "attention_rate": op.flops}
+            tile = self.device.size("attention_tile") if "attention_tile" in has else 0
+            if op.tokens < tile:  # each token reads the cache for itself
+                traffic["attention_bandwidth"] = replace(op, tokens=1).bytes * op.tokens
+            else:  # threads cut the tokens where they please, which leaves about one tile's worth empty
+                traffic |= {"attention_bandwidth": op.bytes, "attention_rate": op.flops * (1 + tile / op.tokens)}
         elif isinstance(op, Recurrence):
             traffic = {"small_op_bandwidth": op.bytes, "recurrence_rate": op.flops}
         else:

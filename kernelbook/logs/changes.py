@@ -65,7 +65,8 @@ class Crossover(NamedTuple):
 
     def __str__(self) -> str:
         other = "before" if self.faster_above == "after" else "after"
-        text = f"In {self.sweep}, {other} is faster up to {self.below:,} token(s) and {self.faster_above} from {self.above:,}."
+        text = f"In {self.sweep}, the run {other} the change is faster up to {self.below:,} token(s), "
+        text += f"and the run {self.faster_above} it from {self.above:,}."
         guess = "" if self.above == self.below + 1 else ", by interpolation"
         return f"{text} Suggested dispatch threshold: switch at {self.threshold:,} tokens{guess}."
 

@@ -6,10 +6,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelbook.logs import values
+from kernelbook.logs.cells import undressed
 from kernelbook.logs.labels import polarity
 from kernelbook.logs.rows import Call, Row, Settings, Test
-from kernelbook.text import plain
 from kernelbook.logs.values import Unreadable
+from kernelbook.text import plain
 
 NO_TIMINGS = "test-backend-ops' csv has no timings: run it again with --output console or --output sql"
 
@@ -69,13 +70,6 @@ class _Measure(NamedTuple):
     unit: str
     side: str | None
     test: Test | None
-
-
-def undressed(cell: str) -> str:
-    """Without bold, code marks and the like."""
-    if "*" in cell or "`" in cell or "<" in cell or "\\" in cell or "__" in cell:
-        cell = re.sub(r"</?(?:b|i|em|strong|code|br)>|\*+|`+|^__|__$|\\(?=[_|\[\]])", "", cell).strip()
-    return cell
 
 
 def _setting(name: str, value: Any) -> str | int:

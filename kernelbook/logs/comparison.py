@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from math import isnan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log
 from kernelbook.logs.source import Source
 from kernelbook.text import Document, Table
-
-if TYPE_CHECKING:
-    from kernelbook.cost.roofline import Roofline
 
 _LISTED = 20  # rows that a note names
 
@@ -40,7 +37,6 @@ class Comparison(Document, list[Change]):
         self.notes: list[str] = []
         self.method: list[str] = []  # what was assumed
         self.ranking: list[dict[str, Any]] = []
-        self.peaks: Roofline | None = None
 
     @property
     def summary(self) -> str:

@@ -32,7 +32,7 @@ def _against(roofline: Roofline, calls: Mapping[Op, float], before: float, after
     flag = ABOVE_PEAK if least < arithmetic else CACHE if least < size / roofline.bytes_per_s else None
     seconds = bounds.total()
     shares = {"before": seconds / before, "after": seconds / after, "bound": bounds.most_common(1)[0][0], "flag": flag}
-    return shares | {"seconds": seconds, "flops": flops, "bytes": size}
+    return shares | {"seconds": seconds, "flops": flops, "bytes": size, "peak": roofline.peak(max(big, key=lambda op: big[op] * op.flops))}
 
 
 def _plain(op: Op) -> Op:
@@ -84,7 +84,7 @@ def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> lis
 
 
 def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, quant: str | None) -> None:
-    device, notes, timed = load_device(device), [], []
+    device, notes, timed = load_device(device), list[str](), []
     roofline, setup = design_of(device).roofline(device), None
     rows: list[Row] = [change.pair.after[0] for change in result]
     if model is not None:
@@ -107,7 +107,7 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
     if setup and timed:
         calls, said = _model_gains(timed, setup)
         notes += said
-    result.ranking, result.peaks = _ranking(timed, calls), roofline
+    result.ranking = _ranking(timed, calls)
     if setup is None and any(row.level == "model" for row in rows):
         notes.append("A whole model's rows get a roofline only with --model.")
     flags = {change.roofline["flag"] for change in result if change.roofline}

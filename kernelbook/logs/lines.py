@@ -8,7 +8,7 @@ from kernelbook.logs.rows import Call, Row, Settings, Test
 from kernelbook.logs.values import NUMBER, Unreadable
 
 OWN_SIDE = "this run"  # beside a baseline that was added by hand
-MARKS = re.compile(r"us/run|\):|eval time|usec|Backend \d|Prompt:|\) ?\(?vs| us \(| us = ")
+_MARKS = ("us/run", "):", " time", "usec", "profile-op", "Backend ", "Prompt:", " us")
 
 _HEAD = re.compile(r"(?<![\w+])([A-Z][A-Z0-9_+]{1,60}+)\(([^()]{0,2000}+)\):")
 _TIME = re.compile(rf"runs *+- *+({NUMBER}|-?nan|inf) *+us/run")
@@ -32,6 +32,8 @@ class Lines:
 
     def read(self, line: str) -> bool:
         """Whether `line` is one of these."""
+        if not (self.head or any(map(line.__contains__, _MARKS))) or line.startswith('"'):
+            return False
         try:
             if "usec" in line or "profile-op" in line:
                 return self._profile(line)

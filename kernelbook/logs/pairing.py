@@ -115,7 +115,7 @@ def _same_model(before: Row, after: Row) -> bool:
 
 def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
     """A setting that is fixed on each side and differs between them is the thing being compared."""
-    sides, names, notes, uneven = (before.rows, after.rows), [], [], []
+    sides, names, notes, uneven = (before.rows, after.rows), list[str](), list[str](), list[str]()
     for name in names_in([*before.rows, *after.rows]):
         old, new = values = [_values(rows, name) for rows in sides]
         if name == ignored or (name == "model_filename" and not set(old) & set(new)):

@@ -12,6 +12,7 @@ from kernelbook.logs.tables import Tables
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
+_AHEAD = 4000  # characters
 _BUILD = re.compile(r"build *: *(?:b\d+-)?(\w{0,40}) *(\(\d{1,9}\))?")
 _FORMATS = "llama-bench's output, test-backend-ops perf, timing lines, per-op profiles and comparison tables"
 
@@ -40,7 +41,8 @@ def read(log: source.Source | Log) -> Log:
 
 
 def _scan(text: str, found: Found) -> None:
-    tables, single, records = Tables(found), lines.Lines(found), Records(found, text)
+    tables = Tables(found, lambda: text[start : start + _AHEAD].split("\n")[1:-1][:8])
+    single, records = lines.Lines(found), Records(found, text)
     start, found.line, after_gap, built = 0, 1, True, 0
     while start < len(text):
         stop = text.find("\n", start)
@@ -64,11 +66,8 @@ def _scan(text: str, found: Found) -> None:
             elif bare.startswith("build") and (build := _BUILD.fullmatch(bare)):
                 _name_build(found.rows[built:], " ".join(filter(None, build.groups())))
                 built = len(found.rows)
-            elif bare[0] == '"' or not (
-                (lines.MARKS.search(line) or single.head or "profile-op" in line) and single.read(line)
-            ):
-                if not tables.read(line, stop == len(text)) and len(bare) < 200:
-                    is_label = found.labels.read(bare, after_gap)
+            elif not single.read(line) and not tables.read(line, stop == len(text)):
+                is_label = len(bare) < 200 and found.labels.read(bare, after_gap)
             after_gap = is_label
         start, found.line = stop + 1, found.line + 1
     single.end()

@@ -76,7 +76,7 @@ class Records:
         found = _FLAT.match(text, start, start + _LONGEST)
         assert found
         if not _KEYS.search(found[0][:2000]):
-            return min(found.end(), inner if inner > 0 else found.end()), None
+            return found.end() if found[1] or inner < 0 else min(found.end(), inner), None
         if found[1]:
             return found.end(), _loosely(found[0])
         last = max((pair.end() for pair in _PAIR.finditer(found[0])), default=1)
@@ -86,7 +86,7 @@ class Records:
         if not fields:
             self.found.note("no row, since this JSON object is cut off")
         elif "prompt_n" in fields or "predicted_n" in fields:
-            self.found.add("timings", map(lambda phase: _served(fields, phase), ("prompt", "predicted")))
+            self.found.add("timings", [_served(fields, phase) for phase in ("prompt", "predicted")])
         elif (header := columns(tuple(fields))).is_record:
             cells = [_hashable(v) if type(v) in (list, dict) else v for v in fields.values()]
             self.found.add("json", header.rows(cells))

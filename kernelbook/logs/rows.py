@@ -1,6 +1,6 @@
 """A log's measurements."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -90,6 +90,9 @@ class Log(Document, list[Row]):
     def __init__(self, rows: Iterable[Row] = (), notes: Iterable[str] = (), name: str = "the log") -> None:
         super().__init__(rows)
         self.notes, self.name = list(notes), name
+
+    def where(self, keep: Callable[[Row], bool]) -> "Log":
+        return Log(filter(keep, self), self.notes, self.name)
 
     def as_table(self) -> Table:
         columns: dict[str, list[Any]] = {"line": [row.line for row in self]}

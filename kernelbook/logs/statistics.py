@@ -18,7 +18,7 @@ class Mean(NamedTuple):
     value: float
     variance: float  # of the mean, relative to its square; NaN if unknown
     freedom: float
-    count: float  # of the repetitions or runs behind it
+    samples: float  # the repetitions or runs behind it
     basis: str
 
 

@@ -1,15 +1,15 @@
 """Tables: Markdown, csv, and what is left of them after a paste or a spreadsheet."""
 
-import csv
 import re
+from collections.abc import Callable
 
 from kernelbook.logs import values
-from kernelbook.logs.columns import NO_TIMINGS, Columns, columns, undressed
+from kernelbook.logs.cells import decimals, separators, split, undressed
+from kernelbook.logs.columns import NO_TIMINGS, Columns, columns
 from kernelbook.logs.found import Found
 from kernelbook.logs.values import Unreadable
 
 _RULE = re.compile(r"[-:|+= \t,;\"\u2013\u2014]*+")
-_BARE_PIPE = re.compile(r"(?<!\\)\|")
 _HEADER = re.compile(
     r"t/s|tok(?:ens)?/s|\btps\b|avg_ts|avg_ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\bpp ?\d",
     re.I,
@@ -24,42 +24,13 @@ _GUESSES = {
 }
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == "|":
-        inner = line.strip().removeprefix("|").removesuffix("|")
-        cells = _BARE_PIPE.split(inner) if "\\" in inner else inner.split("|")
-    elif separator == "  ":
-        cells = re.split(r"(?<!±)  ++(?!±)", line.strip())
-    elif (
-        separator == ","
-        and line.startswith('"')
-        and line.endswith('"')
-        and line.count('"') == 2 * line.count('","') + 2
-    ):
-        return line[1:-1].split('","')
-    else:
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            return []
-    if "*" in line or "`" in line or "<" in line or "\\" in line or "__" in line:
-        return [undressed(cell.strip()) for cell in cells]
-    return [cell.strip() for cell in cells]
-
-
-def _separators(line: str) -> list[str]:
-    return [separator for separator in ("|", "\t", ";", ",", "  ") if separator in line]
-
-
-def _decimals(cell: str) -> list[int]:
-    return [len(digits) for digits in re.findall(r"\d++(?:[.,](\d*+))?", cell)]
-
-
 class Tables:
     """A header holds until the next one, whatever lies between its rows."""
 
-    def __init__(self, found: Found) -> None:
-        self.found = found
+    def __init__(self, found: Found, ahead: Callable[[], list[str]]) -> None:
+        """`ahead` gives the next few lines."""
+        self.found, self.ahead = found, ahead
+        self.last, self.unread = 0, -1  # the last line that was of the table, and the last with cells that was not
         self.header: Columns | None = None
         self.separator, self.closed = "|", False
         self.mark: str | None = None
@@ -67,16 +38,19 @@ class Tables:
 
     def read(self, line: str, is_last: bool) -> bool:
         """Whether `line` belongs to a table. `is_last` means that the file ends in it."""
+        if _RULE.fullmatch(line):
+            if self.unread == self.found.line - 1 and self.last < self.unread - 1 and "-" in line and "|" in line:
+                self.header = None  # that was the header of another table, such as one of perplexities
+            self.last = self.found.line
+            return True
         header = self.header
         if header and self.separator in line:
             cells = self._aligned(line, header.width)
             if len(cells) == header.width and self._is_row(header, cells):
                 self._add(header, cells, line, is_last)
                 return True
-        if _RULE.fullmatch(line):
-            return True
-        for separator in _separators(line) if _HEADER.search(line) or _TEST_WORD.search(line) else ():
-            cells = _split(line, separator)
+        for separator in separators(line) if _HEADER.search(line) or _TEST_WORD.search(line) else ():
+            cells = split(line, separator)
             if 1 < len(cells) < 200 and (
                 self._is_headless(cells, line, separator, is_last) or self._is_header(cells, line, separator)
             ):
@@ -85,7 +59,7 @@ class Tables:
 
     def _aligned(self, line: str, width: int) -> list[str]:
         """The cells, less what was printed before the row or typed after it."""
-        cells, text = _split(line, self.separator), line.strip()
+        cells, text = split(line, self.separator), line.strip()
         if self.separator == "|" and self.closed:
             if len(cells) > width and not text.startswith("|"):
                 del cells[0]
@@ -96,12 +70,14 @@ class Tables:
     def _is_row(self, header: Columns, cells: list[str]) -> bool:
         if header.is_record:
             return not {"avg_ts", "avg_ns", "time_us"}.intersection(cells) and sum(map(bool, cells)) > 2
-        if "test" in header.at:
-            named = values.named_test(cells[header.at["test"]])
-            return bool(named) or (
-                any(_SPREAD.search(cells[m.column]) for m in header.measures) and not any(map(values.named_test, cells))
-            )
-        return any(cells[measure.column][:1].isdigit() for measure in header.measures)
+        figures = [cells[measure.column] for measure in header.measures]
+        adjoins = self.last == self.found.line - 1 and not any(map(_HEADER.search, figures))
+        if "test" not in header.at:
+            return any(figure[:1].isdigit() for figure in figures) or (adjoins and all(figures))
+        if values.named_test(cells[header.at["test"]]):
+            return True
+        is_meant = any(_SPREAD.search(figure) or (adjoins and values.is_figure(figure)) for figure in figures)
+        return is_meant and not any(map(values.named_test, cells))
 
     def _is_cut(self, header: Columns, cells: list[str], line: str) -> bool:
         """Whether the file seems to end inside the last figure."""
@@ -112,13 +88,15 @@ class Tables:
                 return False
         elif line.rstrip().endswith("|"):
             return False
-        figures = [measure.column for measure in header.measures] or [header.at.get(n) for n in ("avg_ts", "stddev_ts")]
+        figures = [measure.column for measure in header.measures] or [
+            header.at.get(n, -1) for n in ("avg_ts", "stddev_ts")
+        ]
         if header.width - 1 not in figures:
             return False
-        digits = _decimals(cells[-1])
+        digits = decimals(cells[-1])
         if self.closed:
             return digits != [2, 2]
-        above = _decimals(self.previous[-1]) if self.previous else []
+        above = decimals(self.previous[-1]) if self.previous else []
         return any(own < other for own, other in zip(digits, above, strict=False)) and (len(digits) > 1 or digits < [2])
 
     def _add(self, header: Columns, cells: list[str], line: str, is_last: bool) -> None:
@@ -126,17 +104,24 @@ class Tables:
             self.found.note("no row, since the log seems cut off in its last figure. If it is whole, end the line")
             return
         if self.mark is None:
-            figures = [m.column for m in header.measures] or [
-                header.at[n] for n in ("avg_ts", "time_us") if n in header.at
-            ]
-            self.mark = values.decimal_mark(" | ".join(cells[column] for column in figures))
-        self.previous = cells
+            self.mark = self._decimal_mark(header, cells)
+        self.previous, self.last = cells, self.found.line
         self.found.add("csv" if header.is_record else "table", header.rows(cells, self.mark))
+
+    def _decimal_mark(self, header: Columns, cells: list[str]) -> str | None:
+        """1,187 alone may be either of two numbers, but the rows below it may settle which."""
+        named = [header.at[name] for name in ("avg_ts", "time_us") if name in header.at]
+        places = [measure.column for measure in header.measures] or named
+        own = " | ".join(cells[place] for place in places)
+        if (mark := values.decimal_mark(own)) or not re.search(r"\d[.,]\d", own):
+            return mark
+        below = [row for line in self.ahead() if len(row := split(line, self.separator)) == len(cells)]
+        return values.decimal_mark(" | ".join(row[place] for row in below for place in places))
 
     def _start(self, header: Columns | None, line: str, separator: str) -> None:
         self.header, self.separator, self.mark, self.previous = header, separator, None, []
         self.closed = separator == "|" and line.rstrip().endswith("|")
-        self.found.table += 1
+        self.found.table, self.last = self.found.table + 1, self.found.line
 
     def _is_header(self, cells: list[str], line: str, separator: str) -> bool:
         if any(len(cell) > 60 for cell in cells) or any(
@@ -149,6 +134,9 @@ class Tables:
             del cells[0]  # the end of a log line
         title = self.found.labels.title or ""
         header = columns(tuple(cells), bool(re.search(r"(?i)prefill|prompt", title)))
+        is_prose = separator in (",", "  ") and not {"test", "op_name", "model"} & header.at.keys()
+        if is_prose and not header.is_record:
+            return False
         if header.is_record or (header.measures and header.names_tests and len(cells) > 1):
             self._start(header, line, separator)
             return True
@@ -194,7 +182,7 @@ class Tables:
         header, text = self.header, undressed(line.strip())
         loose = _LOOSE.fullmatch(text) if _TEST_WORD.search(text) and len(text) < 300 else None
         if loose and values.is_figure(loose[6]) and (_SPREAD.search(loose[6]) or "/s" in loose[6]):
-            if is_last and _decimals(loose[6]) not in ([2, 2], [2]):
+            if is_last and decimals(loose[6]) not in ([2, 2], [2]):
                 self.found.add("table", [Unreadable("the log seems cut off in it. If it is whole, end the line")])
             else:
                 cells = [(loose[1] or "").strip(" -:"), loose[2].strip(), loose[6]]
@@ -212,25 +200,10 @@ class Tables:
             cause = "it is not laid out as a result"
         elif text.count('","') > 10:
             cause = "it is csv without its header"
-        elif _SPREAD.search(text) and text.endswith("|") and header and self.found.rows and self._follows_row():
+        elif has_figure and text.endswith("|") and header and self.last == self.found.line - 1 and ":" not in text:
             cause = "its cells do not match its header"
         else:
-            if self.separator in line and header and not header.is_record and not self._follows_row():
-                self._leave_if_other_table(line)
+            self.unread = self.found.line if "|" in line else self.unread
             return False
         self.found.note(f"no row, since {cause}")
         return True
-
-    def _follows_row(self) -> bool:
-        return bool(self.found.rows) and self.found.line - self.found.rows[-1].line <= 2
-
-    def _leave_if_other_table(self, line: str) -> None:
-        """So that a table of perplexities is not read under the last header."""
-        cells = _split(line, self.separator)
-        if (
-            self.previous
-            and self.header
-            and len(cells) == self.header.width
-            and not any(c[:1].isdigit() for c in cells)
-        ):
-            self.header = None

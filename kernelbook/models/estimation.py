@@ -48,7 +48,7 @@ class Rate:
 
 def error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
     """The cells whose errors apply. Products that fall back are judged by those that did."""
-    flops = {rough: 0.0 for rough in (False, True)}
+    flops = dict.fromkeys((False, True), 0.0)
     for plan, _, count, _ in ops:
         flops[plan.kernel == fallback.KERNEL] += count * plan.op.flops * isinstance(plan.op, MulMat | MulMatId)
     return (
@@ -67,7 +67,7 @@ def _breakdown(setup: Setup, ops: list[Priced]) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"op": name, "type": ", ".join(sorted(types))}
         row |= {
             "kernel": ", ".join(sorted({one.plan.kernel for one in own})),
-            "calls": round(sum(one.count for one in own)),
+            "calls": round(sum(one.calls for one in own)),
         }
         seconds = work.seconds(setup.device)
         row |= {"seconds": seconds, "share": seconds / total, "bound": next(iter(work.shares(setup.device)))}
@@ -90,13 +90,16 @@ def _rate(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Priced]
         n_prompt,
         n_gen,
         depth,
-        *(tokens / seconds for seconds in (time.value, time.high, time.low, roofline_seconds(ops))),
+        tokens_per_s=tokens / time.value,
+        low=tokens / time.high,
+        high=tokens / time.low,
+        roofline_tokens_per_s=tokens / roofline_seconds(ops),
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
         validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),
         ops=_breakdown(setup, ops),
         shares=work.shares(device),
         memory=memory | {"needed": sum(memory.values()), "present": device.size("dram_size")},
-    )  # type: ignore[misc, arg-type]
+    )
 
 
 def _figure(rate: float) -> str:
@@ -113,6 +116,7 @@ class Estimate(Document, list[Rate]):
     def __init__(self, setup: Setup, rates: Iterable[Rate], remarks: Sequence[str] = ()) -> None:
         super().__init__(rates)
         self._setup, self.model, self.device = setup, plain(setup.model.name), setup.device.name
+        self.figures = setup.device.figures
         self.notes = [*remarks, *setup.model.assumptions]
         if unvalidated := dict.fromkeys(PHASES[rate.kind] for rate in self if not rate.validated):
             types = ", ".join(sorted(kind.split()[1] for kind in covers(setup.model, "any")))
@@ -178,7 +182,8 @@ class Estimate(Document, list[Rate]):
         for rate in {rate.kind: rate for rate in self}.values():  # the last test of each phase
             seconds = (rate.n_prompt + rate.n_gen) / rate.tokens_per_s
             parts.append(
-                f"Where {rate.test} spends its {duration(seconds)}; {rate.fallback_share:.0%} is in ops that no design models:"
+                f"Where {rate.test} spends its {duration(seconds)}; "
+                f"{rate.fallback_share:.0%} is in ops that no design models:"
             )
             rows = [
                 [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["kernel"], op["bound"]]

@@ -26,9 +26,9 @@ _LARGEST = 1 << 24  # of any extent or count
 class _File:
     def __init__(self, path: Path, header: Header) -> None:
         self.path, self.keys, self.tensors = path, header.keys, header.tensors
-        self.architecture = self.keys.get("general.architecture")
-        if not isinstance(self.architecture, str):
+        if not isinstance(architecture := self.keys.get("general.architecture"), str):
             raise InputError(f"{path} is not a model: it lacks the key general.architecture")
+        self.architecture = architecture
 
     def refusal(self, problem: str) -> InputError:
         return InputError(f"{self.path} (architecture {self.architecture!r:.40}) cannot be modelled: {problem}")
@@ -111,16 +111,20 @@ class _File:
             for key in ("attention.key_length", "attention.value_length"):
                 usual = self.count(key, n, max(self.count("embedding_length") // heads, 1))
                 sizes.append(self.count(key + suffix, n, usual))
+        heads, kv_heads, dk, dv = sizes
         return Layer(
             tuple(matrices),
-            *sizes[:4],
+            heads,
+            kv_heads,
+            dk,
+            dv,
             window=self.count("attention.sliding_window") if self.slides(n) else 0,
             sinks=self.has(n, "attn_sinks"),
             head_norms=self.has(n, "attn_q_norm"),
             post_norms=self.has(n, "post_ffw_norm"),
             biases=self.has(n, "attn_output.bias"),
             gelu=self.architecture.startswith("gemma"),
-        )  # type: ignore[misc]
+        )
 
 
 def from_gguf(path: Path, header: Header) -> Model:

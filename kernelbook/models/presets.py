@@ -1,4 +1,4 @@
-"""Models from their sizes, as the bundled ones give them. Each `[[run]]` of a preset changes its sizes for the layers that it picks."""
+"""Models from their sizes, as in a preset. Each `[[run]]` changes those for the layers that it picks."""
 
 import tomllib
 from pathlib import Path

@@ -27,7 +27,7 @@ _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as meas
 class Priced(NamedTuple):
     plan: Plan
     packed: Packed
-    count: float
+    calls: float
     faster: float = 1  # than the plan, in a what-if
 
 
@@ -55,7 +55,7 @@ def priced(
 
 
 def workload(ops: list[Priced]) -> Workload:
-    return Workload([(one.packed, one.count / one.faster) for one in ops])
+    return Workload([(one.packed, one.calls / one.faster) for one in ops])
 
 
 def roofline_seconds(ops: list[Priced]) -> float:

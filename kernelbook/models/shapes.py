@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Its matrices say the rest: without attn_k it reuses a cache, with ssm_out it is linear, with in_proj a convolution."""
+    """Its matrices say the rest: no attn_k means a shared cache, ssm_out linear attention, in_proj a convolution."""
 
     matrices: tuple[Matrix, ...]
     heads: int

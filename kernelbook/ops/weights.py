@@ -103,6 +103,8 @@ def _adopt(array: np.ndarray, dtype: Any) -> jax.Array:
 def as_weight(w: Any, name: str = "the weight") -> Weight:
     """A plain array keeps its type if the ops have it, and becomes f32 otherwise."""
     if isinstance(w, Weight):
+        if w.type in DECODERS and (w.data.ndim < 2 or w.data.shape[-2] != ceil_div(w.rows, GROUP)):
+            raise InputError(f"{name} is {w.type}, whose rows are interleaved: slice or vmap only its leading axes")
         return w
     w = as_array(name, w)
     return quantize(w, next((type for type, dtype in DTYPES.items() if w.dtype == dtype), "f32"))

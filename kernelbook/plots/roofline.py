@@ -14,6 +14,7 @@ from kernelbook.plots.style import (
     BLUE,
     GREEN,
     GREY,
+    MARKERS,
     ORANGE,
     PUBLISHED,
     PURPLE,
@@ -23,6 +24,7 @@ from kernelbook.plots.style import (
     WIDTH,
     log_log,
     picture,
+    short,
 )
 
 
@@ -72,6 +74,27 @@ def roofline(peaks: tuple[float, float], modelled: pd.DataFrame, published: pd.D
 
 
 @picture
+def points(peaks: tuple[float, float], runs: Mapping[str, pd.DataFrame], provenance: str) -> Figure:
+    """Arithmetic rate against FLOP per byte, under the ceilings of DRAM and of the arithmetic units.
+
+    Each run has flops, bytes and seconds, and perhaps a label for each point.
+    """
+    figure = Figure((WIDTH, 4.2))
+    axes, table = figure.subplots(), pd.concat(runs)
+    x, y = table["flops"] / table["bytes"], table["flops"] / table["seconds"] / 1e9
+    _ceilings(axes, peaks, x, min(y.min() / 3, peaks[0] / 1e11))
+    axes.set_ylim(top=max(y.max(), peaks[0] / 1e9) * 2)
+    for name, colour in zip(runs, cycle([ORANGE, GREEN, PURPLE]), strict=False):
+        axes.plot(
+            x[name], y[name], color=VARIANTS.get(name, colour), label=f"{name}, {provenance}", **MARKERS[provenance]
+        )
+    for place, label in table["label"].dropna().items() if "label" in table else ():
+        axes.annotate(short(label, 24), (x[place], y[place]), (8, -9), textcoords="offset points", fontsize=8.5)
+    axes.legend(loc="upper left")
+    return figure
+
+
+@picture
 def op_rooflines(peaks: tuple[float, float], times: pd.DataFrame, marked: Collection[int] = ()) -> Figure:
     """A roofline for each op, with its modelled rate before and after as the tokens grow.
 
@@ -106,7 +129,10 @@ def level_roofline(
     figure = Figure((WIDTH, 4.7))
     axes, points = figure.subplots(), pd.concat(runs)
     x, y = points["flops"] / points["bytes"], points["flops"] / points["seconds"] / 1e9
-    left, right = x.min() / 2.5, max(x.max(), peak / min(bandwidths.values())) * 2
+    left, right = (
+        min(x.min() / 2.5, peak / max(bandwidths.values()) / 5),
+        max(x.max(), peak / min(bandwidths.values())) * 2,
+    )
     log_log(axes)
     for axis, span in ((axes.xaxis, right / left), (axes.yaxis, peak / 1e9 / y.min())):
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 20 else (1,)))
@@ -119,7 +145,7 @@ def level_roofline(
             color="black",
             linewidth=0.9,
         )
-        place = peak / bandwidth / 1.15
+        place = peak / bandwidth / 1.4
         slope = np.degrees(np.arctan(bandwidth / 1e9))
         text = f"{name}, {bandwidth / 1e9:,.0f} GB/s"
         axes.text(
@@ -141,6 +167,7 @@ def level_roofline(
     styles: dict[str, Any] = {
         "modelled": {},
         "published": PUBLISHED,
+        "from published times": PUBLISHED,
         "measured here": {"marker": "X", "linestyle": ":", "markersize": 8},
     }
     for name in runs:

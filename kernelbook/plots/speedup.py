@@ -32,7 +32,7 @@ def op_speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None) ->
     times, ratios = _before_and_after(figure, in_us(modelled), None if published is None else in_us(published))
     log_log(times)
     times.set(title="Time of one call", xlabel="tokens", ylabel="us")
-    ratios.set(xlabel="tokens", ylabel="time before / after")
+    ratios.set_xlabel("tokens")
     return figure
 
 
@@ -47,7 +47,7 @@ def _before_and_after(figure: Figure, modelled: pd.DataFrame, published: pd.Data
             axes.plot(published[f"{column}_left_out"].rename(None), color=colour, **LEFT_OUT)
             axes.plot(published[column].rename(None), color=colour, **PUBLISHED)
     ratios.axhline(1, color="black", linewidth=0.8)
-    ratios.set(title="Speedup", ylabel="after / before")
+    ratios.set(title="Speedup", ylabel="speedup")
     sides.legend(loc="lower right")
     keys = [Line2D([], [], color=GREY, label="modelled"), Patch(color=GREY, alpha=0.25, label="80% interval")]
     if published is not None:

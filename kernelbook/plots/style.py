@@ -29,6 +29,8 @@ VARIANTS = {"before": RED, "after": BLUE}
 PUBLISHED: dict[str, Any] = {"marker": "D", "linestyle": "", "markeredgecolor": "black", "markersize": 6.5, "zorder": 5}
 LEFT_OUT: dict[str, Any] = {"marker": "o", "linestyle": "", "markerfacecolor": "white", "markersize": 4.5, "zorder": 6}
 MEASURED: dict[str, Any] = {"hatch": "///", "edgecolor": "white", "linewidth": 0}
+LOGGED: dict[str, Any] = {"marker": "X", "linestyle": "", "markersize": 8, "zorder": 5}
+MARKERS = {"published": PUBLISHED, "measured": LOGGED, "modelled": {"marker": "o", "linestyle": "", "zorder": 5}}
 WIDTH = 8.6
 
 _SETTINGS: Any = {
@@ -54,18 +56,18 @@ class Picture:
     def __repr__(self) -> str:
         return f"<Picture: {self.description}>"
 
-    def _png(self) -> bytes:
+    def png(self, dpi: int | None = None) -> bytes:
         png = io.BytesIO()
         with matplotlib.rc_context(_SETTINGS):
-            self.figure.savefig(png, format="png", metadata={"Software": None})
+            self.figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
         return png.getvalue()
 
     def _repr_png_(self) -> tuple[str, dict[str, Any]]:
-        return base64.b64encode(self._png()).decode(), {"alt": self.description, "width": 890}
+        return base64.b64encode(self.png()).decode(), {"alt": self.description, "width": 890}
 
     def save(self, path: Path) -> None:
         try:
-            path.write_bytes(self._png())
+            path.write_bytes(self.png())
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -86,3 +88,9 @@ def log_log(axes: Axes) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axis.set_minor_formatter(NullFormatter())
+
+
+def short(label: object, most: int = 58) -> str:
+    """A user's text as a label that leaves room for the picture, in letters that the font has."""
+    text = "".join(char if char.isprintable() and ord(char) < 0x500 else "?" for char in str(label))
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 + 1 - most :]}"

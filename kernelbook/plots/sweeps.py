@@ -38,6 +38,12 @@ def curves(
                 if (colour := next(spare)) != BLUE or "after" not in table:
                     colours[name] = colour
             (lines[name],) = axes.plot(table[name].dropna(), color=colours[name], marker=".", label=name)
+            if any(
+                table[name].equals(table[other]) or np.allclose(table[name], table[other], 2e-3)
+                for other in lines
+                if other != name and other in table
+            ):
+                lines[name].set(linestyle=(0, (3, 4)), marker="")  # so that the line below it shows
             if f"{name}_low" in table:
                 band = table[[f"{name}_low", f"{name}_high"]].dropna()
                 axes.fill_between(band.index, *band.to_numpy().T, color=colours[name], alpha=0.15, linewidth=0)
@@ -48,7 +54,7 @@ def curves(
         if log_x:
             axes.set_xscale("log", base=2)
         else:
-            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(8 // len(panels) + 1, integer=True))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         if level is None:
             axes.set_ylim(0)
@@ -76,7 +82,7 @@ def cells(table: pd.DataFrame, noise: float) -> Figure:
         rates.set(title=f"{phase}, after", xlabel="tokens/s", xlim=(0, own["after"].max() * 1.15))
         ratios.axvspan(1 - noise, 1 + noise, color=GREY, alpha=0.2, linewidth=0)
         ratios.axvline(1, color="black", linewidth=0.8)
-        ratios.set(title=f"{phase} speedup", xlabel="after / before", xlim=(0.94, table["speedup"].max() + 0.02))
+        ratios.set(title=f"{phase} speedup", xlabel="speedup", xlim=(0.94, table["speedup"].max() + 0.02))
     panels[0].set_yticks(places, [f"{model}, {device}" for device, model in pairs])
     panels[0].invert_yaxis()
     keys = [

@@ -1,83 +1,140 @@
 """Notebooks run as reports: each becomes an .ipynb, an .html and a .json, listed in an index.html."""
 
 import json
-import os
+import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 
 from kernelbook import files
-from kernelbook.errors import InputError, unknown
-from kernelbook.reports import pages, records
+from kernelbook.errors import InputError, require_count, unknown
+from kernelbook.reports import folder, grids, pages, records
 from kernelbook.reports.execution import Stopped, execute
 from kernelbook.reports.notebooks import Notebook, find
+from kernelbook.reports.turns import Turns
 
-__all__ = ["Stopped", "write"]
 
-_MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
+class Job(NamedTuple):
+    notebook: Notebook
+    parameters: dict[str, Any]
+
+
+def _jobs(names: Sequence[str], axes: grids.Axes) -> dict[str, Job]:
+    """By the name of each report, which has in it the values that vary."""
+    paths = list(dict.fromkeys(map(find, names))) or list(files.bundled("notebooks", ".ipynb").values())
+    notebooks, jobs = [Notebook.read(path) for path in paths], dict[str, Job]()
+    known = dict.fromkeys(name for notebook in notebooks for name in notebook.defaults)
+    for name in axes:
+        if name.lower() not in map(str.lower, known):
+            raise unknown("parameter", name, known)
+    for notebook in notebooks:
+        stem = notebook.path.stem
+        if [path.stem for path in paths].count(stem) > 1 or stem == "index":
+            raise InputError(f"two reports would both be written as {stem}.html: rename {notebook.path}")
+        own = {name: values for name, values in axes.items() if name.lower() in map(str.lower, notebook.defaults)}
+        for point in grids.points(own):
+            varying = [
+                Path(value.removesuffix("config.json")).name[:40] for name, value in point.items() if len(own[name]) > 1
+            ]
+            name = "--".join([stem, *(re.sub(r"[^\w.+-]", "_", value) for value in varying)])
+            while name.lower() in map(str.lower, jobs):
+                name += "_"
+            jobs[name] = Job(notebook, notebook.typed(point))
+    return jobs
+
+
+class _Batch:
+    def __init__(self, jobs: dict[str, Job], out: Path, progress: Callable[[str], None]) -> None:
+        self.jobs, self.out, self.progress = jobs, out, progress
+        self.turns, self.interrupted, self.writing = Turns(), threading.Event(), threading.Lock()
+        self.entries = folder.earlier(out)
+        self.outcomes: dict[str, Stopped | None] = {}
+
+    def run(self, name: str) -> None:
+        job, turn = self.jobs[name], object()
+        try:
+            self.turns.take(turn)
+            if not self.interrupted.is_set():
+                take_turn = partial(self.turns.take, turn)
+                executed = execute(job.notebook, job.parameters, self.progress, take_turn, self.interrupted, name)
+                self._store(name, executed)
+        except (Stopped, InputError) as error:
+            self._fail(name, error if isinstance(error, Stopped) else Stopped(str(error), 2))
+        finally:
+            self.turns.leave(turn)
+
+    def _store(self, name: str, executed: Any) -> None:
+        job = self.jobs[name]
+        record = records.collect(executed, job.notebook.defaults | job.parameters)
+        executed.metadata[folder.MARK] = records.FORMAT
+        with self.writing:
+            entries = self.entries | {name: record | {"figure": records.main_figure(executed)}}
+            texts = {
+                self.out / f"{name}.ipynb": nbformat.writes(executed),
+                self.out / f"{name}.html": pages.report(executed, record, {*entries, *self.jobs}),
+                self.out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
+                self.out / "index.html": pages.index(entries),
+            }
+            files.write_texts(texts)
+            self.entries = entries
+            self._count(name, None)
+
+    def _fail(self, name: str, error: Stopped) -> None:
+        """A report that is run alone leaves the folder as it was. Among others, the index says that it failed."""
+        with self.writing:
+            self._count(name, error)
+            if len(self.jobs) > 1 and not self.interrupted.is_set():
+                failed = {
+                    "error": str(error),
+                    "parameters": self.jobs[name].parameters,
+                    "earlier": name in self.entries,
+                }
+                self.entries[name] = failed
+                files.write_texts({self.out / "index.html": pages.index(self.entries)})
+
+    def _count(self, name: str, error: Stopped | None) -> None:
+        self.outcomes[name] = error
+        self.progress(f"[{len(self.outcomes)}/{len(self.jobs)}] {name}: {'FAILED' if error else 'written'}")
 
 
 def write(
-    names: Sequence[str], parameters: Mapping[str, str], out: Path, progress: Callable[[str], None]
-) -> list[Path]:
-    """Run the notebooks (all, if none is named), each with those of `parameters` that it has."""
-    paths = list(dict.fromkeys(map(find, names))) or list(files.bundled("notebooks", ".ipynb").values())
-    notebooks = [Notebook.read(path) for path in paths]
-    known = dict.fromkeys(name for notebook in notebooks for name in notebook.defaults)
-    for name in parameters:
-        if name.lower() not in map(str.lower, known):
-            raise unknown("parameter", name, known)
-    values = [notebook.typed(parameters) for notebook in notebooks]
-    _prepare(out, paths)
+    names: Sequence[str],
+    parameters: Mapping[str, str],
+    out: Path,
+    progress: Callable[[str], None],
+    grid: str | None = None,
+    jobs: int = 1,
+) -> tuple[list[Path], list[Stopped]]:
+    """Run the notebooks (all, if none is named), each with those of the parameters that it has.
 
-    written = []
-    for notebook, given in zip(notebooks, values, strict=True):
-        executed = execute(notebook, given, progress)
-        record = records.collect(executed, notebook.defaults | given)
-        name, executed.metadata[_MARK] = notebook.path.stem, records.FORMAT
-        texts = {
-            out / f"{name}.ipynb": nbformat.writes(executed),
-            out / f"{name}.html": pages.report(executed, record),
-            out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
-            out / "index.html": pages.index(_earlier(out) | {name: record}),
-        }
-        files.write_texts(texts)
-        written.append(out / f"{name}.html")
-    return [*written, out / "index.html"]
+    Gives the pages, and why any others were not written.
+    """
+    require_count("--jobs", jobs)
+    listed, axes = grids.read_grid(grid) if grid else ([], {})
+    axes = {**axes, **{name.lower(): [value] for name, value in parameters.items()}}
+    planned = _jobs(names or listed, axes)
+    folder.prepare(out, {name: job.notebook.path for name, job in planned.items()})
+    if "host" in map(str.lower, axes.get("device", [])):
+        from kernelbook.designs import load_device
 
-
-def _prepare(out: Path, paths: list[Path]) -> None:
-    """Find now, and not after a minute's work, what would stop the writing or lose a file."""
-    names = [path.stem for path in paths]
-    for path in paths:
-        if names.count(path.stem) > 1 or path.stem == "index":
-            raise InputError(f"two reports would both be written as {path.stem}.html: rename {path}")
-        if (out / f"{path.stem}.ipynb").resolve() == path.resolve():
-            raise InputError(f"the report would overwrite the notebook {path}: give --out another folder")
-    for name in ["index.html", *(f"{stem}.{kind}" for stem in names for kind in ("html", "ipynb", "json"))]:
-        if os.path.exists(out / name) and not _is_report(out / name):
-            raise InputError(f"{out / name} was not written by a report: move it, or give --out another folder")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
-    if not os.access(out, os.W_OK):
-        raise InputError(f"cannot write into {out}: permission denied")
-
-
-def _is_report(path: Path) -> bool:
-    if path.suffix == ".json":
-        return records.read(path) is not None
-    mark = 'name="generator" content="kernelbook"' if path.suffix == ".html" else f'"{_MARK}"'
-    return mark in files.read_text(path)
-
-
-def _earlier(out: Path) -> dict[str, dict[str, Any]]:
-    """The records of the reports already in `out`, so that the index keeps them."""
-    found = {}
-    for path in out.glob("*.json"):
-        if path.with_suffix(".html").is_file() and (record := records.read(path)):
-            found[path.stem] = record
-    return found
+        load_device("host")  # it is measured now, while nothing else runs
+    batch = _Batch(planned, out, progress)
+    with ThreadPoolExecutor(jobs) as pool:
+        running = [pool.submit(batch.run, name) for name in planned]
+        while not all(future.done() for future in running):
+            try:
+                wait(running, timeout=0.1)
+            except KeyboardInterrupt:
+                batch.interrupted.set()
+    for future in running:
+        future.result()
+    written = [out / f"{name}.html" for name in planned if batch.outcomes.get(name, True) is None]
+    failures = [error for name in planned if (error := batch.outcomes.get(name))]
+    if batch.interrupted.is_set() and all(error.exit_code != 130 for error in failures):
+        failures.append(Stopped("interrupted.", 130))
+    return written + [out / "index.html"] * (len(planned) > 1 or not failures), failures

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from copy import deepcopy
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,6 +18,8 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from kernelbook.reports.notebooks import Notebook
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Stopped(Exception):
@@ -29,8 +33,8 @@ class Stopped(Exception):
 class _Tracker:
     """Follows the cells as they start. Code cells are numbered as in the notebook, not as injected."""
 
-    def __init__(self, name: str, progress: Callable[[str], None]) -> None:
-        self.name, self.progress = name, progress
+    def __init__(self, name: str, progress: Callable[[str], None], take_turn: Callable[[bool], None]) -> None:
+        self.name, self.progress, self.take_turn = name, progress, take_turn
         self.place, self.section, self.count = f"{name} before its first cell", "", 0
 
     def __call__(self, cell: NotebookNode, cell_index: int) -> None:
@@ -41,10 +45,19 @@ class _Tracker:
             self.count += 1
             first_line = cell.source.strip().splitlines()[0]
             self.place = f"{self.name} at code cell {self.count}{self.section} (`{first_line:.60}`)"
+            self.take_turn("timing" in cell.metadata.tags)
 
 
-def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[str], None]) -> NotebookNode:
-    tracker = _Tracker(notebook.path.stem, progress)
+def execute(
+    notebook: Notebook,
+    parameters: dict[str, Any],
+    progress: Callable[[str], None],
+    take_turn: Callable[[bool], None] = lambda alone: None,
+    interrupted: threading.Event | None = None,
+    name: str = "",
+) -> NotebookNode:
+    """`take_turn` is called before each cell. Setting `interrupted` stops the notebook, as Ctrl-C does."""
+    tracker = _Tracker(name or notebook.path.stem, progress, take_turn)
     managers: list[AsyncKernelManager] = []
 
     class Manager(AsyncKernelManager):
@@ -61,7 +74,7 @@ def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[
     with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         running = pool.submit(
             papermill.execute_notebook,
-            notebook.node,
+            deepcopy(notebook.node),
             None,
             parameters,
             kernel_name="python3",
@@ -69,8 +82,12 @@ def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[
             progress_bar=False,
             kernel_manager_class=Manager,
             on_cell_start=tracker,
+            store_widget_state=False,
         )
         try:
+            while wait([running], timeout=0.1).not_done:
+                if interrupted and interrupted.is_set():
+                    raise KeyboardInterrupt
             executed = running.result()
         except papermill.PapermillExecutionError as error:
             if error.ename == "InputError":
@@ -92,4 +109,7 @@ def execute(notebook: Notebook, parameters: dict[str, Any], progress: Callable[[
     # papermill takes sys.exit() for success, but the report would lack its remaining cells.
     if any(cell.metadata["papermill"].get("exception") for cell in executed.cells):
         raise Stopped(f"SystemExit stopped {tracker.place}.", 1)
+    for cell in executed.cells:
+        for output in cell.get("outputs", []):
+            output.get("data", {}).pop(_WIDGET, None)  # it lived in the kernel, so only its text is left to show
     return executed

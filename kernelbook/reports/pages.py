@@ -1,10 +1,15 @@
 """A report and the index as HTML pages that load nothing from a network."""
 
+import re
+from collections.abc import Collection
+from html import escape
 from pathlib import Path
 from typing import Any
 
+import latex2mathml.converter
 from jinja2 import Environment, FileSystemLoader
 from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from pygments.formatters import HtmlFormatter
 from traitlets.config import Config
 
@@ -17,14 +22,43 @@ _HIDDEN = {
 }
 
 
-def report(executed: Any, record: dict[str, Any]) -> str:
+class _Renderer(IPythonRenderer):
+    """Formulas become MathML, which a browser sets without a script."""
+
+    def _math(self, body: str, display: str) -> str:
+        try:
+            # The converter leaves a formula's own text as it is, and some of that could pass for tags.
+            return latex2mathml.converter.convert(body.replace("<", r"\lt ").replace(">", r"\gt "), display=display)
+        except Exception:  # it has no common class of errors
+            return f"<code>{escape(body)}</code>"
+
+    def inline_math(self, body: str) -> str:
+        return self._math(body, "inline")
+
+    def block_math(self, body: str) -> str:
+        return self._math(body, "block")
+
+    def latex_environment(self, name: str, body: str) -> str:
+        return self._math(rf"\begin{{{name}}}{body}\end{{{name}}}", "block")
+
+
+def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> str:
+    """A link to one of the `others` goes to its report, and one to any other notebook becomes text."""
+
+    def relinked(link: re.Match[str]) -> str:
+        return f'<a href="{link[1]}.html">{link[2]}</a>' if link[1] in others else link[2]
+
+    def markdown(source: str) -> str:
+        text = MarkdownWithMath(renderer=_Renderer(escape=False, exclude_anchor_links=True)).render(source)
+        return re.sub(r'<a href="(\w+)\.ipynb">(.*?)</a>', relinked, text)
+
     exporter = HTMLExporter(
         Config({"TagRemovePreprocessor": _HIDDEN}),
         template_name="basic",
         exclude_input_prompt=True,
         exclude_output_prompt=True,
-        exclude_anchor_links=True,
     )
+    exporter.markdown2html = markdown
     body, _ = exporter.from_notebook_node(executed)
     colours = HtmlFormatter().get_style_defs(".highlight")
     return _TEMPLATES.get_template("report.html").render(record, body=body, colours=colours)

@@ -72,7 +72,7 @@ class Calibration(Document):
         return [
             Table(["figure", "was", "fitted", "unit", "determined"], figures),
             Table(["test", "unit", "in the log", "modelled before", "modelled now", "modelled, left out"], rows),
-            f"Left out of the fit, a row is off by {self.mean_error:.1%} on average, and {self.worst_error:.1%} at worst.",
+            f"Left out of the fit, a row is off by {self.mean_error:.1%} on average ({self.worst_error:.1%} at worst).",
             *self.notes,
         ]
 
@@ -128,7 +128,7 @@ def _cells(
     varying = [
         name for name in sorted(_MODELLED) if len({attribute(row, name) for row in rows if row.level == "model"}) > 1
     ]
-    cells = {}
+    cells: dict[str, tuple[Row, fitting.Observation]] = {}
     for same in list(groups.values())[:: -(-len(groups) // _MOST_CELLS)]:
         row, value, fold = same[0], float(np.mean([one.value for one in same])), len(cells) % _MOST_FOLDS
         if isinstance(row.test, Call):
@@ -145,6 +145,47 @@ def _cells(
                 fitting.Observation(work, sum(counts[:2]) / value, fold, phase, 0, covers(setup.model, phase)),
             )
     return cells
+
+
+def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure]:
+    felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
+    if "fallback_bandwidth" in felt:
+        felt.add("vector_rate")  # it may be hidden behind the bandwidth now, and not in the end
+    ranged = [name for name, figure in device.figures.items() if figure.range and figure.range[0] < figure.range[1]]
+    if not (free := {name: _freed(device.figures[name], name, device) for name in ranged if name in felt}):
+        raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
+    return free
+
+
+def _figures(old: Device, new: Device) -> list[dict[str, Any]]:
+    rows = []
+    for number, name in enumerate(new.fit.figures):
+        figure, doubt = new.figures[name], new.fit.covariance[number][number] ** 0.5
+        low, high = figure.range or (1, 1)
+        row = {
+            "name": name,
+            "value": figure.value,
+            "unit": figure.unit,
+            "was": old.figures[name].value,
+            "range": [low, high],
+        }
+        row["determined"] = bool(doubt < min(_DETERMINED, np.log(high / low) / 12**0.5 / 2))
+        rows.append(row | {"at_limit": not low * 1.01 < figure.value < high / 1.01})
+    return rows
+
+
+def _row(name: str, row: Row, seconds: Mapping[str, float]) -> dict[str, Any]:
+    tokens = (row.n_prompt or 0) + (row.n_gen or 0)
+    return {"test": name, "unit": row.unit} | {key: tokens / s if tokens else s * 1e6 for key, s in seconds.items()}
+
+
+def _remarks(figures: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[str]:
+    notes, misfit = [], max(abs(row["fitted"] / row["measured"] - 1) for row in rows)
+    if loose := ", ".join(figure["name"] for figure in figures if not figure["determined"]):
+        notes.append(f"These rows cannot determine {loose}. Add other prompt lengths, depths and micro-batches.")
+    if misfit > 0.1 and (pinned := ", ".join(figure["name"] for figure in figures if figure["at_limit"])):
+        notes.append(f"A row is still {misfit:.0%} off, with {pinned} at a physical limit. Is it the right device?")
+    return notes
 
 
 def calibrate(
@@ -167,70 +208,28 @@ def calibrate(
         loaded, said = model_for(rows, model, quant)
         setup, notes = Setup(loaded, device, design, variant), notes + said
     if not (cells := _cells(rows, setup, device, design, variant)):
-        raise InputError(
-            f"{log.name} has no row that can be modelled: a rate needs its counts of tokens, and an op must be a product or attention"
-        )
+        needs = "a rate needs its counts of tokens, and an op must be a product or attention"
+        raise InputError(f"{log.name} has no row that can be modelled: {needs}")
     used = {row.test for row, _ in cells.values()}
     if unused := list(dict.fromkeys(str(row.test) for row in rows if row.test not in used)):
         notes.append(f"{len(unused):,} test(s) are not fitted, such as {unused[0]}.")
 
     seen = [observation for _, observation in cells.values()]
-    felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
-    if any(
-        share for one in seen for name, share in one.workload.shares(device).items() if name == "fallback_bandwidth"
-    ):
-        felt.add("vector_rate")  # it may be hidden behind the bandwidth now, and not in the end
-    free = {
-        name: _freed(figure, name, device)
-        for name, figure in device.figures.items()
-        if name in felt and figure.range and figure.range[0] < figure.range[1]
-    }
-    if not free:
-        raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
+    free = _to_fit(device, seen)
     result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
-    fitted, figures = result.devices[0], []
-    for number, name in enumerate(fitted.fit.figures):
-        figure, doubt = fitted.figures[name], fitted.fit.covariance[number][number] ** 0.5
-        low, high = figure.range or (0, 0)
-        determined = doubt < min(_DETERMINED, np.log(high / low) / 12**0.5 / 2)
-        figures.append({"name": name, "value": figure.value, "unit": figure.unit, "was": device.figures[name].value})
-        figures[-1] |= {
-            "range": [low, high],
-            "determined": bool(determined),
-            "at_limit": not low * 1.01 < figure.value < high / 1.01,
-        }
-    source = f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}."
-    sourced = {
-        f["name"]: fitted.figures[f["name"]].model_copy(
-            update={"source": source + " They do not determine it alone." * (not f["determined"])}
-        )
-        for f in figures
-    }
+    (fitted,), source = result.devices, f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}."
+    figures = _figures(device, fitted)
+    sources = {f["name"]: source + " They do not determine it alone." * (not f["determined"]) for f in figures}
     fitted = fitted.with_figures(
-        sourced, title=f"{device.title or device.name}, calibrated", design=design or device.design
+        {name: fitted.figures[name].model_copy(update={"source": text}) for name, text in sources.items()},
+        title=f"{device.title or device.name}, calibrated",
+        design=design or device.design,
     )
-
     table = []
     for (name, (row, one)), left_out in zip(cells.items(), result.left_out.tolist(), strict=True):
-        times = {
-            "measured": one.seconds,
-            "uncalibrated": one.workload.seconds(device),
-            "fitted": one.workload.seconds(fitted),
-            "left_out": left_out,
-        }
-        tokens = (row.n_prompt or 0) + (row.n_gen or 0)
-        table.append(
-            {"test": name, "unit": row.unit}
-            | {key: tokens / time if tokens else time * 1e6 for key, time in times.items()}
-        )
+        modelled = {"uncalibrated": one.workload.seconds(device), "fitted": one.workload.seconds(fitted)}
+        table.append(_row(name, row, {"measured": one.seconds, **modelled, "left_out": left_out}))
     errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
-    misfit = max(abs(row["fitted"] / row["measured"] - 1) for row in table)
-    if loose := [figure["name"] for figure in figures if not figure["determined"]]:
-        notes.append(
-            f"These rows cannot determine {', '.join(loose)}. Add other prompt lengths, depths and micro-batches."
-        )
-    if misfit > 0.1 and (pinned := [figure["name"] for figure in figures if figure["at_limit"]]):
-        notes.append(
-            f"A row is still {misfit:.0%} off, with {', '.join(pinned)} at a physical limit: is this the right device and model?"
-        )
-    return Calibration(fitted, figures, table, float(errors.mean()), float(errors.max()), notes)
+    return Calibration(
+        fitted, figures, table, float(errors.mean()), float(errors.max()), notes + _remarks(figures, table)
+    )

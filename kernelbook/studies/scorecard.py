@@ -28,3 +28,13 @@ def scorecard() -> list[dict[str, object]]:
 def fitted_devices() -> list[Device]:
     """A later study builds on an earlier one's fit of the same device."""
     return list({device.name: device for validate in STUDIES.values() for device in validate().devices}.values())
+
+
+def markdown() -> str:
+    """The table of docs/accuracy.md."""
+    header = "| Study | Cells | Fitted figures | Mean error | Worst error | Plain roofline | Best naive rule |"
+    lines = [f"{header} Inside the 80% interval |", "|---" * 8 + "|"]
+    row = "| {study} | {cells} | {fitted} | {mean_error:.1%} | {worst_error:.1%} | "
+    row += "{roofline_error:.0%} | {naive_error:.1%} |"
+    lines += [row.format_map(s) + (" |" if s["coverage"] is None else f" {s['coverage']:.0%} |") for s in scorecard()]
+    return "\n".join(lines) + "\n"

@@ -70,7 +70,7 @@ def _observed(
     found, rooflines = [], []
     for row, setup in zip(table.to_dict("records"), setups, strict=True):
         tokens, phase = row["tokens"], KINDS[row["test"]]
-        ops = setup.ops(*((tokens, 0) if row["test"] == "pp" else (0, tokens)), row["depth"])
+        ops = setup.ops(tokens * (phase == "prefill"), tokens * (phase == "decode"), row["depth"])
         group, seconds = tuple(row[name] for name in by), tokens / row["tokens_per_s"]
         found.append(fitting.Observation(workload(ops), seconds, group, prefix + phase, 0, covers(setup.model, phase)))
         rooflines.append(roofline_seconds(ops))

@@ -50,9 +50,9 @@ def test_a_split_file_is_read_whole_or_not_at_all(write_gguf, tmp_path):
         load_model(parts[0])
 
 
-def test_what_is_not_a_dense_llama_is_refused_or_flagged(write_gguf):
-    with pytest.raises(kb.InputError, match=r"blk.0.ffn_up_exps.weight: only dense"):
-        load_model(write_gguf(extra={"blk.0.ffn_up_exps": (2, 32, 64)})[0])
+def test_what_is_not_understood_is_refused_or_flagged(write_gguf):
+    with pytest.raises(kb.InputError, match=r"'rwkv7'.*no op is known for its tensor 'blk.0.time_mix_key.weight'"):
+        load_model(write_gguf(extra={"blk.0.time_mix_key": (32, 64)}, architecture="rwkv7")[0])
     with pytest.raises(kb.InputError, match=r"lacks the matrix blk\.1\.attn_k\.weight"):
         load_model(write_gguf(without=["blk.1.attn_k"])[0])
     assert "taken to run the same ops" in load_model(write_gguf(architecture="novel")[0]).assumptions[0]
@@ -66,7 +66,6 @@ def test_what_is_not_a_dense_llama_is_refused_or_flagged(write_gguf):
         (lambda data: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (lambda data: data[:10], "cut off"),
         (lambda data: data[:20_000], "cut off"),
-        (lambda data: data[:-1], "cut off: its tensors need"),
         (lambda data: data[:4] + struct.pack(">I", 3) + data[8:], "big-endian"),
         (lambda data: data[:8] + struct.pack("<Q", 1 << 60) + data[16:], "cut off or damaged"),
     ],
@@ -76,6 +75,14 @@ def test_bad_files(write_gguf, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(kb.InputError, match=f"tiny.gguf.*{cause}"):
         load_model(path)
+
+
+def test_a_file_cut_off_after_its_header_has_shapes_and_no_weights(write_gguf):
+    path, _ = write_gguf()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert "cut off, 1 bytes short" in load_model(path).assumptions[0]
+    with pytest.raises(kb.InputError, match="cut off: its tensors need 1 more"):
+        kb.load_weight(path, "token_embd")
 
 
 def test_no_damage_to_a_header_gives_anything_but_a_model_or_a_message(write_gguf):

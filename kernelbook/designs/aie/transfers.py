@@ -14,10 +14,14 @@ class Rule(NamedTuple):
 
     inner: int  # the longest D0
     stride: int  # the longest batch stride
+    joins: bool  # batches with no gap between them become one run, which has no limits
 
 
 # The pull request applies the limits in words to counts of elements, so it allows half of what the hardware does.
-RULES = {"pr": Rule(_SHIM.wrap, _SHIM.stride - 1), "hardware": Rule(_PAIR * _SHIM.wrap, _PAIR * _SHIM.stride)}
+RULES = {
+    "pr": Rule(_SHIM.wrap, _SHIM.stride - 1, False),
+    "hardware": Rule(_PAIR * _SHIM.wrap, _PAIR * _SHIM.stride, True),
+}
 
 
 def split_run(run: int, rule: Rule) -> tuple[int, int] | None:
@@ -32,6 +36,8 @@ def unrolled(run: int, batches: int, stride: int) -> Series:
 
 def coalesced(run: int, batches: int, stride: int, rule: Rule) -> Series | str:
     """Or why it cannot be. The batch goes in D2, the one dimension with no limit on its size."""
+    if rule.joins and run == stride and not run * batches % _PAIR:
+        return unrolled(run * batches, 1, 0)
     if stride % _PAIR:
         return f"its batch stride of {stride:,} elements is not whole words"
     if stride > rule.stride:

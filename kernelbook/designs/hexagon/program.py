@@ -65,9 +65,14 @@ class Caller:
         if not self.options.hold_lock:
             self.compute("lock HMX", {"hmx_lock": 1})
 
-    def fetch(self, kind: str, size: float, rows: int, writes: Iterable[Range], at: tuple[int, ...]) -> int:
-        """Queue a request of `rows` descriptor rows. `size` is the bytes that all the queues move."""
-        work = {"dma_request": 1, "dma_row": rows}
+    def fetch(
+        self, kind: str, size: float, rows: int, writes: Iterable[Range], at: tuple[int, ...], queued: int = 1
+    ) -> int:
+        """Queue a request of `rows` descriptor rows. `size` is the bytes that all the queues move.
+
+        Requests that are `queued` together wait for their first bytes together.
+        """
+        work = {"dma_request": 1 / queued, "dma_row": rows}
         return self.pipeline.add(
             kind, "DMA", work, traffic=from_dram(size), writes=writes, after=self.seen.values(), at=at
         )

@@ -124,7 +124,7 @@ class RowPairs(_OwnMessage):
 
         def fetch(pair: int, slot: int) -> int:
             return caller.fetch(
-                "fetch weights", active[pair] * 2 * row_bytes(op.weight_type, op.k), 2, slots[slot], (pair,)
+                "fetch weights", active[pair] * 2 * row_bytes(op.weight_type, op.k), 2, slots[slot], (pair,), _DEPTH
             )
 
         caller.fork(self.threads)

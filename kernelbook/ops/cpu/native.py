@@ -15,11 +15,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from kernelbook import files
+
 _I64 = ir.IntType(64)
 
 # Kernels must not raise or allocate: an exception in a cfunc would look like success to XLA.
-from kernelbook import files
-
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 

@@ -1,0 +1,38 @@
+"""Copying the notebooks out, and opening JupyterLab on them."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelbook import files
+from kernelbook.errors import InputError
+
+
+def copy_out(folder: Path) -> list[Path]:
+    """The notebooks, with the docs that they refer to. Gives the files that differ from ours, which are left alone."""
+    if folder.resolve() == (files.ROOT / "notebooks").resolve():
+        return []
+    copies = {folder / path.name: path for path in files.bundled("notebooks", ".ipynb").values()}
+    copies |= {folder / "docs" / path.name: path for path in files.bundled("docs", ".md").values()}
+    kept = []
+    try:
+        for copy, source in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if not os.path.lexists(copy):
+                files.write_texts({copy: files.read_text(source)})
+            elif not copy.is_file() or copy.read_bytes() != source.read_bytes():
+                kept.append(copy)
+    except OSError as error:
+        raise InputError(f"cannot copy the notebooks into {folder}: {error.strerror}") from None
+    return kept
+
+
+def open_lab(folder: Path, options: Sequence[str]) -> None:
+    """Become JupyterLab, whose own token stays on. Its kernels are this Python, activated or not."""
+    environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    os.execve(
+        sys.executable, [sys.executable, "-m", "jupyterlab", str(folder.resolve()), *as_root, *options], environment
+    )
