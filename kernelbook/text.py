@@ -5,13 +5,13 @@ import html
 import io
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 # Control characters, and the marks that are invisible or turn text around.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]")
 _ACTIVE = re.compile(r"[\\`*|~$\[\]]|(?<![^\W_])_|_(?![^\W_])")
 _LINKED = re.compile(r"([@#](?=\w)|:(?=//|\w+:)|www(?=\.))")  # GitHub would link these, or notify someone
+_HARMLESS = re.compile(r"[0-9.,%a-v x-z]*")  # most cells, which are quicker to pass than to escape
 _SHOWN = 200  # rows in a notebook
 
 
@@ -19,8 +19,9 @@ def plain(text: str) -> str:
     return " ".join(UNPRINTABLE.sub("", text).split())
 
 
-@lru_cache(maxsize=4096)
 def in_markdown(text: str) -> str:
+    if _HARMLESS.fullmatch(text):
+        return text
     return _LINKED.sub("\\1\u200b", _ACTIVE.sub(r"\\\g<0>", html.escape(plain(text), quote=False)))
 
 

@@ -126,7 +126,10 @@ def logs() -> None:
         "csv": (f"{header}\n", lambda n: lines[0].replace('"8","0"', f'"{n}","0"')),
         "JSON": ("", lambda n: json.dumps(record | {"n_prompt": n}, indent=2)),
         "SQL": ("", lambda n: insert.splitlines()[-6].replace("'8', '0'", f"'{n}', '0'")),
-        "ops": ("", lambda n: f"  MUL_MAT(type_a=f16,type_b=f32,m=64,n={n},k=64,bs=[1,1]): 9 runs - 4.25 us/run - 1 kB/run"),
+        "ops": (
+            "",
+            lambda n: f"  MUL_MAT(type_a=f16,type_b=f32,m=64,n={n},k=64,bs=[1,1]): 9 runs - 4.25 us/run - 1 kB/run",
+        ),
     }
     with tempfile.TemporaryDirectory() as folder:
         for name, (start, line) in forms.items():
@@ -145,7 +148,9 @@ def estimates() -> None:
         warm = median_ms(partial(kb.estimate, model, device))
         other = median_ms(lambda m=model, d=device, n=lengths: kb.estimate(m, d, None, next(n)))
         sweep = median_ms(partial(first.sweep, "dram_bandwidth", range(1, 1001)), 3)
-        print(f"{model} on {device}: {cold:.1f} s; again {warm:.0f} ms; new length {other:.0f} ms; sweep {sweep:.0f} ms")
+        print(
+            f"{model} on {device}: {cold:.1f} s; again {warm:.0f} ms; new length {other:.0f} ms; sweep {sweep:.0f} ms"
+        )
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(path := Path(folder) / "words.gguf", "llama")
         writer.add_token_list([f"token{n}" for n in range(262_144)])

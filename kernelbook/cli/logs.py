@@ -1,6 +1,6 @@
 """The commands that read llama.cpp's output."""
 
-import gc
+import json
 import sys
 from typing import Any
 
@@ -9,6 +9,7 @@ import click
 import kernelbook as kb
 from kernelbook.cli import options
 from kernelbook.cli.printing import print_rows, progress
+from kernelbook.logs.rows import in_bulk
 
 
 @click.command()
@@ -17,15 +18,12 @@ from kernelbook.cli.printing import print_rows, progress
 @options.as_csv
 def read(log: str, as_json: bool, as_csv: bool) -> None:
     """List the measurements in a log. LOG is a file, or - for standard input."""
-    gc.disable()  # it would walk all the rows again and again
-    try:
+    with in_bulk():
         rows = kb.read(log)
         if as_json:
-            print_rows(row.as_dict() for row in rows)
+            print_rows(rows.json_lines())
         else:
             print(rows.as_table().csv() if as_csv else f"{rows}\n", end="")
-    finally:
-        gc.enable()
 
 
 @click.command()
@@ -45,15 +43,12 @@ def read(log: str, as_json: bool, as_csv: bool) -> None:
 @options.as_csv
 def compare(fail_on_regression: bool, as_json: bool, as_csv: bool, **arguments: Any) -> None:
     """Compare two runs, from two logs or from one, as a Markdown table."""
-    gc.disable()
-    try:
+    with in_bulk():
         result = kb.compare(**arguments)
-    finally:
-        gc.enable()
-    if as_json:
-        print_rows(change.as_dict() for change in result)
-    else:
-        print(result.as_csv() if as_csv else f"{result}\n", end="")
+        if as_json:
+            print_rows(json.dumps(change.as_dict()) for change in result)
+        else:
+            print(result.as_csv() if as_csv else f"{result}\n", end="")
     for remark in [*result.remarks(), *result.method] if as_json or as_csv else ():
         progress(f"note: {remark}")
     if fail_on_regression:

@@ -10,9 +10,9 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_rows(rows: Iterable[Any]) -> None:
+def print_rows(rows: Iterable[str]) -> None:
     """A JSON list with a row to a line, which for a long one is many times faster to write."""
-    print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
+    print("[\n" + ",\n".join(rows) + "\n]")
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

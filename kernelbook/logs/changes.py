@@ -90,6 +90,8 @@ def _is_clear(change: Change) -> bool:
 def crossovers(changes: Sequence[Change]) -> list[Crossover]:
     """For each sweep, the one switch that wins the most, if it wins more than either run alone."""
     found = []
+    if len({change.speedup > 1 for change in changes if _is_clear(change)}) < 2:
+        return []
     for name, points in sweeps(changes).items():
         gains = {n: fmean(log(c.speedup) for c in own) for n, own in points.items() if any(map(_is_clear, own))}
         tokens, total = list(gains), sum(gains.values())

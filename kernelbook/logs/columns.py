@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kernelbook.logs import values
@@ -72,6 +73,11 @@ class _Measure(NamedTuple):
     test: Test | None
 
 
+def _name(text: str) -> str:
+    joined = text.replace(" ", "_")
+    return _NAMES.get(text) or _NAMES.get(joined) or (joined if joined in _KNOWN else text)
+
+
 def _setting(name: str, value: Any) -> str | int:
     text = plain(str(value))[:300]
     if re.fullmatch(r"-?\d{1,15}(\.0+)?", text):
@@ -88,7 +94,7 @@ class Columns:
 
     def __init__(self, header: Sequence[str], prefill: bool) -> None:
         texts = [plain(undressed(name)) for name in header]
-        names = [_NAMES.get(text.lower(), text.lower()) for text in texts]
+        names = [_name(text.lower()) for text in texts]
         self.at = {name: column for column, name in reversed(list(enumerate(names)))}
         if prefill and "test" not in self.at and (tokens := {"n", "tokens"} & self.at.keys()):
             names[self.at[min(tokens)]], self.at["n_prompt"] = "n_prompt", self.at[min(tokens)]
@@ -100,7 +106,7 @@ class Columns:
             for column, name in enumerate(names)
             if column not in taken and name not in _NOT_SETTINGS and (name in _KNOWN or not _DERIVED.search(name))
         ]
-        self._places = [column for column, _ in self._kept]
+        self._pick = itemgetter(*(column for column, _ in self._kept)) if len(self._kept) > 1 else None
         self._seen: dict[tuple[Any, ...], tuple[Settings, Settings, str | None]] = {}
 
     @property
@@ -127,7 +133,13 @@ class Columns:
 
     def _about(self, cells: Sequence[Any]) -> tuple[Settings, Settings, str | None]:
         """Settings, details, and a side that was written into the model's cell. Most rows repeat an earlier one's."""
-        key = tuple([cells[column] for column in self._places])
+        key = self._pick(cells) if self._pick else tuple(cells[column] for column, _ in self._kept)
+        try:
+            return self._seen[key]
+        except TypeError:  # JSON has a list there
+            key = tuple(map(str, key))
+        except KeyError:
+            pass
         if key not in self._seen:
             given = {
                 name: _setting(name, v) for (_, name), v in zip(self._kept, key, strict=True) if v not in ("", None)
@@ -157,8 +169,8 @@ class Columns:
             return test._replace(depth=values.count(cells[at["n_depth"]] or 0)) if "n_depth" in at else test
         if "n_prompt" not in at or (self.is_record and "n_gen" not in at):
             raise Unreadable("it does not say which test it is of")
-        counts = [values.count(cells[at[name]]) if name in at else 0 for name in ("n_prompt", "n_gen")]
-        return values.counted_test(*counts, values.count(self._text(cells, "n_depth") or 0))  # type: ignore[call-arg]
+        n_gen, depth = cells[at["n_gen"]] if "n_gen" in at else 0, cells[at["n_depth"]] if "n_depth" in at else 0
+        return values.counted_test(values.count(cells[at["n_prompt"]]), values.count(n_gen), values.count(depth or 0))
 
     def rows(self, cells: Sequence[Any], mark: str | None = None) -> list[Row | Unreadable]:
         """A row for each figure in `cells`, or the reason that it gives none."""
@@ -184,7 +196,7 @@ class Columns:
             return 0.0
         try:
             value = float(cell) if mark != "," else values.number(cell, mark)
-        except OverflowError:
+        except (OverflowError, TypeError):
             value = -1
         except ValueError:
             value = values.number(str(cell), mark)
@@ -209,8 +221,8 @@ class Columns:
             )
         spread = self._number(cells, "stddev_ts", mark)
         samples = cells[self.at["samples_ts"]] if "samples_ts" in self.at else ()
-        if not isinstance(samples, tuple):
-            samples = ()
+        is_sound = isinstance(samples, list) and {*map(type, samples)} <= {int, float}
+        samples = tuple(samples) if is_sound and all(0 < sample < 1e18 for sample in samples) else ()
         return Row(test, values.positive(rate or from_time), None, None, spread or None, samples, len(samples) or None)
 
 

@@ -12,7 +12,7 @@ from kernelbook.logs import pairing, statistics
 from kernelbook.logs.changes import Change, Crossover, crossovers
 from kernelbook.logs.pairing import Pair, Side
 from kernelbook.logs.reading import read
-from kernelbook.logs.rows import Log
+from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
 from kernelbook.text import Document, Table
 
@@ -155,6 +155,7 @@ def _odd_samples(changes: list[Change]) -> list[str]:
     return [f"The first repetition is much slower than the rest, and is counted: {_some(odd)}."] * bool(odd)
 
 
+@in_bulk()
 def speedups(
     before: Source | Log,
     after: Source | Log | None,

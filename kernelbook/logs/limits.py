@@ -32,7 +32,12 @@ def _against(roofline: Roofline, calls: Mapping[Op, float], before: float, after
     flag = ABOVE_PEAK if least < arithmetic else CACHE if least < size / roofline.bytes_per_s else None
     seconds = bounds.total()
     shares = {"before": seconds / before, "after": seconds / after, "bound": bounds.most_common(1)[0][0], "flag": flag}
-    return shares | {"seconds": seconds, "flops": flops, "bytes": size, "peak": roofline.peak(max(big, key=lambda op: big[op] * op.flops))}
+    return shares | {
+        "seconds": seconds,
+        "flops": flops,
+        "bytes": size,
+        "peak": roofline.peak(max(big, key=lambda op: big[op] * op.flops)),
+    }
 
 
 def _plain(op: Op) -> Op:

@@ -32,7 +32,7 @@ class Lines:
 
     def read(self, line: str) -> bool:
         """Whether `line` is one of these."""
-        if not (self.head or any(map(line.__contains__, _MARKS))) or line.startswith('"'):
+        if line.startswith(('"', "| ")) or not (self.head or any(map(line.__contains__, _MARKS))):
             return False
         try:
             if "usec" in line or "profile-op" in line:

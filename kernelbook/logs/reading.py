@@ -7,7 +7,7 @@ from kernelbook.errors import InputError
 from kernelbook.logs import lines, source
 from kernelbook.logs.found import Found
 from kernelbook.logs.records import Records, read_sqlite
-from kernelbook.logs.rows import Log, Row
+from kernelbook.logs.rows import Log, Row, in_bulk
 from kernelbook.logs.tables import Tables
 from kernelbook.text import plain
 
@@ -33,13 +33,15 @@ def read(log: source.Source | Log) -> Log:
     rows = _once(found)
     if not rows:
         empty = isinstance(content, str) and not content.strip()
-        cause = "; ".join(found.notes) or ("it is empty" if empty else f"what can be read is {_FORMATS}")
+        cause = "; ".join(found.notes) or "it has a header and no rows" * bool(found.table)
+        cause = cause or ("it is empty" if empty else f"what can be read is {_FORMATS}")
         raise InputError(f"{name} has no measurements: {cause}")
     for note in found.notes:
         warnings.warn(f"{name}, {note}", stacklevel=2)
     return Log(rows, found.notes, name)
 
 
+@in_bulk()
 def _scan(text: str, found: Found) -> None:
     tables = Tables(found, lambda: text[start : start + _AHEAD].split("\n")[1:-1][:8])
     single, records = lines.Lines(found), Records(found, text)
@@ -59,7 +61,7 @@ def _scan(text: str, found: Found) -> None:
             found.note(f"passed over, since it has more than {_LONGEST_LINE:,} characters")
         else:
             is_label = False
-            if "INSERT INTO" in line:
+            if "INSERT INTO" in line or ") VALUES ('" in line:
                 records.insert(line)
             elif "CREATE TABLE" in line:
                 records.create(start)

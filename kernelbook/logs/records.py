@@ -16,18 +16,12 @@ from kernelbook.logs.rows import Row, Test
 from kernelbook.logs.values import Unreadable
 
 _LONGEST = 1 << 20  # characters in one result
+_DECODER = json.JSONDecoder()
 _FLAT = re.compile(r'\{(?:[^{}"]++|"(?:[^"\\\n]++|\\.)*+"|")*+(\})?')
 _KEYS = re.compile(r'"(?:avg_ts|build_commit|n_prompt|model_type|prompt_n|predicted_n)"')
 _PAIR = re.compile(r'"(\w{1,40})"\s*+:\s*+("[^"\n]*+"|\[[^\]\n]*+\]|[^,\s}]++)')
 _INSERT = re.compile(r'INSERT INTO ["`]?(\w{1,60})["`]?\s*+(?:\(([^()]*+)\)\s*+)?VALUES\s*+\(', re.IGNORECASE)
 _CREATE = re.compile(r'CREATE TABLE (?:IF NOT EXISTS )?["`]?(\w{1,60})["`]?\s*+\(([^();]{0,5000}+)\)', re.IGNORECASE)
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, list):
-        numbers = all(type(item) in (int, float) and 0 < item < 1e18 for item in value)
-        return tuple(value) if numbers else None
-    return None if isinstance(value, dict) else value
 
 
 def _loosely(text: str) -> dict[str, Any]:
@@ -69,7 +63,7 @@ class Records:
         inner = text.find("{", start + 1, start + _LONGEST)
         if (close := text.find("}", start, inner if inner > 0 else start + _LONGEST)) > 0:
             try:
-                fields = json.loads(text[start : close + 1])
+                fields = _DECODER.raw_decode(text[start : close + 1])[0]
                 return close + 1, fields if {"avg_ts", "avg_ns", "prompt_n", "predicted_n"} & fields.keys() else None
             except (ValueError, RecursionError):
                 pass
@@ -88,8 +82,7 @@ class Records:
         elif "prompt_n" in fields or "predicted_n" in fields:
             self.found.add("timings", [_served(fields, phase) for phase in ("prompt", "predicted")])
         elif (header := columns(tuple(fields))).is_record:
-            cells = [_hashable(v) if type(v) in (list, dict) else v for v in fields.values()]
-            self.found.add("json", header.rows(cells))
+            self.found.add("json", header.rows(list(fields.values())))
         else:
             self.found.note("no row, since this JSON object has no avg_ts")
 

@@ -1,6 +1,9 @@
 """A log's measurements."""
 
-from collections.abc import Callable, Iterable, Mapping
+import gc
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,8 +21,8 @@ class Test(NamedTuple):
     depth: int | None
 
     def __str__(self) -> str:
-        counts = {"pp": self.n_prompt, "tg": self.n_gen}
-        name = "+".join(f"{part}{counts[part] or ''}" for part in self.kind.split("+"))
+        prompt, gen = f"pp{self.n_prompt or ''}", f"tg{self.n_gen or ''}"
+        name = prompt if self.kind == "pp" else gen if self.kind == "tg" else f"{prompt}+{gen}"
         return f"{name} @ d{self.depth}" if self.depth else name
 
 
@@ -76,12 +79,29 @@ class Row:
         return "t/s" if self.tokens_per_s else "us" if self.us_per_run else "GB/s"
 
     def as_dict(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"us_per_run": self.us_per_run, "gb_per_s": self.gb_per_s}
+        return self.own_fields() | {"settings": self.settings, "details": self.details}
+
+    def own_fields(self) -> dict[str, Any]:
+        """Those that it shares with no other row."""
+        fields = {"level": self.level, "test": str(self.test), **self.test._asdict(), "stddev": self.stddev}
         if isinstance(self.test, Test):
-            own = {"tokens_per_s": self.tokens_per_s, "repetitions": self.repetitions, "samples": self.samples}
-        place = {"side": self.side, "title": self.title, "build": self.build, "line": self.line}
-        about = {"stddev": self.stddev, "settings": self.settings, "details": self.details}
-        return {"level": self.level, "test": str(self.test), **self.test._asdict(), **own, **about, **place}
+            fields.update(tokens_per_s=self.tokens_per_s, repetitions=self.repetitions, samples=self.samples)
+        else:
+            fields.update(us_per_run=self.us_per_run, gb_per_s=self.gb_per_s)
+        fields.update(side=self.side, title=self.title, build=self.build, line=self.line)
+        return fields
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Rows hold no cycles, and the collector would walk all of them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Log(Document, list[Row]):
@@ -90,6 +110,14 @@ class Log(Document, list[Row]):
     def __init__(self, rows: Iterable[Row] = (), notes: Iterable[str] = (), name: str = "the log") -> None:
         super().__init__(rows)
         self.notes, self.name = list(notes), name
+
+    def json_lines(self) -> Iterator[str]:
+        """Each row's `as_dict`. Most rows have the same few dozen settings, which are encoded once."""
+        shared: dict[tuple[int, int], str] = {}
+        for row in self:
+            if (key := (id(row.settings), id(row.details))) not in shared:
+                shared[key] = json.dumps({"settings": row.settings, "details": row.details})[1:]
+            yield f"{json.dumps(row.own_fields())[:-1]}, {shared[key]}"
 
     def where(self, keep: Callable[[Row], bool]) -> "Log":
         return Log(filter(keep, self), self.notes, self.name)

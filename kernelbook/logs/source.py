@@ -72,4 +72,4 @@ def clean(text: str) -> str:
     if "\x1b" in text or "[0m" in text:
         text = _COLOURS.sub("", text)
     text = text.translate(_CONTROLS) if text.isascii() else UNPRINTABLE.sub("", text).replace("\xa0", " ")
-    return _PREFIXES.sub("\n", f"\n{text}")[1:]
+    return _PREFIXES.sub("\n", f"\n{text}")[1:] if ">" in text or "Z " in text else text

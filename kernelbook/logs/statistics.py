@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import nan
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -22,27 +23,31 @@ class Mean(NamedTuple):
     basis: str
 
 
+def _rounding(row: Row) -> float:
+    """The variance that printing has added: a profile has whole microseconds, and a table two decimals."""
+    return (1 if row.format == "profile" else 1e-4 if round(row.value, 2) == row.value else 0) / 12
+
+
 def mean_of(rows: Sequence[Row], repetitions: int, noise: float | None) -> Mean:
     """Several rows are several runs, whose scatter is better evidence than the spread within any of them."""
     if len(rows) > 1 and rows[0].format != "profile":  # a quoted reply repeats a table, and is no new run
         rows = list({(row.value, row.stddev): row for row in rows}.values())
-    count, first = len(rows), rows[0]
-    value = sum(row.value for row in rows) / count
-    within, freedom = nan, nan
-    if all(row.stddev for row in rows):
-        within = sum((row.stddev or 0) ** 2 / (row.repetitions or repetitions) for row in rows) / count**2
-        freedom = sum((row.repetitions or repetitions) - 1 for row in rows)
-    rounding = (1 if first.format == "profile" else 1e-4 if round(first.value, 2) == first.value else 0) / 12
-    if count > 1:
-        between = sum((row.value - value) ** 2 for row in rows) / (count - 1) / count
-        if not within > between:
-            return Mean(value, (between + rounding) / value**2, count - 1, count, "runs")
-        return Mean(value, (within + rounding) / value**2, freedom, count, "runs")
-    if freedom > 0:
-        return Mean(
-            value, (within + rounding) / value**2, freedom, freedom + 1, "given" if first.repetitions else "assumed"
-        )
+    if len(rows) > 1:
+        return _of_runs(rows, repetitions)
+    (row,), value = rows, rows[0].value
+    if row.stddev and (count := row.repetitions or repetitions) > 1:
+        variance = (row.stddev**2 / count + _rounding(row)) / value**2
+        return Mean(value, variance, count - 1, count, "given" if row.repetitions else "assumed")
     return Mean(value, noise**2, 1e9, 1, "noise") if noise else Mean(value, nan, nan, 1, "none")
+
+
+def _of_runs(rows: Sequence[Row], repetitions: int) -> Mean:
+    count, value = len(rows), fmean(row.value for row in rows)
+    variance, freedom = sum((row.value - value) ** 2 for row in rows) / (count - 1) / count, count - 1
+    within = sum((row.stddev or nan) ** 2 / (row.repetitions or repetitions) for row in rows) / count**2
+    if within > variance:  # the runs agree better than they could, by luck
+        variance, freedom = within, max(sum((row.repetitions or repetitions) - 1 for row in rows), freedom)
+    return Mean(value, (variance + _rounding(rows[0])) / value**2, freedom, count, "runs")
 
 
 class Judged(NamedTuple):

@@ -11,7 +11,7 @@ from kernelbook.logs.values import Unreadable
 
 _RULE = re.compile(r"[-:|+= \t,;\"\u2013\u2014]*+")
 _HEADER = re.compile(
-    r"t/s|tok(?:ens)?/s|\btps\b|avg_ts|avg_ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\bpp ?\d",
+    r"t/s|tok(?:ens)?/s|\btps\b|avg.ts|avg.ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\bpp ?\d",
     re.I,
 )
 _TEST_WORD = re.compile(r"(?<![a-z])(?:pp|tg) ?\d", re.IGNORECASE)
@@ -59,7 +59,9 @@ class Tables:
 
     def _aligned(self, line: str, width: int) -> list[str]:
         """The cells, less what was printed before the row or typed after it."""
-        cells, text = split(line, self.separator), line.strip()
+        if len(cells := split(line, self.separator)) == width:
+            return cells
+        text = line.strip()
         if self.separator == "|" and self.closed:
             if len(cells) > width and not text.startswith("|"):
                 del cells[0]
@@ -70,12 +72,12 @@ class Tables:
     def _is_row(self, header: Columns, cells: list[str]) -> bool:
         if header.is_record:
             return not {"avg_ts", "avg_ns", "time_us"}.intersection(cells) and sum(map(bool, cells)) > 2
+        if "test" in header.at and values.named_test(cells[header.at["test"]]):
+            return True
         figures = [cells[measure.column] for measure in header.measures]
         adjoins = self.last == self.found.line - 1 and not any(map(_HEADER.search, figures))
         if "test" not in header.at:
             return any(figure[:1].isdigit() for figure in figures) or (adjoins and all(figures))
-        if values.named_test(cells[header.at["test"]]):
-            return True
         is_meant = any(_SPREAD.search(figure) or (adjoins and values.is_figure(figure)) for figure in figures)
         return is_meant and not any(map(values.named_test, cells))
 
@@ -102,6 +104,9 @@ class Tables:
     def _add(self, header: Columns, cells: list[str], line: str, is_last: bool) -> None:
         if is_last and self._is_cut(header, cells, line):
             self.found.note("no row, since the log seems cut off in its last figure. If it is whole, end the line")
+            return
+        if cells[0].lower().rstrip(":") in ("total", "totals", "sum", "average", "mean"):
+            self.found.note("no row, since it sums up other rows")
             return
         if self.mark is None:
             self.mark = self._decimal_mark(header, cells)

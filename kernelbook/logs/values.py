@@ -83,9 +83,10 @@ def figure(text: str, mark: str | None = None) -> Figure:
     return Figure(value, (spread * value / 100 if found[3] else spread) or None)
 
 
-@lru_cache(maxsize=4096)
 def count(text: object) -> int:
     """A whole number, also as a spreadsheet rewrites it."""
+    if (digits := str(text)).isdecimal() and len(digits) < 13:
+        return int(digits)
     if found := re.fullmatch(r"(\d{1,12}|[1-9]\d{0,2}(?:[., ]\d{3}){1,3})(?:[.,]0{1,2})?", str(text).strip()):
         return int(re.sub(r"\D", "", found[1]))
     raise Unreadable(f"{text!r:.40} is not a count")

@@ -22,7 +22,7 @@ def read_grid(name: str) -> tuple[list[str], Axes]:
     if path.stat().st_size > _LARGEST:
         raise InputError(f"{path} is too large for a grid")
     try:
-        root = yaml.compose(files.read_text(path).expandtabs(2), yaml.BaseLoader)
+        root = yaml.compose(files.read_text(path).replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid YAML: {' '.join(str(error).replace('<unicode string>', path.name).split())}"

@@ -220,3 +220,11 @@ def test_standard_input_needs_no_heavy_library():
     program += "atexit.register(lambda: print({'numpy', 'pydantic'} & set(sys.modules))); cli.main()"
     out = subprocess.check_output([sys.executable, "-c", program, "bd", "-"], input=TEXTS[0], text=True)
     assert (out.split()[0], out.split()[-1]) == ("LEGAL", "set()")
+
+
+def test_a_descriptor_is_judged_for_the_tile_of_its_region(command):
+    bd = "aie.dma_bd(%A : memref<8192xi32>, 0, 1024, [<size = 512, stride = 4>, <size = 2, stride = 1>])"
+    text = f"aie.mem(%t02) {{\n {bd}\n}}\naie.runtime_sequence(%A : memref<8192xi32>) {{\n {bd}\n}}"
+    found = json.loads(command("bd", text, "--json")[1])["descriptors"]
+    assert [(one["tile"], one["legal"]) for one in found] == [("core", False), ("shim", True)]
+    assert "does not exist" in command("bd", "design.mlir")[2]

@@ -178,3 +178,8 @@ def test_the_left_out_error():
     assert (score.cells, score.fitted) == (16, 4)
     assert score.mean_error <= 0.12
     assert aie.build_law()[2] > 1
+
+
+def test_under_the_hardwares_rule_one_column_takes_any_batches_as_one_run():
+    plan = kb.plan("MUL_MAT(type_a=bf16,m=2048,n=1,k=2048,bs=[4,1])", "npu2", columns=1, rule="hardware")
+    assert (plan.kernel, plan.descriptor_count, plan.check()) == ("coalesced", 3, [])

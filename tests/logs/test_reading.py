@@ -185,6 +185,8 @@ def test_csv_through_a_spreadsheet():
     assert figures(kb.read(saved.getvalue())) == expected
     fewer = "".join(",".join(f'"{cell}"' for cell in row[::-1][:9]) + "\n" for row in cells)
     assert figures(kb.read(text + fewer)) == expected * 2
+    assert figures(kb.read(text + ",".join(["Total", *cells[1][1:]]) + "\n")) == expected
+    assert figures(kb.read(text.replace("avg_ts", "Avg Ts").replace("n_gen", "N Gen"))) == expected
     with pytest.warns(UserWarning, match="line 2.*lost the decimal point"):
         kb.read(text.replace(cells[1][-2], cells[1][-2].replace(".", "")))
 

@@ -229,3 +229,9 @@ def test_a_weight_keeps_its_own_copy():
 def test_bad_input(call, cause):
     with pytest.raises(kb.InputError, match=cause):
         call()
+
+
+def test_vmap_over_a_block_formats_rows_is_refused():
+    w = kb.quantize(np.ones((5, 37, 96)), "q4_0")
+    with pytest.raises(kb.InputError, match="only its leading axes"):
+        jax.vmap(lambda part: kb.mul_mat(part, np.ones((2, 96))), in_axes=1)(w)

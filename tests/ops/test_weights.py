@@ -1,5 +1,4 @@
 import gguf
-import jax
 import numpy as np
 import pytest
 
