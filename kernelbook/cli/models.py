@@ -32,12 +32,12 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
 
     MODEL is a preset, a GGUF file, or a config.json or its folder. --set dram_bandwidth=2x asks what-if.
     """
-    from kernelbook.models.estimation import what_if
-
     changes, factors = options.assignments("--set", settings), options.assignments("--faster", faster)
     result = kb.estimate(**arguments)
     if changes or factors:
-        result = what_if(result, factors, changes)
+        if clash := {"self", "faster"} & changes.keys():
+            raise kb.InputError(f"unknown figure or override {min(clash)!r}")
+        result = result.what_if(factors, **changes)
     if as_json:
         print_json(result.as_json())
         for note in result.notes:
@@ -59,7 +59,7 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
 @options.as_json
 def calibrate(where: tuple[str, ...], out: str, force: bool, as_json: bool, **arguments: Any) -> None:
     """Fit a device to your own log, and write it as a new device file."""
-    from kernelbook.studies.calibration import require_free
+    from kernelbook.studies.calibrated import require_free
 
     path = require_free(out, force)
     result = kb.calibrate(where=options.assignments("--where", where), **arguments)

@@ -208,7 +208,13 @@ class Device(_Table):
         return self.with_figures(figures)
 
     def followers(self, name: str) -> list[str]:
-        return [other for other, figure in self.figures.items() if figure.follows == name]
+        """What follows a peak that is given in cycles follows the clock too."""
+        clocked = {other for other, figure in self.figures.items() if UNITS[figure.unit].clocked}
+        return [
+            other
+            for other, figure in self.figures.items()
+            if figure.follows == name or (name == "clock" and figure.follows in clocked and other not in clocked)
+        ]
 
     def with_figures(self, figures: Mapping[str, Figure], **fields: Any) -> Self:
         return self.model_copy(update={"figures": {**self.figures, **figures}, **fields})

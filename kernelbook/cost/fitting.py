@@ -153,9 +153,9 @@ def fit(
     )
 
     inside = np.empty(len(observations), bool)
-    for out, (_, paths), without in zip(outs, solved, partial_fits, strict=False):
+    for out, (_, paths), blind in zip(outs, solved, partial_fits, strict=False):
         for n in np.flatnonzero(out).tolist():
-            time = along(paths[n], without[observations[n].device], observations[n].kind)
+            time = along(paths[n], blind[observations[n].device], observations[n].kind)
             inside[n] = time.low <= problem.measured[n] <= time.high
     return Fitted(whole, len(problem.middle), left_out, inside)
 
@@ -202,8 +202,15 @@ def joined(first: Fit, second: Fit) -> Fit:
         speedup_errors=first.speedup_errors,
         covers=tuple(sorted({*first.covers, *second.covers})),
         figures=first.figures + second.figures,
-        covariance=block_diag(first.covariance, second.covariance).tolist(),
+        covariance=block_diag(*(fit.covariance for fit in (first, second) if fit.figures)).tolist(),
     )
+
+
+def without(fit: Fit, names: Collection[str]) -> Fit:
+    """With no word on these figures."""
+    kept = [number for number, name in enumerate(fit.figures) if name not in names]
+    covariance = tuple(tuple(fit.covariance[a][b] for b in kept) for a in kept)
+    return fit.model_copy(update={"figures": tuple(fit.figures[number] for number in kept), "covariance": covariance})
 
 
 def _by_kind(misses: list[tuple[Observation, float]]) -> dict[str, float]:

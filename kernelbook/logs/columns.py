@@ -55,7 +55,12 @@ _NOT_SETTINGS |= {"avg_ts", "stddev_ts", "samples_ts", "avg_ns", "stddev_ns", "s
 _NOT_SETTINGS |= {"test_mode", "supported", "passed", "error_message", "flops", "bandwidth_gb_s", "memory_kb", "n_runs"}
 _NOT_SETTINGS |= {"", "#", "note", "notes", "comment", "comments", "rowid", "id"}
 _KNOWN = {*_SPELLINGS, "n", "tokens", "n_cpu_moe", "poll", "cpu_mask", "cpu_strict"} | _NOT_SETTINGS
-_DERIVED = re.compile(r"speed.?up|ratio|change|diff|delta|gain|improve|uplift|%|Δ", re.IGNORECASE)
+_DERIVED = re.compile(
+    r"speed.?up|(?<![a-z])(?:ratio|(?<!this )(?<!my )change|diff(?!u)|delta|gain|improve|uplift)|%|Δ", re.IGNORECASE
+)
+# compare-llama-bench.py heads a column with its unit and then its branch, whatever that is called.
+_SCRIPT = re.compile(r"(t/s|[kMGT]?FLOPS|Bandwidth \(GB/s\)) (?!speed-up)(\S+[-/]\S+)")
+_ARROW = re.compile(r"→|⇒|⟶|➡\ufe0f?|[-=]>")
 _UNIT = re.compile(
     r"\(?(?<![\w/])(t/s|tok/s|tokens/s(?:ec)?|tps|[kMGT]?FLOPS|(?:bandwidth \()?GB/s|[uµμm]s(?:/run)?)(?![\w/])\)?",
     re.I,
@@ -73,7 +78,8 @@ class _Measure(NamedTuple):
     test: Test | None
 
 
-def _name(text: str) -> str:
+def setting_name(text: str) -> str:
+    """As llama-bench's JSON spells it."""
     joined = text.replace(" ", "_")
     return _NAMES.get(text) or _NAMES.get(joined) or (joined if joined in _KNOWN else text)
 
@@ -94,7 +100,7 @@ class Columns:
 
     def __init__(self, header: Sequence[str], prefill: bool) -> None:
         texts = [plain(undressed(name)) for name in header]
-        names = [_name(text.lower()) for text in texts]
+        names = [setting_name(text.lower()) for text in texts]
         self.at = {name: column for column, name in reversed(list(enumerate(names)))}
         if prefill and "test" not in self.at and (tokens := {"n", "tokens"} & self.at.keys()):
             names[self.at[min(tokens)]], self.at["n_prompt"] = "n_prompt", self.at[min(tokens)]
@@ -106,7 +112,9 @@ class Columns:
             for column, name in enumerate(names)
             if column not in taken and name not in _NOT_SETTINGS and (name in _KNOWN or not _DERIVED.search(name))
         ]
-        self._pick = itemgetter(*(column for column, _ in self._kept)) if len(self._kept) > 1 else None
+        self.setting_columns = [column for column, _ in self._kept]
+        self._pick = itemgetter(*self.setting_columns) if len(self._kept) > 1 else None
+        self._in_order = names[-1] == "speedup" and all(" " in texts[measure.column] for measure in self.measures)
         self._seen: dict[tuple[Any, ...], tuple[Settings, Settings, str | None]] = {}
 
     @property
@@ -115,8 +123,12 @@ class Columns:
 
     def _measures(self, texts: list[str], names: list[str]) -> list[_Measure]:
         others = [(n, text) for n, text in enumerate(texts) if names[n] not in _KNOWN and not _DERIVED.search(text)]
+        branches = {n: branch for n, text in enumerate(texts) if (branch := _SCRIPT.fullmatch(text))}
         found = []
-        for column, text in others:
+        for column, text in sorted({*others, *((n, texts[n]) for n in branches)}):
+            if column in branches:
+                found.append(_Measure(column, branches[column][1].lower(), branches[column][2], None))
+                continue
             unit, test = _UNIT.search(text), _TEST_IN.search(text)
             if unit or test:
                 side = _TEST_IN.sub("", _UNIT.sub("", text)).strip(" ()-:,") or None
@@ -147,7 +159,7 @@ class Columns:
             side = None
             if found := _LABEL_IN_MODEL.fullmatch(str(given.get("model", ""))):
                 model, label = found[1] or found[3], found[2] or found[4]
-                if model and polarity(label) and label.lower() != "base":
+                if model and abs(polarity(label)) == 2 and label.lower() != "base":
                     given["model"], side = model, label
             details = {name: given.pop(name) for name in _DETAILS & given.keys()}
             self._seen[key] = given, details, side
@@ -178,18 +190,31 @@ class Columns:
         settings, details, side = self._about(cells)
         side = plain(self._text(cells, "side")) or side if "side" in self.at else side
         build = _build(self._text(cells, "build_commit"), self._text(cells, "build_number"))
-        for measure in self.measures or [None]:  # type: ignore[list-item]
+        row: Row | None
+        for measure, cell in self._figures(cells):
             try:
                 if measure:
-                    row = _measured(measure.test or self._test(cells), measure.unit, cells[measure.column], mark)
+                    row = _measured(measure.test or self._test(cells), measure.unit, cell, mark)
                 elif (row := self._record(cells, mark)) is None:
                     break
                 row.settings, row.details, row.build = settings, details, build
-                row.side = (measure and measure.side) or side
+                row.side, row.in_order = (measure and measure.side) or side, self._in_order
                 found.append(row)
             except Unreadable as error:
                 found.append(error)
         return found
+
+    def _figures(self, cells: Sequence[Any]) -> list[tuple[_Measure | None, str]]:
+        """A cell such as 50.1 → 55.2 holds both sides."""
+        found: list[tuple[_Measure | None, str]] = []
+        for measure in self.measures:
+            cell = cells[measure.column]
+            two = [one.strip() for one in _ARROW.split(cell)]
+            if len(two) == 2 and not measure.side and all(map(values.is_figure, two)):
+                found += [(measure._replace(side="before"), two[0]), (measure._replace(side="after"), two[1])]
+            else:
+                found.append((measure, cell))
+        return found or [(None, "")]
 
     def _number(self, cells: Sequence[Any], name: str, mark: str | None) -> float:
         if name not in self.at or (cell := cells[self.at[name]]) in ("", None):

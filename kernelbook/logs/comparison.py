@@ -171,7 +171,7 @@ def speedups(
         raise InputError("sides names two of the runs in one log")
     logs = [read(log) for log in (before, after) if log is not None]
     old, new = pairing.split(logs[0], by, sides) if after is None else map(_whole, logs, ("before", "after"))
-    pairs, notes = pairing.pair(old, new, by and by.lower())
+    pairs, notes = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]))
     unpaired = [_lone(pair) for pair in pairs if not (pair.before and pair.after)]
     if not (pairs := [pair for pair in pairs if pair.before and pair.after]):
         each = (_some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))

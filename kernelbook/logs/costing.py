@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kernelbook.cost.device import Device
@@ -18,6 +18,7 @@ from kernelbook.spelling import parse_op
 
 _SCALES = {"MiB": 2**20, "GiB": 2**30, "": 1}
 _SAME_SIZE = 0.1
+_OTHER_QUANT = re.compile(r"\b(?:[IT]?Q\d_\w{1,5}|NVFP4)\b")
 
 
 def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
@@ -28,6 +29,12 @@ def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[
     if not quant and not model.path and len(logged) == 1:
         model = load_model(name, min(logged))
         notes.append(f"The model is taken as {min(logged)}, as the log says.")
+    elif not quant and not model.path and (other := _OTHER_QUANT.search(" ".join(sorted(names)))) and not logged:
+        raise InputError(
+            f"the log's model is {other[0]}, a mix that is not listed: give its GGUF file, or the nearest --quant"
+        )
+    if any(attribute(row, "flash_attn") == 0 for row in rows):
+        notes.append("The log has flash attention off, and it is modelled as on. That matters most at long contexts.")
     for size in {str(row.details.get("size")) for row in rows}:
         if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size):
             logged_bytes = float(found[1]) * _SCALES[found[2]]
@@ -54,13 +61,18 @@ def setup_for(row: Row, setup: Setup) -> Setup:
     return replace(setup, kv_type=kv_type if kv_type in KV_TYPES else "f16", **counts)  # type: ignore[arg-type]
 
 
-def counts_of(row: Row, log: Sequence[Row]) -> tuple[int, int, int] | None:
+def prompts_in(log: Sequence[Row]) -> dict[int, int | None]:
+    """By line."""
+    return {row.line: row.n_prompt for row in log if row.kind == "pp"}
+
+
+def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, int] | None:
     """n_prompt, n_gen and depth. llama-cli gives no depth, but generates after the prompt that it has just timed."""
     if row.n_prompt is None or row.n_gen is None:
         return None
     depth = row.depth
     if depth is None and row.kind == "tg":
-        depth = next((r.n_prompt for r in log if r.kind == "pp" and 0 < row.line - r.line < 3), 0)
+        depth = prompts.get(row.line - 1) or prompts.get(row.line - 2)
     return row.n_prompt, row.n_gen, depth or 0
 
 

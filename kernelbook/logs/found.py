@@ -24,6 +24,7 @@ class Found:
                 row.format, row.line, row.table, row.title = format, self.line, self.table, self.labels.title
                 row.side = row.side or self.labels.side
                 self.rows.append(row)
+                self.labels.unused = None
 
     def note(self, cause: str, line: int | None = None) -> None:
         if cause in self._causes or len(self._causes) < _MOST_NOTES:

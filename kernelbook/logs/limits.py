@@ -10,7 +10,7 @@ from kernelbook.designs import DeviceLike, design_of, load_device
 from kernelbook.errors import InputError
 from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
-from kernelbook.logs.costing import counts_of, model_for, op_of, setup_for
+from kernelbook.logs.costing import counts_of, model_for, op_of, prompts_in, setup_for
 from kernelbook.logs.rows import Call, Row
 from kernelbook.models import ModelLike
 from kernelbook.models.passes import BATCH
@@ -97,13 +97,14 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
             raise InputError("the log has several models, and --model can stand for only one: cut the others out")
         loaded, notes = model_for(rows, model, quant)
         setup = Setup(loaded, device)
+    prompts = prompts_in(rows)
     passes: dict[tuple[Any, ...], Counter[Op]] = {}
     for change, row in zip(result, rows, strict=True):
         if isinstance(row.test, Call):
             if change.unit == "us" and (op := op_of(row.test)):
                 change.roofline = _against(roofline, {op: 1}, change.before / 1e6, change.after / 1e6)
                 timed.append((change, op))
-        elif setup and (counts := counts_of(row, rows if row.depth is None else ())):
+        elif setup and (counts := counts_of(row, prompts)):
             own, tokens = setup_for(row, setup), counts[0] + counts[1]
             if (key := (counts, own.ubatch, own.batch, own.kv_type)) not in passes:
                 passes[key] = own.calls(*counts)

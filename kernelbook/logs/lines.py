@@ -1,16 +1,20 @@
 """Results that are one line each: test-backend-ops' console, timing lines, and per-op profiles."""
 
 import re
+from itertools import pairwise
 
 from kernelbook.logs import values
+from kernelbook.logs.cells import undressed
 from kernelbook.logs.found import Found
 from kernelbook.logs.rows import Call, Row, Settings, Test
 from kernelbook.logs.values import NUMBER, Unreadable
 
 OWN_SIDE = "this run"  # beside a baseline that was added by hand
-_MARKS = ("us/run", "):", " time", "usec", "profile-op", "Backend ", "Prompt:", " us")
+_MARKS = ("us/run", "):", " time", "usec", "profile-op", "Backend ", "Prompt:", " us", "(type")
 
 _HEAD = re.compile(r"(?<![\w+])([A-Z][A-Z0-9_+]{1,60}+)\(([^()]{0,2000}+)\):")
+_CUT_HEAD = re.compile(r"\s*+[A-Z][A-Z0-9_+]{1,60}+\(type\w*+=[^()]*+\)?")
+_START = re.compile(rf"(?:prompt |generation )?eval time|profile-op |{_HEAD.pattern}")
 _TIME = re.compile(rf"runs *+- *+({NUMBER}|-?nan|inf) *+us/run")
 _TIMING = re.compile(rf"(prompt |generation )?eval time *+= *+({NUMBER}) *+ms */ *+(\d{{1,9}}) *+(?:tok|run)")
 _RATE = re.compile(rf"token, *+({NUMBER}) *+(?:tokens per second|t/s)")
@@ -20,7 +24,7 @@ _PROFILE = re.compile(r"(?:profile-op |ggml-hex: (?:HTP\d )?)([A-Z][A-Z0-9_+]{1,
 _USEC = re.compile(r"(?<![\w])(?:op-)?usec (\d{1,12}) (?:op-)?cyc")
 _DIMS = re.compile(r"(?:\d{1,12}(?::\d{1,12}){0,3}!?(?: x | -> |$))++")
 _KERNEL = re.compile(r"\|([\w-]{1,30}) vtcm (\d{1,12})")
-_VULKAN = re.compile(rf"\b([A-Z][A-Z0-9_]{{1,60}}+)((?: [^:]{{0,200}}+)?): \d{{1,9}} x ({NUMBER}) us")
+_VULKAN = re.compile(rf"\b([A-Z][A-Z0-9_]{{1,60}}+)((?:[ (][^:]{{0,200}}+)?): \d{{1,9}} x ({NUMBER}) us")
 
 
 class Lines:
@@ -32,14 +36,24 @@ class Lines:
 
     def read(self, line: str) -> bool:
         """Whether `line` is one of these."""
-        if line.startswith(('"', "| ")) or not (self.head or any(map(line.__contains__, _MARKS))):
+        if line.startswith('"') or (line.startswith("| ") and "eval time" not in line):
             return False
+        if not (self.head or any(map(line.__contains__, _MARKS))):
+            return False
+        if "*" in line or "`" in line:
+            line = undressed(line)
+        if any(line.count(mark) > 1 for mark in ("us/run", "eval time", "profile-op")):  # a line end was lost
+            starts = [found.start() for found in _START.finditer(line)][1:]
+            return sum(self._one(line[start:stop]) for start, stop in pairwise([0, *starts, len(line)])) > 0
+        return self._one(line)
+
+    def _one(self, line: str) -> bool:
         try:
             if "usec" in line or "profile-op" in line:
                 return self._profile(line)
             if "eval time" in line or "Prompt:" in line:
                 return self._timing(line)
-            return self._console(line) or self._vulkan(line)
+            return ("us/run" not in line and self._vulkan(line)) or self._console(line)
         except Unreadable as error:
             self.found.add("", [error])
             return True
@@ -71,6 +85,8 @@ class Lines:
             raise Unreadable("a test has no timing: run test-backend-ops in its perf mode")
         elif "us/run" in line and re.search(r"\d runs", line):
             raise Unreadable("its time is damaged")
+        elif _CUT_HEAD.fullmatch(line):
+            raise Unreadable("this op is cut off")
         return bool(head or time)
 
     def _timing(self, line: str) -> bool:
@@ -126,7 +142,7 @@ class Lines:
                 "MUL_MAT", f"type_a={sizes[1]}," * bool(sizes[1]) + "m={1},n={2},k={3}".format(*sizes.groups())
             )
         else:
-            test = Call(found[1], ",".join(found[2].split()))
+            test = Call(found[1], ",".join(found[2].split()) if found[2][:1] != "(" else found[2][1:-1])
         self.found.add("profile", [Row(test, us_per_run=values.figure(found[3], ".").value)])
         return True
 

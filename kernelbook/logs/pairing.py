@@ -5,6 +5,7 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from kernelbook.errors import InputError, choose
+from kernelbook.logs.columns import setting_name
 from kernelbook.logs.labels import polarity
 from kernelbook.logs.rows import Call, Log, Row, Settings, Test
 
@@ -31,9 +32,11 @@ class Pairing(NamedTuple):
 
 
 def attribute(row: Row, name: str) -> Any:
-    """A setting, or the row's side, title, build or table."""
+    """A setting, or the row's side, title, build, table or size."""
     if name in ("side", "title", "build", "table"):
         return getattr(row, name)
+    if name == "size":
+        return row.details.get(name)
     value = row.settings.get(name, DEFAULTS.get(name) if row.level == "model" else None)
     return PureWindowsPath(str(value)).name if name == "model_filename" and value else value
 
@@ -41,6 +44,13 @@ def attribute(row: Row, name: str) -> Any:
 def names_in(rows: Sequence[Row]) -> list[str]:
     distinct = {id(row.settings): row.settings for row in rows}
     return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
+
+
+def choose_setting(name: str, rows: Sequence[Row]) -> str:
+    """By any of its spellings, such as fa for flash_attn."""
+    names = ["side", "title", "build", "table", *names_in(rows)]
+    usual = setting_name(str(name).lower())
+    return usual if usual in names else choose("setting", name, names)
 
 
 def _listed(labels: Sequence[Any]) -> str:
@@ -69,7 +79,7 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
         "table": lambda row: f"table {row.table}",
     }
     if by is not None:
-        name = choose("setting", by, ["side", "title", "build", "table", *names_in(log)])
+        name = choose_setting(by, log)
         ways = {name: lambda row: attribute(row, name)}
     for way, label_of in ways.items():
         groups = _groups(log, label_of)
@@ -84,8 +94,9 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
             return groups[labels.index(commits.get(first, first))], groups[labels.index(commits.get(second, second))]
         if len(groups) > 2:
             raise InputError(f"{log.name} has {len(groups)} runs ({_listed(labels)}): pick two with --sides OLD NEW")
-        numbered = way == "build" and all(map(_build_number, labels))
-        before, after = sorted(groups, key=lambda side: (_build_number if numbered else polarity)(side.label))
+        if groups[0].rows[0].in_order and not polarity(labels[0]):
+            return groups[0], groups[1]
+        before, after = sorted(groups, key=lambda side: polarity(side.label))
         return before, after
     two = [name for name in names_in(log) if name != "model" and len({attribute(row, name) for row in log}) == 2]
     hint = f", or compare two values of a setting with --by {two[0]}" if two else ""
@@ -130,6 +141,8 @@ def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
                     f"the runs are of different models, {old[0]!r} and {new[0]!r}: --by model compares those"
                 )
             notes.append(f"The runs differ in {name}: {old[0]} before, {new[0]} after.")
+    if 0 < _build_number(after.label) < _build_number(before.label):
+        notes.append("The run taken as before has the higher build number: check that the two are the right way round.")
     titles = [set(_values(rows, "title")) for rows in sides]
     if (
         ignored != "title"
@@ -137,8 +150,11 @@ def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
         and not all(str(t).lower().startswith("run") for t in titles[0])
     ):
         uneven.append("title")
+    # Two files may have one model's name. Markdown and JSON spell a size differently, so it counts only within one.
+    uneven += ["size"] * all(len({row.format for row in rows}) == 1 for rows in sides)
     for name in uneven:  # some rows lack it, so it counts only if it tells rows apart
-        if any(len(_keyed(rows, [*names, name])) > len(_keyed(rows, names)) for rows in sides):
+        varies = any(len(_values(rows, name)) > 1 for rows in sides)
+        if varies and any(len(_keyed(rows, [*names, name])) > len(_keyed(rows, names)) for rows in sides):
             names.append(name)
     old_groups, new_groups = (_keyed(rows, names) for rows in sides)
     pairs = [

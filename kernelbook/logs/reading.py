@@ -8,7 +8,7 @@ from kernelbook.logs import lines, source
 from kernelbook.logs.found import Found
 from kernelbook.logs.records import Records, read_sqlite
 from kernelbook.logs.rows import Log, Row, in_bulk
-from kernelbook.logs.tables import Tables
+from kernelbook.logs.tables import WIDEST, Tables
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
@@ -36,6 +36,11 @@ def read(log: source.Source | Log) -> Log:
         cause = "; ".join(found.notes) or "it has a header and no rows" * bool(found.table)
         cause = cause or ("it is empty" if empty else f"what can be read is {_FORMATS}")
         raise InputError(f"{name} has no measurements: {cause}")
+    if (
+        len({name for settings in {id(row.settings): row.settings for row in rows}.values() for name in settings})
+        > WIDEST
+    ):
+        raise InputError(f"{name} has more than {WIDEST} different settings, so it is no benchmark's output")
     for note in found.notes:
         warnings.warn(f"{name}, {note}", stacklevel=2)
     return Log(rows, found.notes, name)
@@ -43,7 +48,13 @@ def read(log: source.Source | Log) -> Log:
 
 @in_bulk()
 def _scan(text: str, found: Found) -> None:
-    tables = Tables(found, lambda: text[start : start + _AHEAD].split("\n")[1:-1][:8])
+    def ahead() -> list[str]:
+        return text[start : start + _AHEAD].split("\n", 9)[1:-1]
+
+    def following() -> str:
+        return next((bare for line in ahead() if (bare := line.strip()) and not bare.startswith("```")), "")
+
+    tables = Tables(found, ahead)
     single, records = lines.Lines(found), Records(found, text)
     start, found.line, after_gap, built = 0, 1, True, 0
     while start < len(text):
@@ -69,7 +80,7 @@ def _scan(text: str, found: Found) -> None:
                 _name_build(found.rows[built:], " ".join(filter(None, build.groups())))
                 built = len(found.rows)
             elif not single.read(line) and not tables.read(line, stop == len(text)):
-                is_label = len(bare) < 200 and found.labels.read(bare, after_gap)
+                is_label = len(bare) < 200 and found.labels.read(bare, after_gap, following)
             after_gap = is_label
         start, found.line = stop + 1, found.line + 1
     single.end()

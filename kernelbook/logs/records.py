@@ -19,6 +19,7 @@ _LONGEST = 1 << 20  # characters in one result
 _DECODER = json.JSONDecoder()
 _FLAT = re.compile(r'\{(?:[^{}"]++|"(?:[^"\\\n]++|\\.)*+"|")*+(\})?')
 _KEYS = re.compile(r'"(?:avg_ts|build_commit|n_prompt|model_type|prompt_n|predicted_n)"')
+_CLOSING = re.compile(r"^ *+\] *+$", re.MULTILINE)  # with -oe, other output comes before it
 _PAIR = re.compile(r'"(\w{1,40})"\s*+:\s*+("[^"\n]*+"|\[[^\]\n]*+\]|[^,\s}]++)')
 _INSERT = re.compile(r'INSERT INTO ["`]?(\w{1,60})["`]?\s*+(?:\(([^()]*+)\)\s*+)?VALUES\s*+\(', re.IGNORECASE)
 _CREATE = re.compile(r'CREATE TABLE (?:IF NOT EXISTS )?["`]?(\w{1,60})["`]?\s*+\(([^();]{0,5000}+)\)', re.IGNORECASE)
@@ -39,6 +40,7 @@ class Records:
     def __init__(self, found: Found, text: str) -> None:
         self.found, self.text = found, text
         self.open_array: int | None = None  # the line of a JSON array that has not been closed
+        self.last_end = 0
         self.schemas: dict[str, tuple[str, ...]] = {}
 
     def objects(self, start: int, stop: int) -> int | None:
@@ -53,7 +55,7 @@ class Records:
                 self._add(fields)
                 if text[after : after + 200].lstrip().startswith("]"):
                     self.open_array = None
-                end = after
+                end = self.last_end = after
             start = after
         return end
 
@@ -87,7 +89,7 @@ class Records:
             self.found.note("no row, since this JSON object has no avg_ts")
 
     def end(self) -> None:
-        if self.open_array is not None:
+        if self.open_array is not None and not _CLOSING.search(self.text, self.last_end):
             cause = "this JSON array is not closed: the run was cut short, and later tests may be missing"
             self.found.note(cause, self.open_array)
         self.open_array = None

@@ -57,6 +57,7 @@ class Row:
     side: str | None = None
     title: str | None = None
     build: str | None = None
+    in_order: bool = False  # it is of a table whose first run is the baseline, as the comparison script's are
     format: str = ""
     table: int = 0
     line: int = 0

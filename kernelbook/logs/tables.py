@@ -9,6 +9,8 @@ from kernelbook.logs.columns import NO_TIMINGS, Columns, columns
 from kernelbook.logs.found import Found
 from kernelbook.logs.values import Unreadable
 
+WIDEST = 200  # columns
+
 _RULE = re.compile(r"[-:|+= \t,;\"\u2013\u2014]*+")
 _HEADER = re.compile(
     r"t/s|tok(?:ens)?/s|\btps\b|avg.ts|avg.ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\bpp ?\d",
@@ -49,9 +51,11 @@ class Tables:
             if len(cells) == header.width and self._is_row(header, cells):
                 self._add(header, cells, line, is_last)
                 return True
+            if self._is_title(cells, line):
+                return True
         for separator in separators(line) if _HEADER.search(line) or _TEST_WORD.search(line) else ():
             cells = split(line, separator)
-            if 1 < len(cells) < 200 and (
+            if 1 < len(cells) < WIDEST and (
                 self._is_headless(cells, line, separator, is_last) or self._is_header(cells, line, separator)
             ):
                 return True
@@ -81,6 +85,17 @@ class Tables:
         is_meant = any(_SPREAD.search(figure) or (adjoins and values.is_figure(figure)) for figure in figures)
         return is_meant and not any(map(values.named_test, cells))
 
+    def _is_title(self, cells: list[str], line: str) -> bool:
+        """A row of one cell, such as **Before** or a GPU's name, above more rows."""
+        filled = [cell for cell in cells if cell]
+        if len(filled) != 1 or len(filled[0]) > 80 or self.last != self.found.line - 1 or _TEST_WORD.search(line):
+            return False
+        if values.is_figure(filled[0]) or not line.rstrip().endswith(self.separator) or not any(self.ahead()[:1]):
+            return False
+        self.found.labels.add(filled[0].rstrip(":"))
+        self.last = self.found.line
+        return True
+
     def _is_cut(self, header: Columns, cells: list[str], line: str) -> bool:
         """Whether the file seems to end inside the last figure."""
         if self.separator != "|":
@@ -105,6 +120,13 @@ class Tables:
         if is_last and self._is_cut(header, cells, line):
             self.found.note("no row, since the log seems cut off in its last figure. If it is whole, end the line")
             return
+        is_open = self.closed and self.previous and self._is_cut(header, cells, line)
+        if is_open and values.is_figure(cells[-1]) and decimals(cells[-1]) != decimals(self.previous[-1]):
+            self.found.note("no row, since its last figure seems cut off. If it is whole, end it with a |")
+            return
+        if not cells[0] and len(self.previous) == len(cells) and header.at.get("model") == 0 and not header.is_record:
+            for column in header.setting_columns:  # as from merged cells: what is blank is as above
+                cells[column] = cells[column] or self.previous[column]
         if cells[0].lower().rstrip(":") in ("total", "totals", "sum", "average", "mean"):
             self.found.note("no row, since it sums up other rows")
             return
@@ -203,7 +225,7 @@ class Tables:
             cause = "the log is cut off in it" if is_last else "its cells do not match its header"
         elif _TEST_WORD.search(text) and has_figure and (_SPREAD.search(text) or "|" in text or "\t" in text):
             cause = "it is not laid out as a result"
-        elif text.count('","') > 10:
+        elif text.count('","') > 10 or (has_figure and max(text.count(";"), text.count("\t")) > 25):
             cause = "it is csv without its header"
         elif has_figure and text.endswith("|") and header and self.last == self.found.line - 1 and ":" not in text:
             cause = "its cells do not match its header"

@@ -13,8 +13,9 @@ class Unreadable(ValueError):
 
 
 NUMBER = r"\d(?:[\d.,'\u202f]|(?<=\d) (?=\d{3}\b)){0,30}+(?:[eE][-+]?\d{1,3})?"
-# A garbled plus-minus sign is a few characters that are not ASCII, or question marks.
-PLUS_MINUS = r"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|[^\x00-\x7f]{1,8}|\?{1,6})"
+# A garbled plus-minus sign is question marks, or a few characters that are not ASCII, nor dashes or arrows.
+_GARBLED = r"[^\x00-\x7f\u00d7\u2012-\u2015\u2190-\u21ff\u2212\u2248\u2794-\u27ff]{1,8}|\?{1,6}"
+PLUS_MINUS = rf"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|{_GARBLED})"
 _FIGURE = re.compile(
     rf"~?({NUMBER}) ?(?:t/s|tok/s)? *+(?:\(?{PLUS_MINUS} *+({NUMBER})(%?)\)?)? *+(?:t/s|tok/s|tokens/s)?"
     r" *+(?:\([^()]{0,40}\)|[^\w\s.,]{1,4})?"

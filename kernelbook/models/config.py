@@ -75,6 +75,8 @@ def read_config(path: Path) -> Model:
         sizes["feed_forward"] = count("intermediate_size")
     if config.get("num_key_value_heads") is None:
         sizes["assumptions"].append("It lacks num_key_value_heads, so every head is taken to have its own K and V.")
+    if config.get("quantization_config"):
+        sizes["assumptions"].append("Its quantization_config is left out, since that is no ggml type: give --quant.")
     if config.get("sliding_window") and config.get("use_sliding_window", True):
         sizes["assumptions"].append("Its sliding window is left out, as llama.cpp leaves it out in this family.")
     return from_sizes(path.resolve().parent.name if path.name.lower() == "config.json" else path.stem, sizes)

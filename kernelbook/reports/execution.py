@@ -83,6 +83,7 @@ def execute(
             kernel_manager_class=Manager,
             on_cell_start=tracker,
             store_widget_state=False,
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],  # or it reports each Ctrl-C as an error of its own
         )
         try:
             while wait([running], timeout=0.1).not_done:

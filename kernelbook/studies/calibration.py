@@ -1,96 +1,42 @@
 """`kb.calibrate`: fitting a device's uncertain figures to a user's own log."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kernelbook import files
 from kernelbook.cost import fitting
-from kernelbook.cost.device import UNITS, Device, Figure
-from kernelbook.cost.device_files import as_toml
+from kernelbook.cost.device import UNITS, Device, Figure, Fit
 from kernelbook.designs import DeviceLike, fallback, load_device
 from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import InputError, choose
-from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, setup_for
-from kernelbook.logs.pairing import attribute, names_in
+from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, prompts_in, setup_for
+from kernelbook.logs.labels import polarity
+from kernelbook.logs.pairing import attribute, choose_setting, names_in
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Call, Log, Row
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
-from kernelbook.models.estimation import PHASES
+from kernelbook.models.rates import PHASES
 from kernelbook.models.setup import Setup, covers, workload
-from kernelbook.text import Document, Table
+from kernelbook.studies.calibrated import Calibration
 
 _MODELLED = {"n_ubatch", "n_batch", "type_k", "type_v"}  # settings that may vary within one log
 _MOST_CELLS, _MOST_FOLDS = 300, 16
 _FELT = 0.002  # the least share of some row's time that gets a figure fitted
 _DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must have halved too
 _WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
-
-
-@dataclass(frozen=True, repr=False)
-class Calibration(Document):
-    """Errors are fractions of the measured rate, each from a fit that left that row out."""
-
-    device: Device
-    figures: list[dict[str, Any]]  # name, value, unit, was, range, determined, at_limit
-    rows: list[dict[str, Any]]  # test, unit, measured, uncalibrated, fitted, left_out
-    mean_error: float
-    worst_error: float
-    notes: list[str]
-
-    @property
-    def undetermined(self) -> list[str]:
-        return [figure["name"] for figure in self.figures if not figure["determined"]]
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        path = require_free(path, overwrite)
-        table = self.device.model_dump(mode="json", exclude_none=True) | {"name": path.stem}
-        files.write_texts({path: as_toml(table)})
-
-    def as_json(self) -> dict[str, Any]:
-        names = ["figures", "undetermined", "rows", "mean_error", "worst_error", "notes"]
-        return {name: getattr(self, name) for name in names}
-
-    def parts(self) -> list[str | Table]:
-        figures = [
-            [
-                f["name"],
-                f"{f['was']:.4g}",
-                f"{f['value']:.4g}",
-                f["unit"],
-                ("yes" if f["determined"] else "no") + ", at its limit" * f["at_limit"],
-            ]
-            for f in self.figures
-        ]
-        columns = ["measured", "uncalibrated", "fitted", "left_out"]
-        rows = [[row["test"], row["unit"], *(f"{row[name]:,.2f}" for name in columns)] for row in self.rows]
-        return [
-            Table(["figure", "was", "fitted", "unit", "determined"], figures),
-            Table(["test", "unit", "in the log", "modelled before", "modelled now", "modelled, left out"], rows),
-            f"Left out of the fit, a row is off by {self.mean_error:.1%} on average ({self.worst_error:.1%} at worst).",
-            *self.notes,
-        ]
-
-
-def require_free(name: str | os.PathLike[str], overwrite: bool) -> Path:
-    path = Path(name).expanduser()
-    if os.path.lexists(path) and not overwrite:
-        raise InputError(f"{path} exists: give another name, or --force to replace it")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    return path
+_MISFIT, _SLOWER = 0.05, 4  # when the ranges leave a log this much slower than its fit, they give way by this factor
+_FEW, _USUAL_ERROR = 3, 0.1  # a phase with fewer rows cannot judge itself, so it gets an unseen model's usual error
+_CALIBRATED = ", calibrated"
 
 
 def _one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
     """A device stands for one build under one set of settings."""
     rows, names = list(log), ["side", "build", "title", *names_in(log)]
     for name, value in where.items():
-        name = choose("setting", name, names)
+        name = choose_setting(name, log)
         wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
         rows = [row for row in rows if str(attribute(row, name)) == wanted]
     for name in names:
@@ -128,6 +74,7 @@ def _cells(
     varying = [
         name for name in sorted(_MODELLED) if len({attribute(row, name) for row in rows if row.level == "model"}) > 1
     ]
+    prompts = prompts_in(rows)
     cells: dict[str, tuple[Row, fitting.Observation]] = {}
     for same in list(groups.values())[:: -(-len(groups) // _MOST_CELLS)]:
         row, value, fold = same[0], float(np.mean([one.value for one in same])), len(cells) % _MOST_FOLDS
@@ -137,7 +84,7 @@ def _cells(
                     row,
                     fitting.Observation(workload(priced_op(op, device, design, variant)), value / 1e6, fold, "op"),
                 )
-        elif setup and (counts := counts_of(row, rows)):
+        elif setup and (counts := counts_of(row, prompts)):
             phase, work = PHASES.get(row.kind, "mixed"), workload(setup_for(row, setup).ops(*counts))
             name = ", ".join([str(row.test), *(f"{name}={attribute(row, name)}" for name in varying)])
             cells[name] = (
@@ -155,6 +102,39 @@ def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure
     if not (free := {name: _freed(device.figures[name], name, device) for name in ranged if name in felt}):
         raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
     return free
+
+
+def _fit(device: Device, seen: list[fitting.Observation]) -> tuple[fitting.Fitted, list[str]]:
+    """A bundled range is that of one good build. Nothing physical stops a user's build from being slower."""
+    free = _to_fit(device, seen)
+    result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
+    (fitted,), wider = result.devices, {}
+    for name, figure in free.items():
+        (low, high), value = figure.range or (1, 1), fitted.figures[name].value
+        if UNITS[figure.unit].power > 0 and value > high / 1.01:
+            wider[name] = figure.model_copy(update={"range": (low, high * _SLOWER)})
+        elif UNITS[figure.unit].power < 0 and value < low * 1.01:
+            wider[name] = figure.model_copy(update={"range": (low / _SLOWER, high)})
+    if not wider or max(one.seconds / one.workload.seconds(fitted) for one in seen) < 1 + _MISFIT:
+        return result, []
+    result = fitting.fit([device.with_figures(free | wider)], seen, only=free, from_present=True)
+    return result, [
+        f"The log is slower than the device's ranges allow, so {', '.join(wider)} may go {_SLOWER}x past them."
+    ]
+
+
+def _merged(old: Device, new: Device, seen: list[fitting.Observation]) -> Fit:
+    """What the log does not speak of stays as it was."""
+    errors = {}
+    for kind in dict.fromkeys(one.kind for one in seen):
+        misses = [np.log(one.workload.seconds(new) / one.seconds) for one in seen if one.kind == kind]
+        few = max(_USUAL_ERROR, round(float(np.sqrt(np.mean(np.square(misses)))), 4))
+        errors[kind] = new.fit.errors[kind] if len(misses) >= _FEW else few
+        if old.title.endswith(_CALIBRATED):  # it may have seen these very rows
+            errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
+    kept = {kind: error for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
+    both = fitting.joined(fitting.without(old.fit, new.fit.figures), new.fit)
+    return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
 
 
 def _figures(old: Device, new: Device) -> list[dict[str, Any]]:
@@ -215,14 +195,18 @@ def calibrate(
         notes.append(f"{len(unused):,} test(s) are not fitted, such as {unused[0]}.")
 
     seen = [observation for _, observation in cells.values()]
-    free = _to_fit(device, seen)
-    result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
+    result, said = _fit(device, seen)
+    if device.title.endswith(_CALIBRATED):
+        said.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
+    if variant == "after" and device.design.lower() != fallback.KERNEL and polarity(rows[0].side or "") < 0:
+        said.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
     (fitted,), source = result.devices, f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}."
     figures = _figures(device, fitted)
     sources = {f["name"]: source + " They do not determine it alone." * (not f["determined"]) for f in figures}
     fitted = fitted.with_figures(
         {name: fitted.figures[name].model_copy(update={"source": text}) for name, text in sources.items()},
-        title=f"{device.title or device.name}, calibrated",
+        title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
+        fit=_merged(device, fitted, seen),
         design=design or device.design,
     )
     table = []
@@ -231,5 +215,5 @@ def calibrate(
         table.append(_row(name, row, {"measured": one.seconds, **modelled, "left_out": left_out}))
     errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
     return Calibration(
-        fitted, figures, table, float(errors.mean()), float(errors.max()), notes + _remarks(figures, table)
+        fitted, figures, table, float(errors.mean()), float(errors.max()), notes + said + _remarks(figures, table)
     )

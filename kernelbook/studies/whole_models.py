@@ -125,19 +125,27 @@ def on_hexagon() -> Validation:
     fitted = fitting.fit(devices, seen, shared=base_figures(hexagon.FAMILY))
     table = table.assign(left_out=fitted.left_out, inside=fitted.inside, roofline=hexagon.rooflines())
     table = table.query("test != 'op' and variant == 'after'")
-    return Validation([], fitted.unknowns, _scored("hexagon-models", table, ["model"]))
+    # A user's model is unseen too, so these errors set its intervals wherever they are the larger.
+    squares = np.log(table["left_out"] / table["published"]) ** 2
+    unseen = squares.groupby(table["test"].map(KINDS)).mean() ** 0.5
+    shipped = []
+    for device in hexagon.validate().devices:
+        own = device.fit.errors
+        errors = own | {f"unseen {phase}": float(f"{max(error, own[phase]):.4g}") for phase, error in unseen.items()}
+        shipped.append(device.model_copy(update={"fit": device.fit.model_copy(update={"errors": errors})}))
+    return Validation(shipped, fitted.unknowns, _scored("hexagon-models", table, ["model"]))
 
 
 @cache
 def lfm2() -> Validation:
     """Rates that no fit uses, of a model whose op timings one does."""
     table = measurements("hexagon-lfm2")
-    device = hexagon.validate().devices[hexagon.DEVICES.index(table["device"][0])]
+    device = on_hexagon().devices[hexagon.DEVICES.index(table["device"][0])]
     setups = [
         Setup(published_model(*key), device, ubatch=hexagon.UBATCH)
         for key in zip(table["model"], table["quant"], strict=True)
     ]
-    seen = _observed(table, setups, ["quant"])
+    seen = _observed(table, setups, ["quant"], "unseen ")
     times = [time_of(one.workload, device, one.kind) for one in seen]
     inside = [time.low <= one.seconds <= time.high for time, one in zip(times, seen, strict=True)]
     cells = _scored("hexagon-lfm2", table, ["quant"], left_out=np.array(times)[:, 0], inside=inside)

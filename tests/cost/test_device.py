@@ -55,7 +55,7 @@ def test_any_unit_of_the_right_kind(edited_device, et):
         ("range = [730, 1345]\n", "range = [1, 2]\n", "outside its range"),
         ('design = "et"', 'design = "ett"', "Did you mean 'et'"),
         ("format = 1", "format = 2", "has format 2.*upgrade"),
-        ("covariance = [", "covariance = [[1.0],", "must be 5 x 5"),
+        ("covariance = [", "covariance = [[1.0],", "must be 8 x 8"),
     ],
 )
 def test_bad_files(edited_device, old, new, cause):
@@ -69,7 +69,7 @@ def test_a_file_with_a_base_gives_only_what_differs(tmp_path, phone):
     mine = load_device(path)
     assert (mine.name, mine.size("vtcm_size"), mine.fit) == ("mine", 4 << 20, phone.fit)
     assert mine.costs() == pytest.approx(phone.costs(), abs=0)
-    for text, cause in [('base = "s26"', "Did you mean 's26\\+'"), ('base = "hexagon"', "'clock' is missing")]:
+    for text, cause in [('base = "s26"', "Did you mean 's26\\+'"), ('base = "hexagon"', "'peak_rate' is missing")]:
         path.write_text(text)
         with pytest.raises(kb.InputError, match=f"mine.toml.*{cause}"):
             load_device(path)

@@ -206,7 +206,8 @@ def test_the_command_repairs_and_finds_access_beyond_the_buffer(command, tmp_pat
         ([TEXTS[1][:-9]], "line 1: its bracket is never closed"),
         ([TEXTS[1].replace("bf16", "f64")], "not f64"),
         ([TEXTS[2].replace("%c0 =", "%c1 =")], "line 3: offsets has %c0, which the text does not define"),
-        (["hello"], "the text has no"),
+        (["hello there"], "the text has no"),
+        (["hello"], "descriptor file 'hello' does not exist"),
     ],
 )
 def test_bad_input(command, arguments, cause):

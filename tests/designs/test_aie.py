@@ -53,9 +53,11 @@ def test_both_variants_give_the_same_right_bits(name):
     [
         ((256, 128, 1), 8, "only one batch", False),
         ((1024, 1024, 2), 8, "for A, its batch stride of 1,048,576 elements is over", True),
-        ((1031, 64, 2), 1, "for A, its run of 65,984 elements", False),
+        ((1031, 64, 2), 1, "for A, its run of 65,984 elements", True),  # one column's batches join into one run
+        ((2 * 1031, 64, 2), 2, "for A, its run of 65,984 elements", False),
         ((2 * 1021 * 2, 64, 2), 4, "for C, its run of 1,021 elements", False),
-        ((33, 64, 2), 1, "for C, its batch stride of 33 elements is not whole words", False),
+        ((33, 64, 2), 1, "for C, its batch stride of 33 elements is not whole words", True),
+        ((33, 64, 3), 1, "for C, its batch stride of 33 elements is not whole words", False),
     ],
 )
 def test_each_reason_to_fall_back_on_its_own(shape, columns, cause, hardware_allows):

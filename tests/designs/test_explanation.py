@@ -31,7 +31,7 @@ def test_what_holds_for_any_plan(et, op, kernel):
 def test_nothing_beats_the_roofline_of_a_slower_chip(et, figure, kernel):
     result = kb.explain(kb.plan(GATE, et, kernel=kernel, **{figure: 0.01}))
     assert result.seconds > result.roofline_seconds
-    assert result.bound == figure
+    assert (et.figures[result.bound].follows or result.bound) == figure
 
 
 def test_the_serial_kernel_by_hand(et):
@@ -63,7 +63,7 @@ def test_an_override_that_does_nothing_is_named(et):
 def test_an_op_without_a_design_falls_back_and_says_so(et, op):
     result = kb.explain(kb.plan(op, et))
     assert result.kernel == "roofline"
-    assert "roofline at assumed rates" in " ".join(repr(result).split())
+    assert "roofline at the device's rates" in " ".join(repr(result).split())
     assert result.roofline_seconds < result.low < result.seconds < result.high
 
 

@@ -81,6 +81,7 @@ def test_a_setting_that_differs_throughout_is_the_change_but_a_model_is_not():
         kb.compare(log("pp1 | 1.00"), log("pp2 | 1.00"))
 
 
+CHAT = "Here are the main points", "Let us start with an example", "A new way to see it"
 OLD, NEW = log("pp1 | 10.00"), log("pp1 | 20.00")
 
 
@@ -91,7 +92,15 @@ OLD, NEW = log("pp1 | 10.00"), log("pp1 | 20.00")
         f"With this PR:\n{NEW}\n**master**\n{OLD}",
         f"master:\n{OLD}\ntile-switch:\n{NEW}",
         f"tile-switch:\n{NEW}\nmaster:\n{OLD}",
-        f"{NEW}\nbuild: abc (20)\n{OLD}\nbuild: def (19)\n",
+        f"{OLD}\nbuild: abc (19)\n{NEW}\nbuild: def (20)\n",
+        f"With master:\n{OLD}\nb1234:\n{NEW}",
+        f"Results with CUDA:\n{OLD}\nResults with CUDA, this PR:\n{NEW}",
+        "| Test | t/s b6000 | t/s master | Speedup |\n| pp1 | 10.00 | 20.00 | 2.00 |\n",
+        "| test | t/s after | t/s before | Speedup |\n| pp1 | 20.00 | 10.00 | 2.00 |\n",
+        "| test | tile-switch | master | speedup |\n| pp1 | 20.00 | 10.00 | 2.00 |\n",
+        "| test | t/s |\n| **After** |\n| pp1 | 20.00 |\n| Before | |\n| pp1 | 10.00 |\n",
+        log("pp1 | 10.00 → 20.00"),
+        log("pp1 | 10.00 ± 0.10 -> 20.00 ± 0.20"),
         f"{OLD}\nbuild: abc (20)\n{NEW}\nbuild: abc (20)\n",
         "| test | PR | master | speedup |\n| pp1 | 20.00 | 10.00 | 2.00 |\n",
         log("llama (PR) | pp1 | 20.00", "llama (master) | pp1 | 10.00", header="model | test"),
@@ -102,6 +111,78 @@ def test_two_runs_in_one_log(text):
     assert [change.speedup for change in kb.compare(text)] == [2]
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "This PR:|With master:",
+        "Patched:|Branch master:",
+        "With flash attention, PR:|With flash attention, master:",
+        "This PR (rebased on master):|master:",
+        "### master + this PR|### upstream/master",
+        "With the patch, on the same machine, I get|Without it I get",
+        "Here are the results with this PR.|And here is master.",
+        "<b>After</b>|<b>Before</b>",
+        "After (ub=512):|Before (ub=512):",
+        "PR: abc1234|master: def5678",
+        "[PR]|[main]",
+        "1. After|2. Before",
+        "### post-patch|### pre-patch",
+        "With it:|Without:",
+        "New kernel|Old kernel",
+        "$ git checkout my-pr|$ git checkout master",
+        "$ ./build-pr/bin/llama-bench -m m.gguf|$ ./build-master/bin/llama-bench -m m.gguf",
+    ],
+)
+def test_the_labels_and_not_their_order_say_which_run_is_new(labels):
+    new, old = labels.split("|")
+    for text in (f"{new}\n{NEW}\n{old}\n{OLD}", f"{old}\n\n{OLD}\n{new}\n\n{NEW}"):
+        assert [change.speedup for change in kb.compare(text)] == [2]
+
+
+@pytest.mark.parametrize("branch", ["mmq-improvements", "gated-delta-net", "pp512-opt", "diffusion", "me/fa-speedup"])
+def test_a_branch_may_have_any_name(branch):
+    result = kb.compare(f"| Test | t/s master | t/s {branch} | Speedup |\n| pp1 | 10.00 | 20.00 | 2.00 |\n")
+    assert (result.labels, [(c.test, c.speedup) for c in result]) == (("master", branch), [("pp1", 2)])
+
+
+def test_a_branch_that_is_behind_master_is_not_taken_for_the_baseline():
+    result = kb.compare(f"{OLD}\nbuild: abc (20)\n{NEW}\nbuild: def (19)\n")
+    assert result[0].speedup == 2
+    assert "higher build number" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "## {}\nmaster:\n{}\nPR:\n{}\n",
+        "{}:\nmaster:\n{}\nPR:\n{}\n",
+        "### {}\n### master\n{}\n### PR\n{}\n",
+        "A card that is called {}\n\nmaster:\n{}\nPR:\n{}\n",
+    ],
+)
+def test_two_gpus_are_not_repeats_of_each_other(form):
+    text = form.format("RTX 3090", OLD, NEW) + form.format("RTX 4090", log("pp1 | 40.00"), log("pp1 | 30.00"))
+    assert [(c.settings["title"][-8:], c.speedup) for c in kb.compare(text)] == [("RTX 3090", 2), ("RTX 4090", 0.75)]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("test", ["**RTX 3090** | ", "pp1 | {}.00", "**RTX 4090** | ", "pp1 | {}.00"]),
+        ("model | size | test", ["llama | 4.58 GiB | pp1 | {}.00", "llama | 4.95 GiB | pp1 | {}.00"]),
+        ("model | test", ["llama | tg1 | 1.00", " | pp1 | {}.00", "qwen | tg1 | 1.00", " | pp1 | {}.00"]),
+    ],
+)
+def test_nor_are_two_parts_of_a_table(header, rows):
+    logs = [log(*rows, header=header).format(*rates) for rates in ((10, 40), (20, 30))]
+    assert [change.speedup for change in kb.compare(*logs) if change.test == "pp1"] == [2, 0.75]
+
+
+def test_what_a_model_says_names_no_run():
+    chat = "".join(f"\n{words}:\n[ Prompt: 10.0 t/s | Generation: 2.0 t/s ]\n" for words in CHAT)
+    assert {row.side for row in kb.read(chat)} == {None}
+
+
 def test_other_runs_in_one_log_must_be_picked():
     three = "".join(f"{log(f'pp1 | {n}.00')}\nbuild: c{n} ({n})\n" for n in (1, 2, 4))
     with pytest.raises(kb.InputError, match="has 3 runs"):
@@ -109,7 +190,7 @@ def test_other_runs_in_one_log_must_be_picked():
     assert kb.compare(three, sides=("c4", "c1"))[0].speedup == 0.25
     with pytest.raises(kb.InputError, match="--by flash_attn"):
         kb.compare(CASES / "03-md-powershell-utf16.txt")
-    assert kb.compare(CASES / "03-md-powershell-utf16.txt", by="flash_attn")[0].speedup == 1243.9 / 1187.36
+    assert kb.compare(CASES / "03-md-powershell-utf16.txt", by="fa")[0].speedup == 1243.9 / 1187.36
 
 
 def test_crossovers():

@@ -110,6 +110,9 @@ def test_a_table_as_people_save_it(how):
     [
         ("41.27 ± 0.18 |\n", "41.2", "line 4: no row, since the log seems cut off"),
         ("| tg128 @ d4096 |    41.27 ± 0.18 |\n", "| tg1", "line 4: no row, since the log is cut off"),
+        ("41.27 ± 0.18 |\n", "41\n", "line 4: no row, since its last figure seems cut off"),
+        ("0.18 |\n", "0\n```\n", "line 4: no row, since its last figure seems cut off"),
+        ("41.27 ± 0.18", "41.27 \u2013 45.18", "line 4: no row"),
         ("41.27 ± 0.18", "OOM", "line 4: no row, since 'OOM' is not a measurement"),
         ("41.27 ± 0.18", "nan ± nan", "line 4: no row"),
         ("41.27 ± 0.18", "", "line 4: no row, since its figure is missing"),
@@ -135,6 +138,53 @@ def test_a_figure_that_could_be_two_numbers_is_not_guessed():
 def test_another_table_is_not_read_under_the_last_header():
     text = "| build | pp512 |\n|---|---|\n| a | 5.00 |\n\n| build | PPL |\n|---|---|\n| a | 6.00 |\n"
     assert figures(kb.read(text)) == [("pp512", 5, None)]
+
+
+def test_a_word_inside_a_columns_name_does_not_make_it_a_ratio():
+    log = kb.read("| model | Prompt t/s | Generation t/s | tg128 speedup |\n| llama | 900.00 | 50.00 | 1.10 |\n")
+    assert figures(log) == [("pp", 900, None), ("tg", 50, None)]
+
+
+@pytest.mark.parametrize("name", ["05-ops-perf-ansi.txt", "06-cli-timings-decimal-comma.txt", "07-hexagon-profile.log"])
+def test_results_of_one_line_survive_lost_line_ends(name):
+    lines = (CASES / name).read_text().splitlines()
+    results = [lines[number - 1] for number in dict.fromkeys(row.line for row in kb.read(CASES / name))]
+    whole = [line for line in results if any(mark in line for mark in ("):", "eval time", "profile-op"))][:2]
+    assert len(figures(kb.read(" ".join(whole) + "\n"))) >= 2
+    assert figures(kb.read(" ".join(whole) + "\n")) == figures(kb.read("\n".join(whole) + "\n"))
+
+
+@pytest.mark.parametrize(
+    "line", ["**eval time** = {} 50.00 {}", "eval time = {} **50.00** {}", "| eval time = {} 50.00 {}"]
+)
+def test_a_dressed_timing_line(line):
+    text = line.format("1261.00 ms / 63 runs ( 20.00 ms per token,", "tokens per second)\n")
+    assert figures(kb.read(text)) == [("tg63", 50, None)]
+
+
+def test_vulkans_ops_with_dimensions():
+    log = kb.read("RMS_NORM(4096,1,1,1): 1 x 5.1 us = 5.1 us\nADD: 64 x 2.1 us\n")
+    assert (figures(log), log.notes) == ([("RMS_NORM(4096,1,1,1)", 5.1, None), ("ADD()", 2.1, None)], [])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("  MUL_MAT(type_a=q4_0,type_b=f32,m=40", "this op is cut off"), ("1;" * 30 + "14.89;1.38", "without its header")],
+)
+def test_the_remains_of_a_result_are_named(line, cause):
+    assert cause in kb.read(f"{TABLE}\n{line}\n").notes[0]
+
+
+def test_a_json_array_may_close_after_other_output():
+    text = (REAL / "json.json").read_text().rstrip().removesuffix("]")
+    assert kb.read(f"{text}\n\nbuild: abc (1)\n\n]\n").notes == []
+    assert "not closed" in kb.read(text).notes[0]
+
+
+def test_endless_different_settings_are_refused():
+    rows = [json.dumps({"n_prompt": 1, "n_gen": 0, "avg_ts": 2.0, f"key{n}": 1}) for n in range(201)]
+    with pytest.raises(kb.InputError, match="more than 200 different settings"):
+        kb.read("\n".join(rows))
 
 
 def test_a_spread_of_zero_is_unknown():

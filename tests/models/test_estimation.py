@@ -1,4 +1,5 @@
 import json
+import math
 import tomllib
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def mine(tmp_path):
 def test_every_device_estimates_every_type(device):
     for model, quant in [*((SMALL, quant) for quant in QUANTS), ("gpt-oss-20b", None), ("qwen3.5-2b", "bf16")]:
         for rate in kb.estimate(model, device, quant, 32, 4):
-            assert 0 < rate.low < rate.tokens_per_s < min(rate.high, rate.roofline_tokens_per_s)
+            assert 0 < rate.low < rate.tokens_per_s < rate.high <= rate.roofline_tokens_per_s
             assert sum(op["share"] for op in rate.ops) == pytest.approx(1)
             assert all(op["op"] for op in rate.ops)
 
@@ -112,6 +113,28 @@ def test_what_ifs_that_change_the_plans():
     assert "fail the check" in str(stock.what_if(wait_dma=False))
 
 
+def test_a_what_if_says_when_it_does_nothing():
+    stock = kb.estimate("llama-3.2-1b", "s26+", "Q4_0", 512, 0)
+    assert "No modelled time depends" in str(stock.what_if(dram_size="2x"))
+    assert "refuse the change" in str(stock.what_if(kernel="hvx-flat"))
+    assert "refuse the change" not in str(stock.what_if(prep_threads=8))
+
+
+def test_a_clock_moves_the_rates_that_are_a_share_of_a_clocked_peak():
+    stock = kb.estimate("llama-3.2-1b", "gfx1151", "Q8_0", 512, 0)
+    (faster,) = stock.what_if(clock="2x")
+    assert faster.speedup.value == pytest.approx(stock.what_if(peak_rate="2x", matrix_rate="2x")[0].speedup.value)
+    assert faster.speedup.value > 1.3
+    assert stock.sweep("clock", [2 * stock.figures["clock"].value]).iloc[0, 0] == pytest.approx(faster.tokens_per_s)
+
+
+def test_an_interval_on_hexagon_is_as_wide_as_the_error_on_unseen_models():
+    errors = load_device("s26+").fit.errors
+    (rate,) = kb.estimate("llama-3.2-1b", "s26+", "Q4_0", 512, 0)
+    assert errors["unseen prefill"] > errors["prefill"]
+    assert math.log(rate.high / rate.low) / 2 / 1.2816 == pytest.approx(errors["unseen prefill"], rel=0.15)
+
+
 def test_the_command(command):
     code, out, _ = command("estimate", SMALL, "--device", "S26+", "--quant", "q4_0", "-p", "8,16", "-n", "0", "--json")
     fields = {"kind", "n_prompt", "n_gen", "depth", "tokens_per_s", "low", "high", "roofline_tokens_per_s"}
@@ -194,3 +217,29 @@ def test_calibration_takes_ops_and_one_run_at_a_time(mine):
     ).rows
     assert [row["measured"] for row in rows] == pytest.approx([1257.03, 28.66])
     assert "is it the same model" in str(kb.calibrate(cases / "04-json-banner-crashed.json", "llama-3.2-1b", mine))
+
+
+def test_calibration_follows_a_build_that_is_half_as_fast():
+    slow = load_device("gfx1151").with_values({"dram_bandwidth": "0.5x", "clock": "0.5x"})
+    result = kb.calibrate(bench_log(slow, ([64, 512], 16, [0, 2048, 8192])), "llama-3.2-1b", "gfx1151")
+    assert result.mean_error < 0.05
+    assert "slower than the device's ranges allow" in str(result)
+
+
+def test_calibration_keeps_what_its_log_does_not_speak_of():
+    old, text = load_device("gfx1151"), bench_log("gfx1151", (0, 16))
+    new = kb.calibrate(text, "llama-3.2-1b", old).device
+    assert new.fit.errors["fallback prefill"] == old.fit.errors["fallback prefill"]
+    assert ("fallback decode" not in new.fit.errors, new.fit.errors["decode"]) == (True, 0.1)
+    assert set(new.fit.covers) == {*old.fit.covers, "decode q4_0"}
+    assert set(new.fit.figures) >= set(old.fit.figures)
+    again = kb.calibrate(text, "llama-3.2-1b", new)
+    assert ("calibrated already" in str(again), again.device.title) == (True, new.title)
+
+
+def test_calibration_says_what_it_does_not_model(mine):
+    text = "| model | fa | test | t/s |\n| llama 1B Q4_0 | 0 | tg32 | 50.00 |\n| llama 1B Q4_0 | 1 | tg32 | 51.00 |\n"
+    assert "flash attention off" in str(kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": 0}))
+    assert "flash attention off" not in str(kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": 1}))
+    with pytest.raises(kb.InputError, match="IQ4_XS, a mix that is not listed"):
+        kb.calibrate(text.replace("Q4_0", "IQ4_XS - 4.25 bpw"), "llama-3.2-1b", mine, where={"fa": 1})

@@ -1,4 +1,5 @@
 import gguf
+import jax
 import numpy as np
 import pytest
 

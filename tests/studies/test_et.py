@@ -13,7 +13,7 @@ from kernelbook.studies.validation import left_out_line
 
 def prefill_error(observations, et):
     measured = np.array([observation.seconds for observation in observations])
-    return np.abs(measured / fitting.fit([et], observations).left_out - 1)[:10].mean()
+    return np.abs(measured / fitting.fit([et], observations, only=published.FITTED).left_out - 1)[:10].mean()
 
 
 def test_the_left_out_error_on_the_ten_prefill_cells():
@@ -43,7 +43,7 @@ def test_the_other_rule_for_l3_scores_as_the_docs_say(et, monkeypatch, request):
         monkeypatch.setattr(module, "missing_l3", all_or_nothing)
     packed.cache_clear()
     request.addfinalizer(packed.cache_clear)
-    assert f"{prefill_error(published.observations(et), et):.1%}" == "10.0%"
+    assert f"{prefill_error(published.observations(et), et):.1%}" == "10.2%"
 
 
 def test_the_three_way_rule_beats_both_published_builds():

@@ -16,7 +16,7 @@ from kernelbook.studies.validation import measurements
 _CAUSES = {
     "hart 1 preparing weights": ["panel_transpose"],
     "weights from DRAM": ["tile_bandwidth", "row_bandwidth", "dram_bandwidth"],
-    "attention and small ops": ["attention_rate", "small_op_bandwidth"],
+    "attention and small ops": ["attention_rate", "attention_bandwidth", "small_op_bandwidth"],
     "launches": ["launch"],
 }
 _REST = "products and their loads"

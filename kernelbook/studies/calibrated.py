@@ -1,0 +1,66 @@
+"""What calibration gives: a device, what became of its figures, and how well it predicts the log."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelbook import files
+from kernelbook.cost.device import Device
+from kernelbook.cost.device_files import as_toml
+from kernelbook.errors import InputError
+from kernelbook.text import Document, Table
+
+
+@dataclass(frozen=True, repr=False)
+class Calibration(Document):
+    """Errors are fractions of the measured rate, each from a fit that left that row out."""
+
+    device: Device
+    figures: list[dict[str, Any]]  # name, value, unit, was, range, determined, at_limit
+    rows: list[dict[str, Any]]  # test, unit, measured, uncalibrated, fitted, left_out
+    mean_error: float
+    worst_error: float
+    notes: list[str]
+
+    @property
+    def undetermined(self) -> list[str]:
+        return [figure["name"] for figure in self.figures if not figure["determined"]]
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        path = require_free(path, overwrite)
+        table = self.device.model_dump(mode="json", exclude_none=True) | {"name": path.stem}
+        files.write_texts({path: as_toml(table)})
+
+    def as_json(self) -> dict[str, Any]:
+        names = ["figures", "undetermined", "rows", "mean_error", "worst_error", "notes"]
+        return {name: getattr(self, name) for name in names}
+
+    def parts(self) -> list[str | Table]:
+        figures = [
+            [
+                f["name"],
+                f"{f['was']:.4g}",
+                f"{f['value']:.4g}",
+                f["unit"],
+                ("yes" if f["determined"] else "no") + ", at its limit" * f["at_limit"],
+            ]
+            for f in self.figures
+        ]
+        columns = ["measured", "uncalibrated", "fitted", "left_out"]
+        rows = [[row["test"], row["unit"], *(f"{row[name]:,.2f}" for name in columns)] for row in self.rows]
+        return [
+            Table(["figure", "was", "fitted", "unit", "determined"], figures),
+            Table(["test", "unit", "in the log", "modelled before", "modelled now", "modelled, left out"], rows),
+            f"Left out of the fit, a row is off by {self.mean_error:.1%} on average ({self.worst_error:.1%} at worst).",
+            *self.notes,
+        ]
+
+
+def require_free(name: str | os.PathLike[str], overwrite: bool) -> Path:
+    path = Path(name).expanduser()
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} exists: give another name, or --force to replace it")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    return path
