@@ -5,12 +5,12 @@ rates FOLDER OUT  llama-bench on the Llama-like model in a Hugging Face FOLDER: 
 """
 
 import json
+import random
 import re
 import struct
 import subprocess
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
 import gguf
@@ -21,9 +21,11 @@ from kernelbook.models.quants import QUANTS
 
 CONFIGS = Path(__file__).parents[1] / "tests" / "models" / "configs"
 ARCHITECTURES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
-PASSES = 4  # over all the tests, since a shared machine drifts
-FITTED = ["-p 32,512 -n 32", "-p 128 -n 32 -d 1024"]
-PREDICTED = ["-p 64,256,1024 -n 64", "-p 64,512 -n 32 -d 512,2048"]
+PASSES = 12  # over all the tests, each time in another order, since a shared machine drifts
+# Prompt, generation and depth.
+FITTED = [(32, 0, 0), (512, 0, 0), (0, 32, 0), (128, 0, 1024), (0, 32, 1024)]
+PREDICTED = [(64, 0, 0), (256, 0, 0), (1024, 0, 0), (0, 64, 0)]
+PREDICTED += [(*test, depth) for depth in (512, 2048) for test in [(64, 0), (512, 0), (0, 32)]]
 
 
 def shapes(c: dict) -> dict[str, tuple[int, ...]]:
@@ -110,18 +112,22 @@ def convert(folder: Path, path: Path) -> None:
 def rates(folder: Path, out: Path) -> None:
     convert(folder, out / "f16.gguf")
     run("llama-quantize f16.gguf q8_0.gguf Q8_0", out)
-    logs = {"fitted": "", "predicted": ""}
-    for _, (name, tests) in product(range(PASSES), {"fitted": FITTED, "predicted": PREDICTED}.items()):
-        logs[name] += "".join(run(f"llama-bench -m q8_0.gguf -fa 1 -r 2 -t 2 {test}", out).stdout for test in tests)
-        (out / f"{name}.md").write_text(logs[name])
-    device, errors = kb.calibrate(out / "fitted.md", out / "q8_0.gguf", "host").device, []
-    rows = kb.read(out / "predicted.md")
-    for test in dict.fromkeys(row.test for row in rows):
-        (rate,) = kb.estimate(out / "q8_0.gguf", device, None, test.n_prompt, test.n_gen, test.depth)
-        runs = [row.tokens_per_s for row in rows if row.test == test]
+    shuffled, tests, lines = random.Random(0), FITTED + PREDICTED, []
+    for test in (test for _ in range(PASSES) for test in shuffled.sample(tests, len(tests))):
+        table = run("llama-bench -m q8_0.gguf -fa 1 -r 1 -t 2 -p {} -n {} -d {}".format(*test), out).stdout.splitlines()
+        lines += table[2:3] if lines else table[:3]
+        (out / "runs.md").write_text("\n".join([*lines, "", table[-1], ""]))
+    log, errors, doubts = kb.read(out / "runs.md"), [], []
+    device = kb.calibrate(log.where(lambda row: row.test[1:] in FITTED), out / "q8_0.gguf", "host").device
+    for test in PREDICTED:
+        (rate,) = kb.estimate(out / "q8_0.gguf", device, None, *test)
+        runs = [row.tokens_per_s for row in log if row.test[1:] == test]
         errors.append(abs(rate.tokens_per_s / np.mean(runs) - 1))
-        print(f"{test}: measured {runs}, modelled {rate.tokens_per_s:.2f}")
-    print(f"Mean error {np.mean(errors):.1%}, worst {max(errors):.1%}")
+        doubts.append(np.std(runs, ddof=1) / np.mean(runs) / len(runs) ** 0.5)
+        print(f"{rate.test}: measured {np.mean(runs):.2f} ± {doubts[-1]:.1%}, modelled {rate.tokens_per_s:.2f}")
+    print(
+        f"Mean error {np.mean(errors):.1%}, worst {max(errors):.1%}. A mean's standard error is {np.mean(doubts):.1%}."
+    )
 
 
 {"sizes": sizes, "rates": rates}[sys.argv[1]](*map(Path, sys.argv[2:]))
