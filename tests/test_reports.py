@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -90,9 +89,10 @@ def test_a_failure_names_its_cell_and_leaves_the_earlier_report(command, noteboo
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_so_does_an_interruption(notebook, out, how):
     then = f"import os, time; os.kill(os.getppid(), {int(how)}); time.sleep(600)"
-    arguments = [sys.executable, "-m", "kernelbook", "report", notebook, "--out", out, "-p", "then", then]
-    heed = partial(signal.signal, how, signal.SIG_DFL)  # a shell's background job inherits an ignored Ctrl-C
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120, preexec_fn=heed)
+    # A shell's background job inherits an ignored Ctrl-C.
+    start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import kernelbook.__main__"
+    arguments = [sys.executable, "-c", start, "report", notebook, "--out", out, "-p", "then", then]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
     assert done.returncode == 130
     assert "interrupted toy at code cell 3" in done.stderr
     assert "Traceback" not in done.stderr

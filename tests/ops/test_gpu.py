@@ -32,7 +32,9 @@ def test_decode(pallas, type, rows, blocks, tokens):
 @pytest.mark.parametrize(("type", "rows", "tokens"), [("f32", 32, 129), ("f32", 8191, 1), ("q4_0", 2050, 1)])
 def test_they_lower_for_cuda(type, rows, tokens):
     w, x = kb.quantize(np.ones((1, rows, 2048)), type), np.ones((1, tokens, 2048), np.float32)
-    assert "triton" in jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",)).as_text()
+    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")  # newer JAX will not lower without one
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        assert "triton" in jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_auto_never_takes_them_and_naming_them_says_why_not(monkeypatch):
