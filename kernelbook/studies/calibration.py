@@ -29,6 +29,8 @@ _DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must ha
 _WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
 _MISFIT, _SLOWER = 0.05, 4  # when the ranges leave a log this much slower than its fit, they give way by this factor
 _FEW, _USUAL_ERROR = 3, 0.1  # a phase with fewer rows cannot judge itself, so it gets an unseen model's usual error
+_ALONE = 0.1  # the share of its left-out miss below which a row has had a figure to itself
+_MOST_DOUBT = 0.5  # in the logarithm of any combination of figures
 _CALIBRATED = ", calibrated"
 
 
@@ -123,17 +125,32 @@ def _fit(device: Device, seen: list[fitting.Observation]) -> tuple[fitting.Fitte
     ]
 
 
-def _merged(old: Device, new: Device, seen: list[fitting.Observation]) -> Fit:
+def _error(fitted: np.ndarray, left_out: np.ndarray) -> float:
+    """Of one phase, from its rows' misses. A row that alone settles a figure says nothing of the model's error."""
+    alone = (abs(fitted) < _ALONE * abs(left_out)) & (abs(left_out) > _USUAL_ERROR)
+    if np.sum(~alone) >= _FEW:
+        return round(float(np.sqrt(np.mean(left_out[~alone] ** 2))), 4)
+    return max(_USUAL_ERROR, round(float(np.sqrt(np.mean(fitted**2))), 4))
+
+
+def _bounded(fit: Fit) -> Fit:
+    """The covariance is local. It cannot see that a figure which hides behind another would soon spoil the fit."""
+    variances, directions = np.linalg.eigh(fit.covariance)
+    covariance = (directions * np.minimum(variances, _MOST_DOUBT**2)) @ directions.T
+    return fit.model_copy(update={"covariance": covariance.round(9).tolist()})
+
+
+def _merged(old: Device, new: Device, seen: list[fitting.Observation], left_out: np.ndarray) -> Fit:
     """What the log does not speak of stays as it was."""
+    fitted = np.array([one.workload.seconds(new) for one in seen])
+    misses = np.log(np.stack([fitted, left_out]) / [one.seconds for one in seen])
     errors = {}
     for kind in dict.fromkeys(one.kind for one in seen):
-        misses = [np.log(one.workload.seconds(new) / one.seconds) for one in seen if one.kind == kind]
-        few = max(_USUAL_ERROR, round(float(np.sqrt(np.mean(np.square(misses)))), 4))
-        errors[kind] = new.fit.errors[kind] if len(misses) >= _FEW else few
+        errors[kind] = _error(*misses[:, [one.kind == kind for one in seen]])
         if old.title.endswith(_CALIBRATED):  # it may have seen these very rows
             errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
     kept = {kind: error for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
-    both = fitting.joined(fitting.without(old.fit, new.fit.figures), new.fit)
+    both = fitting.joined(fitting.without(old.fit, new.fit.figures), _bounded(new.fit))
     return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
 
 
@@ -206,7 +223,7 @@ def calibrate(
     fitted = fitted.with_figures(
         {name: fitted.figures[name].model_copy(update={"source": text}) for name, text in sources.items()},
         title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
-        fit=_merged(device, fitted, seen),
+        fit=_merged(device, fitted, seen, result.left_out),
         design=design or device.design,
     )
     table = []

@@ -1,5 +1,6 @@
 import json
 import math
+import statistics
 import tomllib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import files
+from kernelbook.book import runs
 from kernelbook.designs import load_device
 from kernelbook.models.quants import QUANTS
 
@@ -243,3 +245,17 @@ def test_calibration_says_what_it_does_not_model(mine):
     assert "flash attention off" not in str(kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": 1}))
     with pytest.raises(kb.InputError, match="IQ4_XS, a mix that is not listed"):
         kb.calibrate(text.replace("Q4_0", "IQ4_XS - 4.25 bpw"), "llama-3.2-1b", mine, where={"fa": 1})
+
+
+def test_five_real_tests_give_intervals_that_are_narrow_even_and_mostly_right():
+    log, model, xeon = kb.read(runs.sample("smollm2.md")), runs.sample("smollm2.json"), runs.sample("xeon.toml")
+    five = {"pp32", "pp512", "tg32", "pp128 @ d1024", "tg32 @ d1024"}
+    device, errors, inside = kb.calibrate(log.where(lambda row: str(row.test) in five), model, xeon).device, [], []
+    for test in {row.test for row in log if str(row.test) not in five}:
+        (rate,) = kb.estimate(model, device, "Q8_0", test.n_prompt, test.n_gen, test.depth)
+        measured = statistics.mean(row.tokens_per_s for row in log if row.test == test)
+        assert 0.8 < rate.low / rate.tokens_per_s < 0.95
+        assert 1.05 < rate.high / rate.tokens_per_s < 1.25
+        errors.append(abs(rate.tokens_per_s / measured - 1))
+        inside.append(rate.low <= measured <= rate.high)
+    assert (len(errors), statistics.mean(errors) < 0.08, sum(inside) >= 7) == (10, True, True)
