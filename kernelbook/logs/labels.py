@@ -6,7 +6,7 @@ from functools import lru_cache
 
 _CHANGE = r"(?:(?:this|the|my) )?(?:pr|patch)|(?:this|the|my) (?:changes?|branch|commit|fix)"
 _BEFORE = r"before|(?:\w+/)?master|baseline|upstream|vanilla|unpatched|pre-(?:pr|patch)"
-_AFTER = rf"after|{_CHANGE}|patched|post-(?:pr|patch)|my-pr|optimi[sz]ed|optimi[sz]ation|#\d+"
+_AFTER = rf"after|{_CHANGE}|patched|post-(?:pr|patch)|optimi[sz]ed|optimi[sz]ation|#\d+"
 _PLAINLY = re.compile(
     rf"(?<![\w.-])(?:((?:without|w/o|before) (?:{_CHANGE}|it)|(?:{_BEFORE}|main)(?! ?\+| with (?:{_CHANGE})))"
     rf"|{_AFTER})(?![\w-]|\.\w)"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kernelbook.errors import InputError, choose
 from kernelbook.logs.columns import setting_name
 from kernelbook.logs.labels import polarity
-from kernelbook.logs.rows import Call, Log, Row, Settings, Test
+from kernelbook.logs.rows import Call, Log, Row, Settings, Test, names_in
 
 # llama-bench's table leaves out a setting that has its default.
 DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}
@@ -39,11 +39,6 @@ def attribute(row: Row, name: str) -> Any:
         return row.details.get(name)
     value = row.settings.get(name, DEFAULTS.get(name) if row.level == "model" else None)
     return PureWindowsPath(str(value)).name if name == "model_filename" and value else value
-
-
-def names_in(rows: Sequence[Row]) -> list[str]:
-    distinct = {id(row.settings): row.settings for row in rows}
-    return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
 
 
 def choose_setting(name: str, rows: Sequence[Row]) -> str:

@@ -7,7 +7,7 @@ from kernelbook.errors import InputError
 from kernelbook.logs import lines, source
 from kernelbook.logs.found import Found
 from kernelbook.logs.records import Records, read_sqlite
-from kernelbook.logs.rows import Log, Row, in_bulk
+from kernelbook.logs.rows import Log, Row, in_bulk, names_in
 from kernelbook.logs.tables import WIDEST, Tables
 from kernelbook.text import plain
 
@@ -36,10 +36,7 @@ def read(log: source.Source | Log) -> Log:
         cause = "; ".join(found.notes) or "it has a header and no rows" * bool(found.table)
         cause = cause or ("it is empty" if empty else f"what can be read is {_FORMATS}")
         raise InputError(f"{name} has no measurements: {cause}")
-    if (
-        len({name for settings in {id(row.settings): row.settings for row in rows}.values() for name in settings})
-        > WIDEST
-    ):
+    if len(names_in(rows)) > WIDEST:
         raise InputError(f"{name} has more than {WIDEST} different settings, so it is no benchmark's output")
     for note in found.notes:
         warnings.warn(f"{name}, {note}", stacklevel=2)

@@ -93,6 +93,12 @@ class Row:
         return fields
 
 
+def names_in(rows: Iterable[Row]) -> list[str]:
+    """Of their settings, which most rows share with others."""
+    distinct = {id(row.settings): row.settings for row in rows}
+    return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
+
+
 @contextmanager
 def in_bulk() -> Iterator[None]:
     """Rows hold no cycles, and the collector would walk all of them again and again."""
@@ -128,9 +134,9 @@ class Log(Document, list[Row]):
         for name in ("side", "title", "build"):
             if any(values := [getattr(row, name) for row in self]):
                 columns[name] = values
-        distinct = {id(row.settings): row.settings for row in self}.values()
-        for name in dict.fromkeys(name for settings in distinct for name in settings):
-            if name == "model" or len({settings.get(name) for settings in distinct}) > 1:
+        distinct = {id(row.settings): row for row in self}.values()
+        for name in names_in(distinct):
+            if name == "model" or len({row.settings.get(name) for row in distinct}) > 1:
                 columns[f"{name} " if name in columns else name] = [row.settings.get(name) for row in self]
         own = [(str(row.test), float(f"{row.value:.9g}"), row.stddev, row.unit) for row in self]
         rows = [(*first, *last) for first, last in zip(zip(*columns.values(), strict=True), own, strict=True)]

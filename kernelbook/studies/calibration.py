@@ -13,9 +13,9 @@ from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import InputError, choose
 from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, prompts_in, setup_for
 from kernelbook.logs.labels import polarity
-from kernelbook.logs.pairing import attribute, choose_setting, names_in
+from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.reading import read
-from kernelbook.logs.rows import Call, Log, Row
+from kernelbook.logs.rows import Call, Log, Row, names_in
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
 from kernelbook.models.rates import PHASES
