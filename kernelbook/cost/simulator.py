@@ -1,7 +1,7 @@
 """One simulator for all designs: time as a JAX function of each figure's seconds per unit of work.
 
-Inside, costs are (figures, samples) and times (steps, samples). With the samples last, each step is one
-vector operation, which is several times faster than the layout that `vmap` picks.
+Inside, costs and times have the samples as their last axis. Each time is then one vector operation,
+which is several times faster than the layout that `vmap` picks.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernelbook.cost.graph import MOST_WAITS, Graph
 from kernelbook.cost.steps import Pipeline, Work
 
 # Each size costs a compilation, and a large one costs memory traffic in every call.
@@ -22,15 +23,17 @@ _SMALL, _LARGE = 512, 6144
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A pipeline as arrays, padded so that few sizes are ever compiled. Vectors are over figures."""
+    """A pipeline's graph as arrays, padded so that few sizes are ever compiled. Vectors are over figures.
 
-    work: np.ndarray  # (costs, figures): steps that cost the same share a row
-    traffic: np.ndarray  # (costs, figures)
-    length: int  # of real steps
-    row: np.ndarray  # (steps,)
-    after: np.ndarray  # (steps, waits), padded with the number of a last, empty step
-    last: np.ndarray  # (engines,): the last step on each, padded likewise
-    repeats: np.ndarray  # (repeats, 3)
+    The graph's first times are the durations, one for each row of `work` and `traffic`.
+    """
+
+    work: np.ndarray  # (durations, figures)
+    traffic: np.ndarray  # (durations, figures)
+    after: np.ndarray  # (times, waits)
+    adds: np.ndarray  # (times,)
+    count: np.ndarray  # (times,)
+    end: int  # the time at which the worker ends, which is the last
     overhead: np.ndarray
     load: np.ndarray  # all the traffic on each shared resource
 
@@ -41,78 +44,88 @@ def _padded(count: int, least: int) -> int:
     return least
 
 
-def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
+def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     def vector(work: Work) -> np.ndarray:
         amounts = np.zeros(len(figures))
         amounts[[figures.index(name) for name in work]] = list(work.values())
         return amounts
 
-    steps = pipeline.steps
-    size = _SMALL if len(steps) < _SMALL else _padded(len(steps) + 1, _LARGE)
-    waits = max(4, *(len(step.after) for step in steps))
+    # Steps that cost the same share a row. The first row costs nothing.
     rows: dict[tuple[Any, Any], int] = {((), ()): 0}
-    row, after = np.zeros(size, np.int32), np.full((size, waits), size - 1, np.int32)
-    for number, step in enumerate(steps):
-        row[number] = rows.setdefault((tuple(step.work.items()), tuple(step.traffic.items())), len(rows))
-        after[number, : len(step.after)] = step.after
-    last = np.full(_padded(len(pipeline.last_on), 16), size - 1)
-    last[: len(pipeline.last_on)] = list(pipeline.last_on.values())
+    costs = ((tuple(step.work.items()), tuple(step.traffic.items())) for step in pipeline.steps)
+    durations = [rows.setdefault(cost, len(rows)) for cost in costs]
     work, traffic = np.zeros((2, _padded(len(rows), 32), len(figures)))
-    for (own, shared), index in rows.items():
-        work[index], traffic[index] = vector(dict(own)), vector(dict(shared))
-    repeats = np.zeros((_padded(len(pipeline.repeats), 32), 3), np.int64)
-    for index, repeat in enumerate(pipeline.repeats):
-        repeats[index] = repeat
-    load = np.bincount(row[: len(steps)], pipeline.counts(), len(traffic)) @ traffic + vector(pipeline.background)
-    return Packed(work, traffic, len(steps), row, after, last, repeats, vector(pipeline.overhead), load)
+    for (own, shared), row in rows.items():
+        work[row] = vector(dict(own))
+        traffic[row] = vector(dict(shared))
+    load = np.bincount(durations, pipeline.counts(), len(traffic)) @ traffic + vector(pipeline.background)
+
+    graph = Graph(pipeline, durations, first=len(work))
+    size = _SMALL if graph.end < _SMALL else _padded(graph.end + 1, _LARGE)
+    table = np.zeros((size, MOST_WAITS + 2), np.int64)
+    table[len(work) : graph.end + 1] = list(graph.times)
+    adds, count, after = table[:, 0], table[:, 1], table[:, 2:]
+    packed = Packed(
+        work=work,
+        traffic=traffic,
+        after=after.astype(np.int32),
+        adds=adds.astype(np.int32),
+        count=count.astype(float),
+        end=graph.end,
+        overhead=vector(pipeline.overhead),
+        load=load,
+    )
+    return packed, graph
+
+
+def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
+    return _packed(pipeline, figures)[0]
 
 
 def _place(durations: jax.Array, packed: Packed) -> jax.Array:
-    """Each step's end, from the duration of each row of costs."""
+    """Every time in the graph."""
 
-    def place(step: jax.Array, ends: jax.Array) -> jax.Array:
-        return ends.at[step].set(reduce(jnp.maximum, ends[packed.after[step]]) + durations[packed.row[step]])
+    def place(time: jax.Array, times: jax.Array) -> jax.Array:
+        start = reduce(jnp.maximum, times[packed.after[time]])
+        return times.at[time].set(start + packed.count[time] * times[packed.adds[time]])
 
-    return jax.lax.fori_loop(0, packed.length, place, jnp.zeros((len(packed.row), durations.shape[1])))
+    unplaced = jnp.zeros((len(packed.adds), durations.shape[1])).at[: len(durations)].set(durations)
+    return jax.lax.fori_loop(len(durations), packed.end + 1, place, unplaced)
 
 
 def _forward(durations: jax.Array, packed: Packed) -> tuple[jax.Array, Any]:
-    ends = _place(durations, packed)
-    return ends, (ends, packed)
+    times = _place(durations, packed)
+    return times, (times, packed)
 
 
 def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None]:
-    """Each step hands its weight to the one that held it up. JAX's own rule takes time in steps squared."""
-    ends, packed = saved
+    """Each time hands its weight to the one that held it up, and to the one that it adds.
+
+    JAX's own rule is quadratic in the size of the graph.
+    """
+    times, packed = saved
+    durations = len(packed.work)
 
     def hand_back(done: jax.Array, weights: jax.Array) -> jax.Array:
-        step = packed.length - 1 - done
-        waits = packed.after[step]
-        held_up_by = jnp.arange(len(waits))[:, None] == ends[waits].argmax(axis=0)
-        return weights.at[waits].add(held_up_by * weights[step])
+        time = packed.end - done
+        waits = packed.after[time]
+        held_up_by = jnp.arange(len(waits))[:, None] == times[waits].argmax(axis=0)
+        handed = jnp.concatenate([held_up_by * weights[time], packed.count[time] * weights[time][None]])
+        return weights.at[jnp.append(waits, packed.adds[time])].add(handed)
 
-    weights = jax.lax.fori_loop(0, packed.length, hand_back, weights)
-    return jax.ops.segment_sum(weights, packed.row, len(packed.work)), None
+    return jax.lax.fori_loop(0, packed.end + 1 - durations, hand_back, weights)[:durations], None
 
 
-_ends = jax.custom_vjp(_place)
-_ends.defvjp(_forward, _backward)
+_times = jax.custom_vjp(_place)
+_times.defvjp(_forward, _backward)
 
 
 def _durations(packed: Packed, costs: jax.Array) -> jax.Array:
     return jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs).max(axis=1))
 
 
-def _schedule(packed: Packed, costs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    ends = _place(_durations(packed, costs), packed)
-    return ends[packed.after].max(axis=1), ends
-
-
 def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
-    ends = _ends(_durations(packed, costs), packed)
-    first, stop, times = packed.repeats.T
-    # A round's period runs from the last step of the round before it to its own last step.
-    worker = ends[packed.last].max(axis=0) + times @ (ends[stop - 1] - ends[first - 1])
+    worker = _times(_durations(packed, costs), packed)[packed.end]
     # Engines overlap, but they cannot each have all of a resource that they share.
     return packed.overhead @ costs + jnp.maximum(worker, (packed.load[:, None] * costs).max(axis=0))
 
@@ -128,15 +141,16 @@ def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.nda
     return call
 
 
-_compiled_schedule = _on_cpu_in_float64(_schedule)
+_compiled_times = _on_cpu_in_float64(lambda packed, costs: _place(_durations(packed, costs), packed))
 _compiled_seconds = _on_cpu_in_float64(_seconds)
 _gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, costs).sum(), argnums=1))
 
 
-def schedule(packed: Packed, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def schedule(pipeline: Pipeline, figures: Sequence[str], costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each step's start and end, counted from the end of the overhead."""
-    starts, ends = _compiled_schedule(packed, costs[:, None])
-    return starts[: packed.length, 0], ends[: packed.length, 0]
+    packed, graph = _packed(pipeline, figures)
+    times = _compiled_times(packed, costs[:, None])[:, 0]
+    return times[packed.after[graph.ends]].max(axis=1), times[graph.ends]
 
 
 def sampled_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
 """What a schedule says of its engines: how busy each is, and what one waits for."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
+from kernelbook.cost.device import Device
+from kernelbook.cost.simulator import schedule
 from kernelbook.cost.steps import Pipeline
 
 
@@ -17,19 +18,24 @@ class Stall(NamedTuple):
     share: float
 
 
-def engine_use(
-    pipeline: Pipeline, starts: np.ndarray, ends: np.ndarray, seconds: float
-) -> tuple[dict[str, float], list[Stall]]:
+def engine_use(pipeline: Pipeline, device: Device, seconds: float) -> tuple[dict[str, float], list[Stall]]:
     """Each engine's busy share of `seconds`, and the stalls of the engine that finishes the op. Largest first."""
-    steps, main, free = pipeline.steps, pipeline.steps[-1].engine, 0.0
+    main = pipeline.steps[-1].engine
+    # Without the laps that are left out, every gap is one that a single step waits.
+    starts, ends = schedule(replace(pipeline, repeats=[]), device.timed, device.costs())
     busy: dict[str, float] = defaultdict(float)
-    waits: dict[tuple[str, str], float] = defaultdict(float)
-    for step, count, start, end in zip(steps, pipeline.counts(), starts.tolist(), ends.tolist(), strict=True):
+    gaps: dict[tuple[str, str], float] = defaultdict(float)
+    free = 0.0
+    for step, count, start, end in zip(pipeline.steps, pipeline.counts(), starts.tolist(), ends.tolist(), strict=True):
         busy[step.engine] += count * (end - start) / seconds
         if step.engine == main:
             if start > free:
-                blocker = steps[max(step.after, key=ends.__getitem__)]
-                waits[blocker.kind, blocker.engine] += count * (start - free) / seconds
+                blocker = pipeline.steps[max(step.after, key=ends.__getitem__)]
+                gaps[blocker.kind, blocker.engine] += count * (start - free)
             free = end
-    stalls = [Stall(main, *cause, share) for cause, share in waits.items()]
+
+    # The gaps say what the engine waits for, and the schedule with all its laps says for how long.
+    _, ends = schedule(pipeline, device.timed, device.costs())
+    idle = max(float(ends[-1]) / seconds - busy[main], 0)
+    stalls = [Stall(main, *cause, idle * gap / sum(gaps.values())) for cause, gap in gaps.items()]
     return dict(sorted(busy.items(), key=lambda item: -item[1])), sorted(stalls, key=lambda stall: -stall.share)

@@ -51,11 +51,12 @@ class Step(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Steps first..stop are a round in steady state, and stand for `times` more that were left out."""
+    """Steps first..stop are one lap of a loop in steady state. Just before it, `times` more were left out."""
 
     first: int
     stop: int
     times: int
+    period: int  # the steps in one round
 
 
 @dataclass
@@ -89,27 +90,43 @@ class Pipeline:
         self.steps.append(Step(kind, engine, work, traffic, tuple(reads), tuple(writes), waits, at))
         return len(self.steps) - 1
 
-    def rounds(self, kinds: Sequence[Hashable], keep: int = 3) -> Iterator[int]:
-        """The rounds to add steps for. Neighbours of equal kind cost the same, so `keep` of them will do."""
+    def rounds(self, kinds: Sequence[Hashable], looks_back: int = 1) -> Iterator[int]:
+        """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
+
+        A step may wait for one that is up to `looks_back` rounds earlier, and so many rounds make a lap. Once two
+        laps of a kind are alike, the further ones are left out, and the simulator makes up for them.
+        """
         start = 0
         for _, run in groupby(kinds):
-            count = sum(1 for _ in run)
-            kept = count if self.whole else min(count, keep)
-            for number in range(start, start + kept):
-                first = len(self.steps)
+            stop = start + sum(1 for _ in run)
+            firsts: list[int] = []  # the first step of each round
+            for number in range(start, stop):
+                laps_left, odd_rounds = divmod(stop - number, looks_back)
+                if not self.whole and not odd_rounds and self._settled(firsts, 2 * looks_back):
+                    period = len(self.steps) - firsts[-1]
+                    if period:
+                        self.repeats.append(Repeat(firsts[-looks_back], len(self.steps), laps_left, period))
+                    break
+                firsts.append(len(self.steps))
                 yield number
-            if kept < count:
-                for index, inner in enumerate(self.repeats):
-                    if inner.first >= first:  # a loop within the round repeats with it
-                        self.repeats[index] = inner._replace(times=inner.times * (1 + count - kept))
-                self.repeats.append(Repeat(first, len(self.steps), count - kept))
-            start += count
+            start = stop
+
+    def _settled(self, firsts: list[int], count: int) -> bool:
+        """Whether the last `count` rounds put the same work on the same engines.
+
+        One more round must come before them, so that a delay from before the loop has reached every engine.
+        """
+        if len(firsts) <= count:
+            return False
+        period = len(self.steps) - firsts[-1]
+        costs = [(step.engine, step.work, step.traffic) for step in self.steps[firsts[-count] :]]
+        return len(costs) == count * period and costs[period:] == costs[: len(costs) - period]
 
     def counts(self) -> list[int]:
         """How many steps of the whole pipeline each step stands for."""
         counts = [1] * len(self.steps)
-        for first, stop, times in self.repeats:
-            counts[first:stop] = [count + times for count in counts[first:stop]]
+        for first, stop, times, _ in self.repeats:
+            counts[first:stop] = [count * (1 + times) for count in counts[first:stop]]
         return counts
 
     def legal_order(self, hurry: int | None = None, seed: int | None = None) -> Iterator[Step]:

@@ -51,7 +51,7 @@ class Explanation(Displayed):
         device, pipeline = self.plan.device, self.plan.pipeline(whole=True)
         arrays, costs = simulator.pack(pipeline, device.timed), device.costs()
         launch, loads = float(arrays.overhead @ costs), arrays.load * costs
-        starts, ends = (times + launch for times in simulator.schedule(arrays, costs))
+        starts, ends = (times + launch for times in simulator.schedule(pipeline, device.timed, costs))
         rows = [("host", "launch", 0.0, launch)]
         rows += [(s.engine, s.kind, start, end) for s, start, end in zip(pipeline.steps, starts, ends, strict=True)]
         if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
@@ -129,7 +129,7 @@ def explain(plan: Plan) -> Explanation:
     require_plan(plan)
     op, device, stock, work = plan.op, plan.device, plan.stock, Workload([(packed(plan), 1)])
     time, shares = time_of(work, device, "op"), work.shares(device)
-    busy, stalls = engine_use(plan.pipeline(), *simulator.schedule(packed(plan), device.costs()), time.value)
+    busy, stalls = engine_use(plan.pipeline(), device, time.value)
     return Explanation(
         plan=plan,
         kernel=plan.kernel,

@@ -17,7 +17,7 @@ def seconds(pipeline, costs):
 def buffered(count, depth, whole=True, traffic=0):
     """Loads and computes that pass `count` items through `depth` buffers."""
     pipeline, computed = Pipeline(whole), []
-    for _ in pipeline.rounds([0] * count):
+    for _ in pipeline.rounds([0] * count, looks_back=depth):
         free = computed[-depth:][:1] if len(computed) >= depth else []
         load = pipeline.add("load", "dma", {"load": 1}, traffic={"bus": traffic}, after=free)
         computed.append(pipeline.add("compute", "core", {"compute": 1}, traffic={"bus": traffic}, after=[load]))
@@ -97,7 +97,7 @@ def test_against_simpy(pipeline, seed):
         return max(simpy_ends(pipeline, costs).max(), bus * costs[2])
 
     costs = samples[0]
-    np.testing.assert_allclose(simulator.schedule(packed, costs)[1], simpy_ends(pipeline, costs))
+    np.testing.assert_allclose(simulator.schedule(pipeline, FIGURES, costs)[1], simpy_ends(pipeline, costs))
     np.testing.assert_allclose(simulator.sampled_seconds(packed, samples), list(map(expected, samples)))
     slopes = [(expected(costs * (1 + 1e-7 * one)) - expected(costs)) / 1e-7 for one in np.eye(3)]
     np.testing.assert_allclose(simulator.seconds_by_figure(packed, costs), slopes, atol=1e-3)

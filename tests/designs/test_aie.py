@@ -79,7 +79,7 @@ def test_falling_back_does_not_make_an_odd_run_legal():
 
 def test_a_plan_does_not_grow_with_the_batches():
     assert plan(2, 64, 10**7).descriptor_count == 3
-    assert len(plan(448, 64, 1536).pipeline().steps) == len(plan(448, 64, 4).pipeline().steps)
+    assert len(plan(448, 64, 1536).pipeline().steps) == len(plan(448, 64, 8).pipeline().steps)
 
 
 @pytest.mark.parametrize("variant", ["before", "after"])

@@ -74,7 +74,7 @@ def test_extrapolating_the_steady_state_matches_every_step(et, kernel, shape):
     short, whole = (simulator.pack(plan.pipeline(whole), et.timed) for whole in (False, True))
     seconds = [simulator.seconds_by_figure(packed, et.costs()).sum() for packed in (short, whole)]
     assert seconds[0] == pytest.approx(seconds[1], rel=0.005)
-    assert short.length < whole.length or shape[0] < 100_000
+    assert len(plan.pipeline().steps) < len(plan.pipeline(whole=True).steps) or shape[0] < 100_000
 
 
 @pytest.mark.parametrize(

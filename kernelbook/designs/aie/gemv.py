@@ -13,7 +13,7 @@ from kernelbook.designs.aie.overrides import Overrides
 from kernelbook.designs.aie.transfers import BF16, Transfers, transfers
 from kernelbook.designs.base import Plan
 from kernelbook.display import Section
-from kernelbook.shapes import MulMat
+from kernelbook.shapes import MulMat, ceil_div
 
 L1 = "L1"
 LANES = 64  # of f32 sums
@@ -105,7 +105,9 @@ class Gemv(Plan):
 
     def add_steps(self, pipeline: Pipeline) -> None:
         """A step is `at` its object's place in its channel's stream. A dot's is the place of its first result."""
-        op, own_rows, keep = self.op, self.op.rows // self.columns, 2 * self.options.depth + 2
+        op, depth = self.op, self.options.depth
+        own_rows = op.rows // self.columns
+        outs = own_rows // self.tile_out  # objects of C in a batch
         a, b, c = (_Fifo(self, name) for name in "ABC")
         charged, drained = self.options.charge_descriptors, None
 
@@ -117,15 +119,15 @@ class Gemv(Plan):
         issued = pipeline.add(
             "issue", "host", {"descriptor": charged * self.columns * (1 + 2 * (self.kernel == "coalesced"))}
         )
-        for batch in pipeline.rounds([0] * op.slices):
+        for batch in pipeline.rounds([0] * op.slices, looks_back=ceil_div(depth, outs)):
             if self.kernel == "unrolled":  # the host waits for the last batch's results before it issues this one
                 work = {"descriptor": charged * 2 * self.columns, "task_wait": charged * (batch > 0)}
                 issued = pipeline.add("issue", "host", work, after=[drained])
             vector, free = b.acquire()
             filled = move("fill B", op.k, writes=[vector], after=[free], at=(batch * op.k,))
-            for out in pipeline.rounds([0] * (own_rows // self.tile_out), keep):
+            for out in pipeline.rounds([0] * outs, looks_back=depth):
                 (results, emptied), first = c.acquire(), batch * own_rows + out * self.tile_out
-                for part in pipeline.rounds([0] * (self.tile_out // self.tile_in), keep):
+                for part in pipeline.rounds([0] * (self.tile_out // self.tile_in), looks_back=depth):
                     (rows, free), row = a.acquire(), first + part * self.tile_in
                     arrived = move("fill A", self.tile_in * op.k, writes=[rows], after=[free, issued], at=(row * op.k,))
                     work = {"row": self.tile_in, "core_rate": 2 * self.tile_in * op.k}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelbook.cost.steps import Buffer, Pipeline, Range, Work
 from kernelbook.designs.et.hardware import LINE, TILE_BYTES, from_dram, missing_l3
+from kernelbook.shapes import ceil_div
 
 if TYPE_CHECKING:
     from kernelbook.designs.et.gemm_plan import GemmPlan
@@ -68,7 +69,7 @@ def pipelined(plan: "GemmPlan", p: Pipeline) -> None:
     windows = [range(plan.panels)[i : i + plan.window] for i in range(0, plan.panels, plan.window)]
     consumed: list[int] = []  # for each window so far, the step at which hart 0 gave its buffer back
     p.add("barrier", "hart 0", {"barrier": 1}, after=[p.add("counter", "hart 1", {"counter": 2})])
-    for round in p.rounds(rounds, keep=o.buffer_depth + 1):
+    for round in p.rounds(rounds, looks_back=ceil_div(o.buffer_depth, len(windows))):
         fetched = _prefetch(plan, p, rounds[round], windows[0])
         for panels, upcoming in zip(windows, [*windows[1:], range(0)], strict=True):
             buffer = plan.buffer(f"window {len(consumed) % o.buffer_depth}")

@@ -56,9 +56,9 @@ class HmxAttention(HexagonPlan):
         masks_stay = ceil_div(op.kv, self.block.keys) <= MASK_SLOTS  # then the first KV head fetches them for all
         caller.lock()
         caller.compute("set scales", writes=[steps.scales])
-        for sequence in pipeline.rounds([0] * op.sequences, keep=1):
-            for block in pipeline.rounds(blocks, keep=1):
-                for head in pipeline.rounds([head > 0 for head in range(op.kv_heads)], keep=1):
+        for sequence in pipeline.rounds([0] * op.sequences):
+            for block in pipeline.rounds(blocks):
+                for head in pipeline.rounds([head > 0 for head in range(op.kv_heads)]):
                     at = At(sequence, block * self.block.tokens, blocks[block], head)
                     steps.head(at, fetch_masks=op.mask and not (head and masks_stay))
 

@@ -76,7 +76,7 @@ class HmxProduct(ProductPlan):
         caller, jobs = Caller(self, pipeline), self.jobs
         if isinstance(self.op, MulMat):
             caller.lock()
-        for job in pipeline.rounds(jobs, keep=1):
+        for job in pipeline.rounds(jobs):
             if not jobs[job]:
                 continue
             if isinstance(self.op, MulMatId):
@@ -84,7 +84,7 @@ class HmxProduct(ProductPlan):
             steps = Steps(self, caller, *self.tiling(jobs[job]))
             blocks = pieces(jobs[job], steps.chunk.tokens)
             caller.compute("set scales", writes=[steps.scales])
-            for block in pipeline.rounds(blocks, keep=1):
+            for block in pipeline.rounds(blocks):
                 at = At(job, block * steps.chunk.tokens, blocks[block])
                 steps.stage(at) if steps.chunk.threads else steps.gather(at)
                 steps.chunks(at)
@@ -119,7 +119,7 @@ class Steps:
         arriving = deque(self.fetch(at(i), i) for i in range(min(p.raw_copies, len(widths))))
         running: deque[tuple[int, At, int]] = deque()
         kinds = [(min(i, 2), *widths[max(i - 1, 0) : i + 3]) for i in range(len(widths))]
-        for turn, i in enumerate(caller.pipeline.rounds(kinds)):
+        for turn, i in enumerate(caller.pipeline.rounds(kinds, looks_back=p.raw_copies)):
             caller.wait(arriving.popleft())
             self.dequantise(at(i), turn % p.raw_copies, turn % p.copies)
             if early or pipelined:

@@ -60,7 +60,7 @@ class HvxAttention(HexagonPlan):
             return caller.fetch("fetch keys", size, 2 * lengths[j] + op.mask, slots[slot], at)
 
         caller.fork(active[0])
-        for row in pipeline.rounds(active, keep=1):
+        for row in pipeline.rounds(active):
             fetched = caller.fetch("fetch Q", active[row] * op.dk * F32, 1, q, (row,))
             blocks = caller.stream(lengths, 2, partial(fetch, row))
             caller.wait(fetched)

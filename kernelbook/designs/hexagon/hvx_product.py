@@ -88,7 +88,7 @@ class HvxProduct(ProductPlan):
         caller.fork(self.threads)
         if isinstance(self.op, MulMatId):
             steps.prepare()
-        for job in pipeline.rounds(jobs, keep=1):
+        for job in pipeline.rounds(jobs):
             if jobs[job]:
                 rings = [steps.ring(job, part) for part in range(len(shape.parts))]
                 if isinstance(self.op, MulMat) and shape.staged:
@@ -135,7 +135,7 @@ class Steps:
         plan, counts = self.plan, pieces(self.shape.inputs, self.plan.threads)
         scratch = plan.per_thread(plan.buffer("scratch"), 0, self.op.k * F32) if self.shape.quantised else ()
         kind, figure = ("quantise", "quantise_vector") if self.shape.quantised else ("convert", "convert_vector")
-        for round in self.caller.pipeline.rounds(counts, keep=1):
+        for round in self.caller.pipeline.rounds(counts):
             count, at = counts[round], (round * plan.threads, counts[round])
             work = dict.fromkeys(["load_vector", figure], ceil_div(count * self.op.k, SIDE * plan.threads))
             self.caller.compute(kind, work, dram=count * self.op.k * F32, writes=[*scratch, *self.inputs], at=at)

@@ -93,9 +93,8 @@ class Caller:
         ahead = [None, *kinds[depth:], *[None] * depth]  # what each round fetches into the last round's slot
 
         def arrivals() -> Iterator[tuple[int, int]]:
-            # A round ends with its arithmetic, whose period settles at once. The DMA's waits for the ring to drain.
             slot = 0
-            for item in self.pipeline.rounds(list(zip(kinds, ahead, strict=False)), keep=2 * depth + 2):
+            for item in self.pipeline.rounds(list(zip(kinds, ahead, strict=False)), looks_back=depth):
                 if 0 < item <= len(kinds) - depth:
                     ring.append((slot, fetch(item - 1 + depth, slot)))
                 slot, step = ring.popleft()

@@ -42,9 +42,9 @@ class Mmvf(RdnaPlan):
         blocks, columns = (op.tokens, op.rows) if self.swapped else (op.rows, op.tokens)
         room = device.size("processors") * device.size("simds") * device.size("waves_per_simd") // WAVES
         busy = [min(room, blocks - first) for first in range(0, blocks, room)]
-        for round in pipeline.rounds(busy, keep=2):
+        for round in pipeline.rounds(busy):
             waves = ceil_div(busy[round], device.size("processors")) * WAVES / device.size("simds")
-            for turn in pipeline.rounds([0] * ceil_div(op.k, MMVF_STEP), keep=2):
+            for turn in pipeline.rounds([0] * ceil_div(op.k, MMVF_STEP)):
                 size = min(MMVF_STEP, op.k) * F32
                 wait, traffic = first_touch(busy[round] * size, self.missed(weights=not self.swapped))
                 traffic = {**traffic, "l1_bandwidth": busy[round] * size * (1 + columns)}

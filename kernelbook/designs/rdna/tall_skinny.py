@@ -108,7 +108,7 @@ class TallSkinny(RdnaPlan):
             staged = steps.stage(round, tile, fetched if double else steps.fetch(round, busy[round]))
             if double and round + 1 < len(busy):
                 fetched = steps.fetch(round + 1, busy[round + 1], staged)
-            for group in pipeline.rounds([0] * ceil_div(self.op.rows, ROWS), keep=2):
+            for group in pipeline.rounds([0] * ceil_div(self.op.rows, ROWS)):
                 steps.rows(round, group * ROWS, busy[round], tile, staged)
 
     def execute(self, steps: Iterable[Step], *arrays: Any) -> Any:
