@@ -16,7 +16,7 @@ from kernelbook.cost.device_files import device_file, read_device
 from kernelbook.designs import fallback
 from kernelbook.designs.base import FIGURES, TIMING, VARIANTS, Design, Plan
 from kernelbook.errors import InputError, choose, describe
-from kernelbook.shapes import Op
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
 from kernelbook.spelling import parse_op
 
 _MODULES = {
@@ -83,7 +83,10 @@ def plan_with(op: Op | str, device: DeviceLike, design: str | None, variant: str
     if not overrides:
         return stock
     names = [*chosen.overrides.model_fields, *device.figures]
-    overrides = {choose("override", name, names): value for name, value in overrides.items()}
+    spelt = {choose("override", name, names): value for name, value in overrides.items()}
+    if len(spelt) < len(overrides):
+        raise InputError(f"an override is given twice, in another letter case: {', '.join(overrides)}")
+    overrides = spelt
     figures = {name: overrides.pop(name) for name in device.figures if name in overrides}
     changed = device.with_values(figures) if figures else device
     return replace(_plan(op, changed, chosen, variant, overrides), stock=stock)
@@ -96,7 +99,15 @@ def _plan(op: Op, device: Device, design: Design, variant: str, overrides: dict[
         raise InputError(describe(error)) from None
     if op.bytes > device.size("dram_size"):
         raise InputError(f"{op} needs {op.bytes:,} B, and {device.name} has {device.size('dram_size'):,}")
-    return replace(design.plan(op, device, variant, checked), roofline=design.roofline(device))
+    made = design.plan(op, device, variant, checked)
+    if isinstance(op, MulMat | MulMatId | FlashAttn) and checked.kernel not in (None, made.kernel):
+        raise InputError(f"the {checked.kernel} kernel cannot take this op: {made.reason}")
+    # An op that falls back was never dispatched among the design's kernels.
+    unused = checked.model_fields_set - {"kernel", *made.choices()}
+    if made.kernel != fallback.KERNEL:
+        unused -= set(checked.DISPATCH)
+    options = made.options.only(made.switches())
+    return replace(made, options=options, unused=tuple(sorted(unused)), roofline=design.roofline(device))
 
 
 def require_plan(plan: Any) -> None:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from math import inf
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -24,23 +25,55 @@ FIGURES = {"peak_rate": "rate", "dram_bandwidth": "bandwidth", "dram_size": "siz
 TIMING = {"clock": "frequency", "launch": "time"}
 
 
+class BaseOverrides(BaseModel):
+    """The choices in a design's plans that a user can change. None leaves one to the backend's own rule."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    KERNELS: ClassVar[tuple[str, ...]]
+    DISPATCH: ClassVar[Set[str]] = {"kernel"}  # the overrides that choose among kernels
+
+    kernel: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read(cls, value: Any, field: ValidationInfo) -> Any:
+        name = str(field.field_name)
+        if isinstance(value, bool) and cls.model_fields[name].annotation not in (bool, bool | None):
+            raise ValueError(f"is not a switch, so it cannot be {value}")
+        return choose("kernel", value, cls.KERNELS) if name == "kernel" and value is not None else value
+
+    def only(self, names: Iterable[str]) -> Self:
+        """With every other override at its default."""
+        return self.model_construct(set(), **{name: getattr(self, name) for name in names})
+
+
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Plan(Displayed, ABC):
-    """Frozen data: which kernel runs an op on a device, with what work split and buffers."""
+    """Frozen data: which kernel runs an op on a device, with what work split and buffers.
+
+    Two plans are equal if their types and their fields are. Times are cached by plan, so the steps must not depend
+    on the fields that only describe it, which are marked `compare=False`.
+    """
 
     ROUGH: ClassVar[str] = "a roofline at assumed rates"  # what a plan without buffers is
+    SWITCHES: ClassVar[tuple[str, ...]] = ()  # the overrides that this kernel reads as they are
 
     op: Op
     device: Device
-    variant: str
     kernel: str
-    reason: str
-    refused: tuple[tuple[str, str], ...] = ()  # the kernels that were tried first, each with why it was not taken
+    options: BaseOverrides = field(default_factory=BaseOverrides)
     buffers: tuple[Buffer, ...] = ()  # of one worker
     capacities: tuple[tuple[str, int], ...] = ()  # bytes of each memory; the first is the local memory
-    unused: tuple[str, ...] = ()  # overrides that this kernel has no use for
-    roofline: Roofline = field(default=Roofline(inf, inf))  # its design's, which `kb.plan` fills in
-    stock: "Plan | None" = None  # the plan without the user's overrides, if there are any
+
+    variant: str = field(compare=False)
+    reason: str = field(compare=False)
+    # The kernels that were tried first, each with why it was not taken.
+    refused: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    # `kb.plan` fills in the rest.
+    unused: tuple[str, ...] = field(default=(), compare=False)  # overrides that this kernel has no use for
+    roofline: Roofline = field(default=Roofline(inf, inf), compare=False)  # its design's
+    stock: "Plan | None" = field(default=None, compare=False)  # the plan without the user's overrides, if any
 
     @abstractmethod
     def add_steps(self, pipeline: Pipeline) -> None:
@@ -58,19 +91,28 @@ class Plan(Displayed, ABC):
         """What else a reader should know of this plan."""
         return []
 
-    def choices(self) -> dict[str, Any]:
-        """All that was decided for this kernel, by the names of the overrides."""
+    def switches(self) -> tuple[str, ...]:
+        """The overrides that `kb.plan` leaves in `options`. It resets the others, so that they can have no effect."""
+        return self.SWITCHES
+
+    def sizes(self) -> dict[str, Any]:
+        """What the design worked out for this kernel, by the names of the overrides."""
         return {}
 
+    def choices(self) -> dict[str, Any]:
+        """All that was decided for this kernel, by the names of the overrides."""
+        switches = {name: getattr(self.options, name) for name in self.switches()}
+        return self.sizes() | {name: value for name, value in switches.items() if value is not None}
+
+    @cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return self.op, self.device, self.kernel, self.buffers, tuple(self.choices().items())
+        return type(self), *(getattr(self, one.name) for one in fields(self) if one.compare)
 
     def __eq__(self, other: object) -> bool:
-        """Plans that do the same work are equal, whatever the reason for each."""
-        return isinstance(other, Plan) and self._identity() == other._identity()
+        return isinstance(other, Plan) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._identity)
 
     def pipeline(self, whole: bool = False) -> Pipeline:
         pipeline = Pipeline(whole, overhead={"launch": 1})
@@ -104,28 +146,6 @@ class Plan(Displayed, ABC):
         if self.unused:
             rows.append(("Unused", f"{', '.join(self.unused)}: no effect on the {self.kernel} kernel"))
         return rows + self.remarks()
-
-
-class BaseOverrides(BaseModel):
-    """The choices in a design's plans that a user can change. None leaves one to the backend's own rule."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    KERNELS: ClassVar[tuple[str, ...]]
-    DISPATCH: ClassVar[Set[str]] = {"kernel"}  # the overrides that choose among kernels
-
-    kernel: str | None = None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _read(cls, value: Any, field: ValidationInfo) -> Any:
-        name = str(field.field_name)
-        if isinstance(value, bool) and cls.model_fields[name].annotation not in (bool, bool | None):
-            raise ValueError(f"is not a switch, so it cannot be {value}")
-        return choose("kernel", value, cls.KERNELS) if name == "kernel" and value is not None else value
-
-    def unused(self, used: Iterable[str]) -> tuple[str, ...]:
-        return tuple(sorted(self.model_fields_set - set(self.DISPATCH) - set(used)))
 
 
 class Habits(NamedTuple):

@@ -59,11 +59,7 @@ def _tiles(op: MulMat, device: Device, o: Overrides) -> tuple[int, int, int]:
 
 def plan(op: Op, device: Device, variant: str, o: Overrides) -> Plan:
     if reason := _refusal(op):
-        if o.kernel:
-            raise InputError(f"the {o.kernel} kernel cannot take this op: {reason}")
-        return fallback.FallbackPlan(
-            op=op, device=device, variant=variant, reason=reason, unused=tuple(sorted(o.model_fields_set))
-        )
+        return fallback.FallbackPlan(op=op, device=device, variant=variant, reason=reason)
     assert isinstance(op, MulMat)
     columns, tile_in, tile_out = _tiles(op, device, o)
     wanted = o.kernel == "coalesced" if o.kernel else variant == "after"

@@ -50,6 +50,8 @@ class _Fifo:
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Gemv(Plan):
+    SWITCHES = ("depth", "charge_descriptors", "locks", "batch_stride")
+
     op: MulMat
     options: Overrides
     columns: int
@@ -57,11 +59,8 @@ class Gemv(Plan):
     tile_out: int
     transfers: Transfers
 
-    def choices(self) -> dict[str, Any]:
-        chosen = {name: getattr(self, name) for name in ("columns", "tile_in", "tile_out")}
-        return chosen | self.options.model_dump(
-            include={"depth", "charge_descriptors", "locks", "batch_stride"}, exclude_none=True
-        )
+    def sizes(self) -> dict[str, Any]:
+        return {"columns": self.columns, "tile_in": self.tile_in, "tile_out": self.tile_out}
 
     @property
     def descriptor_count(self) -> int:

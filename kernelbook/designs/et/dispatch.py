@@ -1,7 +1,5 @@
 """Which of the four kernels runs an op."""
 
-from dataclasses import replace
-
 from kernelbook.cost.device import Device
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemm_plan, gemv_plan
@@ -32,8 +30,7 @@ def choose_kernel(op: MulMat, variant: str, o: Overrides) -> tuple[str, str]:
 
 def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
     if reason := f32_refusal(op, "ET"):
-        unused = tuple(sorted(overrides.model_fields_set))
-        return FallbackPlan(op=op, device=device, variant=variant, reason=reason, unused=unused)
+        return FallbackPlan(op=op, device=device, variant=variant, reason=reason)
     assert isinstance(op, MulMat)
     kernel, reason = choose_kernel(op, variant, overrides)
     if overrides.kernel:
@@ -41,5 +38,4 @@ def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
     family = gemv_plan if kernel in ("chunked", "striped") else gemm_plan
     if family is gemm_plan and (op.rows % LINE or op.k % LINE):
         raise InputError(f"the {kernel} kernel needs rows and k in multiples of {LINE}, not {op.rows} and {op.k}")
-    made: Plan = family.plan(op, device, variant, kernel, reason, overrides)
-    return replace(made, unused=overrides.unused(made.choices()))
+    return family.plan(op, device, variant, kernel, reason, overrides)

@@ -68,13 +68,13 @@ class GemmPlan(Plan):
         harts[:, : minions.shape[1], : 2 if self.kernel == "pipelined" else 1] = minions[..., None]
         return harts.reshape(shires, -1)
 
-    def choices(self) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"k_split": self.k_split}
-        if self.kernel == "pipelined":
-            names = ["buffer_depth", "reuse", "prefetch", "wait_ready", "wait_consumed"]
-            names += [] if self.options.window_stride is None else ["window_stride"]
-            chosen |= {"window": self.window} | {name: getattr(self.options, name) for name in names}
-        return chosen
+    def sizes(self) -> dict[str, Any]:
+        return {"k_split": self.k_split} | ({"window": self.window} if self.kernel == "pipelined" else {})
+
+    def switches(self) -> tuple[str, ...]:
+        if self.kernel == "serial":
+            return ()
+        return "buffer_depth", "reuse", "prefetch", "wait_ready", "wait_consumed", "window_stride"
 
     def add_steps(self, pipeline: Pipeline) -> None:
         pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes, "peak_rate": self.op.flops}

@@ -45,12 +45,13 @@ class GemvPlan(Plan):
         harts[:: len(harts) // self.workers] = counts
         return harts.reshape(self.device.size("shires"), -1)
 
-    def choices(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, Any]:
+        return {"stage": self.stage} if self.kernel == "striped" else {}
+
+    def switches(self) -> tuple[str, ...]:
         if self.kernel == "chunked":
-            return {}
-        o = self.options
-        staging = {"stage": self.stage} | ({"wait_staged": o.wait_staged} if self.stage else {})
-        return {"prefetch": o.prefetch, **staging, "atomic_store": o.atomic_store}
+            return ()
+        return ("prefetch", "wait_staged", "atomic_store") if self.stage else ("prefetch", "atomic_store")
 
     def add_steps(self, pipeline: Pipeline) -> None:
         pipeline.background = {"dram_bandwidth": self.op.bytes - self.op.weight_bytes, "peak_rate": self.op.flops}

@@ -171,5 +171,4 @@ def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
         made = _choose(op, request)
     else:
         made = replace(Minor(**request.fields(op, "it is not one of the three big ops")), kernel="hvx")
-    reason = "chosen by an override" if request.forced else made.reason
-    return replace(made, reason=reason, unused=overrides.unused(made.choices()))
+    return replace(made, reason="chosen by an override") if made.kernel == overrides.kernel else made

@@ -40,12 +40,14 @@ class HmxProduct(ProductPlan):
 
     def sizes(self) -> dict[str, Any]:
         if isinstance(self.op, MulMatId):  # the host's chunk is nominal
-            o = self.options
-            return {name: getattr(o, name) for name in ("chunk_tokens", "chunk_rows") if getattr(o, name)}
+            return {}
         sizes: dict[str, Any] = {"chunk_tokens": self.chunk.tokens, "chunk_rows": self.chunk.rows}
         if self.chunk.threads:
             sizes |= {"prep_threads": self.chunk.threads, "pipelined": self.product.copies > 1}
         return sizes
+
+    def switches(self) -> tuple[str, ...]:
+        return ("chunk_tokens", "chunk_rows", *self.SWITCHES) if isinstance(self.op, MulMatId) else self.SWITCHES
 
     def tiling(self, tokens: int) -> tuple[Chunk, Layout]:
         """Of a job. For an expert, the NPU ignores the host's layout: it solves again, and packs the old way."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from kernelbook.cost.steps import NO_WORK, Buffer, Pipeline, Range, Work
 from kernelbook.designs.base import Plan
@@ -13,21 +13,11 @@ from kernelbook.designs.hexagon.overrides import Overrides
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class HexagonPlan(Plan):
-    SWITCHES: ClassVar[tuple[str, ...]] = ()  # the overrides that this kernel reads as they are
-
     options: Overrides
 
     @property
     def threads(self) -> int:
         return self.device.size("threads")
-
-    def sizes(self) -> dict[str, Any]:
-        """What the solver chose."""
-        return {}
-
-    def choices(self) -> dict[str, Any]:
-        switches = {name: getattr(self.options, name) for name in self.SWITCHES}
-        return self.sizes() | {name: value for name, value in switches.items() if value is not None}
 
     def per_thread(self, buffer: Buffer, start: int = 0, size: int | None = None) -> tuple[Range, ...]:
         """The same bytes of every thread's share of a buffer."""

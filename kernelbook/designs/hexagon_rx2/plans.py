@@ -77,6 +77,7 @@ class Small(_OwnMessage, Minor):
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Attention(_OwnMessage, HvxAttention):
+    SWITCHES = ("wait_dma",)
     KEYS = 128
 
     op: FlashAttn
@@ -85,9 +86,6 @@ class Attention(_OwnMessage, HvxAttention):
 
     def sizes(self) -> dict[str, Any]:
         return {"attention": self.version, "f16_queries": self.f16_queries}
-
-    def choices(self) -> dict[str, Any]:
-        return self.sizes() | {"wait_dma": self.options.wait_dma}
 
     def vector_ops(self, keys: int) -> float:
         shape = FlashAttn(1, 1, 1, 1, self.op.dk, self.op.dv, logit_softcap=self.op.logit_softcap)
@@ -182,4 +180,4 @@ def plan(op: Op, device: Device, variant: str, o: Overrides) -> Plan:
     if refusal or o.kernel == "cpu":
         fields |= {"kernel": "cpu", "reason": "no NPU kernel takes it" if refusal else "chosen by an override"}
         made = OnCpu(**fields, refused=(("hvx", refusal),) if refusal else ())
-    return replace(made, unused=o.unused(made.choices()))
+    return made

@@ -21,9 +21,6 @@ class RdnaPlan(Plan):
     op: MulMat
     options: Overrides
 
-    def choices(self) -> dict[str, Any]:
-        return {name: getattr(self.options, name) for name in self.SWITCHES}
-
     def missed(self, weights: bool) -> float:
         hot = self.options.hot_weights if weights else self.options.hot_activations
         return missing(self.device, hot, self.op.bytes)

@@ -1,6 +1,5 @@
 """Which kernel runs an f32 product: the first in ggml's chain that takes it."""
 
-from dataclasses import replace
 from typing import Any
 
 from kernelbook.cost.device import Device
@@ -37,9 +36,7 @@ def chain(op: MulMat, variant: str, o: Overrides) -> list[tuple[str, bool, str]]
 
 def plan(op: Op, device: Device, variant: str, o: Overrides) -> Plan:
     if reason := f32_refusal(op, "RDNA"):
-        return FallbackPlan(
-            op=op, device=device, variant=variant, reason=reason, unused=tuple(sorted(o.model_fields_set))
-        )
+        return FallbackPlan(op=op, device=device, variant=variant, reason=reason)
     assert isinstance(op, MulMat)
     launch, refused = tall_skinny.launch_for(op, device, o), []
     for kernel, takes, reason in [(o.kernel, True, "chosen by an override")] if o.kernel else chain(op, variant, o):
@@ -52,14 +49,11 @@ def plan(op: Op, device: Device, variant: str, o: Overrides) -> Plan:
         refused.append((kernel, reason))
     fields: dict[str, Any] = {"op": op, "device": device, "variant": variant, "options": o}
     fields |= {"kernel": kernel, "reason": reason, "refused": tuple(refused)}
-    made: Plan
     if kernel == "tall-skinny":
         assert not isinstance(launch, str)
         registers = device.size("registers") * device.size("simds") * LANES * F32
         capacities = (LDS, device.size("lds_per_block")), (REGISTERS, registers)
-        made = tall_skinny.TallSkinny(
+        return tall_skinny.TallSkinny(
             **fields, launch=launch, buffers=tall_skinny.buffers(op, launch), capacities=capacities
         )
-    else:
-        made = Library(**fields) if kernel == "hipblas" else Mmvf(**fields, swapped=kernel == "mmvf-swapped")
-    return replace(made, unused=o.unused(made.choices()))
+    return Library(**fields) if kernel == "hipblas" else Mmvf(**fields, swapped=kernel == "mmvf-swapped")

@@ -68,8 +68,8 @@ class TallSkinny(RdnaPlan):
 
     launch: Launch
 
-    def choices(self) -> dict[str, Any]:
-        return self.launch._asdict() | super().choices()
+    def sizes(self) -> dict[str, Any]:
+        return self.launch._asdict()
 
     @property
     def tiles(self) -> int:

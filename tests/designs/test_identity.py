@@ -1,0 +1,97 @@
+"""An answer depends on its question alone, and every part of the question counts."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import random_plans
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import kernelbook as kb
+from kernelbook.cost.workload import Workload
+from kernelbook.designs import DESIGNS
+from kernelbook.designs.base import VARIANTS
+from kernelbook.designs.explanation import packed
+from kernelbook.designs.fallback import FallbackPlan
+from kernelbook.shapes import MulMat, SmallOp
+
+
+def planned(request):
+    try:
+        return kb.plan(**request)
+    except kb.InputError:
+        return None
+
+
+def work_of(plan):
+    pipeline = plan.pipeline()
+    return pipeline.steps, pipeline.repeats, pipeline.overhead, pipeline.background
+
+
+@pytest.mark.parametrize("design", random_plans.DESIGNS)
+@settings(max_examples=15)
+@given(st.data())
+def test_equal_plans_take_equal_steps(design, data):
+    """Each plan is set beside those that differ from it in one argument."""
+    request, other = data.draw(random_plans.requests(design)), data.draw(random_plans.requests(design))
+    plan = planned(request)
+    assume(plan)
+    changes = [{name: value} for name, value in other.items()] + [{"variant": variant} for variant in VARIANTS]
+    changes += [{"design": name} for name in DESIGNS]
+    for change in changes:
+        neighbour = planned(request | change)
+        if neighbour == plan:
+            assert hash(neighbour) == hash(plan)
+            assert work_of(neighbour) == work_of(plan)
+
+
+def test_a_plan_of_another_design_is_not_taken_for_this_one():
+    plans = [kb.plan(SmallOp(8192), "8gen2", design) for design in ("hexagon-vtcm", "hexagon-rx2")]
+    first, second = (Workload([(packed(plan), 1)]).shares(plan.device) for plan in plans)
+    assert "message" in second
+    assert "message" not in first
+
+
+def test_an_estimate_does_not_depend_on_the_one_before():
+    def decode(design, device):
+        return kb.estimate("llama-3.2-1b", device, "Q4_0", 0, design=design)[0].tokens_per_s
+
+    phone = kb.plan(SmallOp(1), "8gen2").device
+    alone, after_another = (phone.model_copy(update={"title": title}) for title in ("alone", "after another"))
+    decode("hexagon-vtcm", after_another)
+    assert decode("hexagon-rx2", after_another) == decode("hexagon-rx2", alone)
+
+
+def test_a_new_field_is_part_of_a_plans_identity():
+    @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+    class Mine(FallbackPlan):
+        unrolled: int = 1
+
+    stock = kb.plan(MulMat(64, 64, 1, "q4_0"), "gfx1151")
+    mine = Mine(op=stock.op, device=stock.device, variant="after", reason="")
+    assert stock != mine != replace(mine, unrolled=2)
+    assert mine == replace(mine, reason="another reason")
+
+
+@pytest.mark.parametrize("design", random_plans.DESIGNS)
+@given(st.data())
+def test_an_override_is_used_or_named_as_unused_or_refused(design, data):
+    """The ops are of any design, so most of them are foreign to this one."""
+    overrides = DESIGNS[design].overrides
+    request = data.draw(random_plans.requests(design))
+    request["op"] = data.draw(st.one_of([ops for _, ops, _ in random_plans.DESIGNS.values()]))
+    request |= data.draw(random_plans.some_of(kernel=st.sampled_from(overrides.KERNELS)))
+    plan = planned(request)
+    assume(plan)
+    assert plan.kernel == request.get("kernel", plan.kernel)
+    assert request.keys() & overrides.model_fields.keys() <= {"kernel", *plan.choices(), *plan.unused}
+
+
+def test_a_kernel_that_cannot_take_the_op_is_refused():
+    with pytest.raises(kb.InputError, match=r"tall-skinny kernel cannot take this op: .* f32 only, not q4_0"):
+        kb.plan("MUL_MAT(type_a=q4_0,m=32,n=64,k=2048)", "gfx1151", kernel="tall-skinny")
+
+
+def test_an_override_that_is_given_twice_is_refused():
+    with pytest.raises(kb.InputError, match="given twice"):
+        kb.plan("MUL_MAT(m=64,n=64,k=64)", "et-soc-1", window=2, Window=4)
