@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := $(VENV)/.peers
 
-.PHONY: report lab test test-lab test-wheel bench lint notebooks refit targets
+.PHONY: report lab test test-slow test-lab test-wheel bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
@@ -15,6 +15,9 @@ lab: $(READY)
 test: $(PEERS)
 	$(BIN)/pytest --numprocesses 2
 	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
+
+test-slow: $(PEERS)
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 # Needs Chromium on the PATH, or in CHROMIUM.
 test-lab: $(READY)
