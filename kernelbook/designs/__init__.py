@@ -79,9 +79,8 @@ def plan_with(op: Op | str, device: DeviceLike, design: str | None, variant: str
     op = parse_op(op) if isinstance(op, str) else op
     device, variant = load_device(device), choose("variant", variant, VARIANTS)
     chosen = design_of(device, design)
-    stock = _plan(op, device, chosen, variant, {})
     if not overrides:
-        return stock
+        return _plan(op, device, chosen, variant, {})
     names = [*chosen.overrides.model_fields, *device.figures]
     spelt = {choose("override", name, names): value for name, value in overrides.items()}
     if len(spelt) < len(overrides):
@@ -89,7 +88,11 @@ def plan_with(op: Op | str, device: DeviceLike, design: str | None, variant: str
     overrides = spelt
     figures = {name: overrides.pop(name) for name in device.figures if name in overrides}
     changed = device.with_values(figures) if figures else device
-    return replace(_plan(op, changed, chosen, variant, overrides), stock=stock)
+    made = _plan(op, changed, chosen, variant, overrides)
+    try:
+        return replace(made, stock=_plan(op, device, chosen, variant, {}))
+    except InputError:  # only the overrides make the op possible, as with more memory
+        return made
 
 
 def _plan(op: Op, device: Device, design: Design, variant: str, overrides: dict[str, Any]) -> Plan:

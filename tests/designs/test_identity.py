@@ -95,3 +95,10 @@ def test_a_kernel_that_cannot_take_the_op_is_refused():
 def test_an_override_that_is_given_twice_is_refused():
     with pytest.raises(kb.InputError, match="given twice"):
         kb.plan("MUL_MAT(m=64,n=64,k=64)", "et-soc-1", window=2, Window=4)
+
+
+def test_an_override_can_make_an_op_possible():
+    op = "MUL_MAT(m=1000000,n=1,k=16384)"
+    with pytest.raises(kb.InputError, match="et-soc-1 has"):
+        kb.plan(op, "et-soc-1")
+    assert kb.plan(op, "et-soc-1", dram_size=128).kernel == "striped"
