@@ -90,6 +90,17 @@ class Pipeline:
         self.steps.append(Step(kind, engine, work, traffic, tuple(reads), tuple(writes), waits, at))
         return len(self.steps) - 1
 
+    def append(self, other: "Pipeline", at: int) -> None:
+        """Run another op once all of this one has ended. Its steps get `at` in front of their own places."""
+        launched = self.add("launch", "host", other.overhead, after=self.last_on.values())
+        shift = len(self.steps)
+        for step in other.steps:
+            waits = [earlier + shift for earlier in step.after] or [launched]
+            self.last_on[step.engine] = len(self.steps)
+            self.steps.append(step._replace(after=tuple(waits), at=(at, *step.at)))
+        for repeat in other.repeats:
+            self.repeats.append(repeat._replace(first=repeat.first + shift, stop=repeat.stop + shift))
+
     def rounds(self, kinds: Sequence[Hashable], looks_back: int = 1) -> Iterator[int]:
         """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
 

@@ -147,7 +147,7 @@ EXPERTS = st.builds(
 ATTENTION = st.builds(
     lambda kv_heads, group, *sizes: FlashAttn(kv_heads * group, kv_heads, *sizes),
     *(st.integers(1, 4), st.integers(1, 9), TOKENS, st.integers(1, 400) | sized(256, 128)),
-    *(sized(64, 8) | sized(8, 20), sized(64, 8), st.integers(1, 2), st.booleans()),
+    *(sized(64, 8) | sized(8, 20), sized(64, 8), st.just(1), st.booleans()),
 )
 OPS = PRODUCTS | BATCHES | EXPERTS | ATTENTION
 

@@ -79,7 +79,8 @@ def test_any_product_as_solved(phone, op, variant, threads):
         (MulMat(352, 128, 45, "f16", batch=(2, 2), repeat=(3, 2)), "hmx-tiled"),
         (MulMat(64, 64, 45, "f16", batch=(2, 1), repeat=(1, 2)), "hmx-tiled"),
         (MulMat(19, 33, 5, "f32", batch=(2, 2), repeat=(2, 1)), "hvx-flat"),
-        (MulMat(19, 33, 1, "f16", repeat=(2, 1)), "hvx-flat"),
+        (MulMat(19, 33, 1, "f16", batch=(2, 1)), "hvx-flat"),
+        (MulMat(19, 33, 1, "f16", repeat=(2, 1)), "hvx-tiled"),
         (MulMat(19, 33, 7, "f16"), "hvx-tiled"),
         (MulMat(300, 64, 2, "q8_0", parts=(200, 50, 50)), "hvx-tiled"),
         (MulMatId(300, 256, 60, 5, 2, True, "mxfp4"), "hmx-tiled"),
@@ -96,7 +97,9 @@ def test_any_product_as_solved(phone, op, variant, threads):
     ids=str,
 )
 def test_the_other_forms(phone, op, kernel, variant):
-    plan = kb.plan(op, phone, variant=variant, threads=4, vtcm_size=0.25 if op.flops > 3e6 else 8)
+    # The kernels can take several sequences, though the backend never gives them any.
+    forced = {"kernel": kernel} if isinstance(op, FlashAttn) and op.sequences > 1 else {}
+    plan = kb.plan(op, phone, variant=variant, threads=4, vtcm_size=0.25 if op.flops > 3e6 else 8, **forced)
     assert plan.kernel == kernel
     assert error(plan) < LIMIT / 5
 

@@ -14,6 +14,7 @@ from kernelbook.designs.hexagon.hvx_product import HvxProduct, Shape
 from kernelbook.designs.hexagon.layouts import Layout
 from kernelbook.designs.hexagon.others import Minor, OnCpu
 from kernelbook.designs.hexagon.overrides import Overrides
+from kernelbook.designs.hexagon.unfused import Unfused
 from kernelbook.errors import InputError
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op, ceil_div
 
@@ -58,9 +59,13 @@ def unsupported(op: MulMat | MulMatId | FlashAttn) -> str | None:
     return None
 
 
-def joins(op: MulMat) -> bool:
-    """Whether the backend fuses these products: Q, K and V, or gate and up."""
+def _may_fuse(op: MulMat) -> bool:
     return op.weight_type in QUANTISED and op.tokens <= FEW_TOKENS and len(op.parts) <= 3 and not unsupported(op)
+
+
+def joins(op: MulMat) -> bool:
+    """Whether the backend fuses these products, if they fit: Q with a K and a V of equal rows, or an equal pair."""
+    return _may_fuse(op) and op.parts[-1] == op.parts[-2]
 
 
 def _product_on_hmx(op: MulMat | MulMatId, request: _Request) -> Plan | str:
@@ -86,8 +91,8 @@ def _product_on_hvx(op: MulMat | MulMatId, request: _Request, tiled: bool) -> Pl
     shape = Shape(op, tiled)
     if isinstance(op, MulMatId) and not tiled:
         return "MUL_MAT_ID has no flat kernel"
-    if isinstance(op, MulMat) and tiled and op.slices > 1:
-        return "batched activations are not kept in VTCM"
+    if isinstance(op, MulMat) and tiled and op.batch != (1, 1):
+        return "it takes one weight, and not a batch of them"
     if shape.quantised and tiled:
         depths = [16, 8, 4, 2] if shape.inputs <= FEW_TOKENS else [2]
     else:
@@ -97,7 +102,7 @@ def _product_on_hvx(op: MulMat | MulMatId, request: _Request, tiled: bool) -> Pl
         if request.options.depth or not request.excess(layout):
             form = "as int8" if shape.quantised else "in VTCM" if tiled else "in DRAM"
             reason = f"it fits with the activations {form}, and weights fetched {depth} ahead"
-            return HvxProduct(**request.fields(op, reason, layout), shape=shape, depth=depth)
+            return HvxProduct(**request.fields(op, reason, layout), shape=shape, depth=depth, group=shape.group)
     return f"at depth {depth} {request.excess(layout)}"
 
 
@@ -144,7 +149,10 @@ def _choose(op: MulMat | MulMatId | FlashAttn, request: _Request) -> Plan:
     planners, wanted = _FOR_ATTENTION if isinstance(op, FlashAttn) else _FOR_PRODUCTS, request.options.kernel
     if wanted not in (None, "cpu", *planners):
         raise InputError(f"{wanted} is not a kernel for this op, which has {', '.join(planners)} and cpu")
-    refused = [("NPU", reason)] if (reason := unsupported(op)) and wanted != "cpu" else []
+    reason = unsupported(op)
+    if isinstance(op, FlashAttn) and op.sequences > 1 and not request.forced:
+        reason = reason or "the backend leaves attention over several sequences to the CPU"
+    refused = [("NPU", reason)] if reason and wanted != "cpu" else []
     for kernel, planner in planners.items():
         if not reason and wanted in (None, kernel):
             outcome = planner(op, request)
@@ -156,6 +164,33 @@ def _choose(op: MulMat | MulMatId | FlashAttn, request: _Request) -> Plan:
     return replace(OnCpu(**request.fields(op, "no NPU kernel takes it")), kernel="cpu", refused=tuple(refused))
 
 
+def _with_parts(op: MulMat, parts: tuple[int, ...]) -> MulMat:
+    return replace(op, rows=sum(parts), parts=parts if len(parts) > 1 else ())
+
+
+def _fused(op: MulMat, request: _Request) -> Plan:
+    """Products of one activation, as one op if they can be. Otherwise two neighbours of three may still pair up."""
+    if not op.parts:
+        return _choose(op, request)
+    refused: tuple[tuple[str, str], ...] = ()
+    if joins(op):
+        together = _choose(op, request)
+        if not isinstance(together, OnCpu):
+            return together
+        reason, refused = "the products do not fit in VTCM together", together.refused
+    else:
+        reason = "the backend fuses a pair, or K and V with Q, only if the two have equal rows"
+    products = [_choose(_with_parts(op, (rows,)), request) for rows in op.parts]
+    for first in (0, 1) if len(op.parts) == 3 else ():
+        pair = _fused(_with_parts(op, op.parts[first : first + 2]), request)
+        if not isinstance(pair, Unfused):
+            products[first : first + 2] = [pair]
+            break
+    largest = max(products, key=lambda product: product.local_bytes)
+    fields = request.fields(op, reason) | {"kernel": Unfused.kernel, "buffers": largest.buffers}
+    return Unfused(**fields, refused=refused, products=tuple(products))
+
+
 def vtcm_size(device: Device) -> int:
     if (figure := device.figures["vtcm_size"]).base > _LARGEST_VTCM:
         raise InputError(f"vtcm_size is {figure.value:,.0f} {figure.unit}, which no NPU has: did you mean that unit?")
@@ -165,8 +200,10 @@ def vtcm_size(device: Device) -> int:
 def plan(op: Op, device: Device, variant: str, overrides: Overrides) -> Plan:
     vtcm_size(device)
     request = _Request(device, variant, overrides.filled(variant, device.size("arch")))
-    if isinstance(op, MulMat) and op.parts and not joins(op) and not request.forced:
-        raise InputError(f"the backend fuses only two or three quantised products of up to {FEW_TOKENS} tokens")
+    if isinstance(op, MulMat) and op.parts and not request.forced:
+        if not _may_fuse(op):
+            raise InputError(f"the backend fuses only two or three quantised products of up to {FEW_TOKENS} tokens")
+        return _fused(op, request)
     if isinstance(op, MulMat | MulMatId | FlashAttn):
         made = _choose(op, request)
     else:

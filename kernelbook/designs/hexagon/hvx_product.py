@@ -34,7 +34,13 @@ class Shape(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.op.inputs if isinstance(self.op, MulMatId) else self.op.tokens
+        """The rows of the activation."""
+        return self.op.inputs if isinstance(self.op, MulMatId) else self.op.tokens * self.op.slices
+
+    @property
+    def group(self) -> int:
+        """The slices of the activation in one job. Those that are kept in VTCM all meet each row of the weight."""
+        return self.op.slices if isinstance(self.op, MulMat) and self.staged else 1
 
     @property
     def unit_rows(self) -> int:
@@ -95,7 +101,7 @@ class HvxProduct(ProductPlan):
                     steps.prepare()  # while the first weights arrive
                 for part, ring in enumerate(rings):
                     for unit, slot in ring:
-                        steps.dot((job, part, unit), slot, jobs[job])
+                        steps.dot((job, part, unit), slot, jobs[job] * self.group)
                 if shape.collects:
                     steps.store(job)
 
