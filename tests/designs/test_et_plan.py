@@ -1,6 +1,8 @@
 """Plans against the rules of the backend's source."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost import simulator
@@ -64,7 +66,33 @@ def test_staging_prefetch_and_the_erratum(et):
 
     assert [len(steps("stage", 16, k, 1)) for k in (2048, 8192, 131_072, 131_104)] == [8, 32, 512, 0]
     assert [len(steps("prefetch", 16, k, 1)) for k in (767, 768, 2048)] == [0, 1, 6]
-    assert [steps("multiply", 16, 16, n)[-1].work["tensor_row"] for n in (3, 4, 5, 20)] == [3, 5, 5, 5]
+    assert [steps("multiply", 16, 16, n)[-1].work["tensor_row"] for n in (3, 4, 5, 20)] == [3, 4, 5, 5]
+
+
+def steps_of(plan, kind):
+    return [step for step in plan.pipeline(whole=True).steps if step.kind == kind]
+
+
+@given(st.integers(1, 70))
+def test_only_the_new_gemm_pads_four_rows_and_only_past_16_tokens(et, tokens):
+    def rows(kernel):
+        plan = kb.plan(MulMat(16, 16, tokens), et, kernel=kernel, shires=1, minions_per_shire=1)
+        return sum(step.work["tensor_row"] for step in steps_of(plan, "multiply"))
+
+    assert rows("serial") == tokens
+    assert rows("pipelined") == tokens + (tokens > 16 and tokens % 16 == 4)
+
+
+@given(st.integers(3, 16), st.integers(1, 40))
+def test_up_to_16_tokens_the_activations_loads_run_on_across_panels(et, tokens, panels):
+    loads = steps_of(kb.plan(MulMat(16, 16 * panels, tokens), et, k_split=1), "load activation")
+    assert ["tile_load_l2" in load.work for load in loads] == [False] + [True] * (panels - 1)
+
+
+@pytest.mark.parametrize("kernel", ["chunked", "striped"])
+def test_both_gemvs_store_each_output_atomically(et, kernel):
+    plan = kb.plan(MulMat(5000, 64, 1), et, kernel=kernel)
+    assert [step.work for step in steps_of(plan, "store")] == [{"global_store": 1}] * plan.occupancy()[0, 0]
 
 
 @pytest.mark.parametrize("kernel", ["chunked", "striped", "serial", "pipelined"])

@@ -36,8 +36,7 @@ def _rounds(plan: "GemmPlan") -> list[_Round]:
 
 
 def _product(tokens: int) -> Work:
-    # An erratum in the silicon makes the kernels compute four rows as five.
-    return {"tensor_start": 1, "tensor_row": 5 if tokens == 4 else tokens}
+    return {"tensor_start": 1, "tensor_row": tokens}
 
 
 def _finish(plan: "GemmPlan", p: Pipeline, sums: list[Range], at: tuple[int, ...]) -> None:
@@ -71,6 +70,8 @@ def pipelined(plan: "GemmPlan", p: Pipeline) -> None:
     p.add("barrier", "hart 0", {"barrier": 1}, after=[p.add("counter", "hart 1", {"counter": 2})])
     for round in p.rounds(rounds, looks_back=ceil_div(o.buffer_depth, len(windows))):
         fetched = _prefetch(plan, p, rounds[round], windows[0])
+        if plan.group == 1:  # a lone tile's loads run on from one window to the next
+            _load_activation(plan, p, (round, 0, 0), is_first=True)
         for panels, upcoming in zip(windows, [*windows[1:], range(0)], strict=True):
             buffer = plan.buffer(f"window {len(consumed) % o.buffer_depth}")
             if o.wait_consumed and len(consumed) >= o.buffer_depth:
@@ -107,29 +108,35 @@ def _produce(p: Pipeline, round: int, cost: _Round, panels: range, window: Buffe
     return p.add("counter", "hart 1", {"counter": 1})
 
 
+def _load_activation(plan: "GemmPlan", p: Pipeline, at: tuple[int, int, int], is_first: bool) -> None:
+    """Into the buffer that hart 0 is not about to use. The first load's prefetch has had no time to arrive."""
+    latency = "tile_load_l2" if plan.options.prefetch and not is_first else "tile_load_l3"
+    spare = plan.buffer(f"activation {at[2] % 2}").whole()
+    p.add("load activation", "load unit", {latency: 1}, writes=[spare], after=[p.last_on["hart 0"]], at=at)
+
+
 def consume(plan: "GemmPlan", p: Pipeline, at: tuple[int, int], tokens: int, panels: range, window: Buffer) -> None:
     """Hart 0 multiplies a window by one tile of tokens. Only the activation's load overlaps the product."""
     sums = [plan.buffer("sums").whole()]
-    xs = [[plan.buffer(f"activation {i}").whole()] for i in range(2)]
+    xs = [plan.buffer(f"activation {i}").whole() for i in range(2)]
     slot = [plan.buffer("saved sums").part(at[1] * TILE_BYTES, TILE_BYTES)]
     move = {"instruction": TILE_INSTRUCTIONS, "l2_latency": LINE}
-    product = {**_product(tokens), "panel_load": 1}
-    # The first load's prefetch has had no time to arrive.
-    cold, warm = {"tile_load_l3": 1}, {"tile_load_l2" if plan.options.prefetch else "tile_load_l3": 1}
+    in_group = plan.group > 1  # a lone tile's sums stay in the registers
+    # Only the path for a group avoids an erratum in the silicon, by computing four rows as five.
+    product = {**_product(5 if in_group and tokens == 4 else tokens), "panel_load": 1}
     if panels.start == 0:
         p.add("clear", "hart 0", writes=sums)
-    elif plan.group > 1:  # a lone tile's sums stay in the registers
+    elif in_group:
         p.add("reload", "hart 0", move, reads=slot, writes=sums)
-    last = p.last_on["hart 0"]
-    loaded = p.add("load activation", "load unit", cold, writes=xs[0], after=[last], at=(*at, panels[0]))
+    if in_group:
+        _load_activation(plan, p, (*at, panels.start), is_first=True)
     for i, panel in enumerate(panels):
-        waits = [loaded]
-        if panel != panels[-1]:
-            spare, ahead = xs[1 - i % 2], (*at, panel + 1)
-            loaded = p.add("load activation", "load unit", warm, writes=spare, after=[last], at=ahead)
-        operands = [*xs[i % 2], window.part(i * TILE_BYTES, TILE_BYTES), *sums]
-        last = p.add("multiply", "hart 0", product, reads=operands, writes=sums, after=waits)
+        loaded = p.last_on["load unit"]
+        if panel + 1 < (panels.stop if in_group else plan.panels):
+            _load_activation(plan, p, (*at, panel + 1), is_first=False)
+        operands = [xs[panel % 2], window.part(i * TILE_BYTES, TILE_BYTES), *sums]
+        p.add("multiply", "hart 0", product, reads=operands, writes=sums, after=[loaded])
     if panels.stop == plan.panels:
         _finish(plan, p, sums, (*at, 0))
-    elif plan.group > 1:
+    elif in_group:
         p.add("save", "hart 0", move, reads=sums, writes=slot)

@@ -61,11 +61,11 @@ class _Harts:
         self.plan, self.w, self.x = plan, w, x
         self.numbers = np.arange(min(plan.workers, ceil_div(plan.outputs, plan.chunk)))
         self.shire = self.numbers // (plan.workers // plan.device.size("shires"))
-        self.scratchpad, self.line, self.sums, self.y = (
+        self.scratchpad, self.total, self.sums, self.y = (
             np.full(shape, np.nan, np.float32)
             for shape in [
                 (self.shire[-1] + 1, plan.local_bytes // F32),
-                (len(self.numbers), LINE),
+                (len(self.numbers),),
                 (len(self.numbers), 4, LANES),
                 (plan.outputs,),
             ]
@@ -88,9 +88,10 @@ class _Harts:
             self.scratchpad[:, start // F32 : stop // F32] = self.x.ravel()[step.at[0] :][: (stop - start) // F32]
 
     def store(self, step: Step) -> None:
-        outputs = np.array(self.plan.outputs_in(step.at[0]))
-        values = self.line[:, : self.plan.chunk].ravel()[: len(outputs)]
-        if step.kind == "store" and not self.plan.options.atomic_store:
+        round, index = step.at
+        outputs = np.array(self.plan.outputs_in(round)[index :: self.plan.chunk], int)
+        values = np.asarray(self.total)[: len(outputs)]
+        if not self.plan.options.atomic_store:
             # Each hart writes back its own stale copy of the line, so only the last one's value stays.
             last = (outputs % LINE == LINE - 1) | (outputs == outputs[-1])
             outputs, values = outputs[last], values[last]
@@ -110,9 +111,9 @@ def execute(plan: GemvPlan, steps: Iterable[Step], w: Any, x: Any) -> jax.Array:
                 harts.sums = accumulate(harts.sums, *harts.operands(step, 0, step.at[1], min(SPAN, whole - step.at[1])))
             case "sum lanes":
                 total = sum_lanes(harts.sums)
-                harts.line[:, 0] = _add_tail(total, *harts.operands(step, 0, whole, k - whole)) if whole < k else total
+                harts.total = _add_tail(total, *harts.operands(step, 0, whole, k - whole)) if whole < k else total
             case "dot row":
-                harts.line[:, step.at[1]] = _chunked_dot(*harts.operands(step, step.at[1], 0, k))
-            case "store" | "store line":
+                harts.total = _chunked_dot(*harts.operands(step, step.at[1], 0, k))
+            case "store":
                 harts.store(step)
     return jax.device_put(harts.y.reshape(plan.op.tokens, plan.op.rows))

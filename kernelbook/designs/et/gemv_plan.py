@@ -11,7 +11,7 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Buffer, Pipeline, Step
 from kernelbook.designs.base import Plan
 from kernelbook.designs.et import gemv_steps
-from kernelbook.designs.et.hardware import HARTS_PER_MINION, LANES, LINE, LINE_BYTES, TILE_BYTES
+from kernelbook.designs.et.hardware import HARTS_PER_MINION, LANES, LINE, TILE_BYTES
 from kernelbook.designs.et.overrides import Overrides
 from kernelbook.shapes import F32, MulMat, ceil_div
 
@@ -76,7 +76,7 @@ def plan(op: MulMat, device: Device, variant: str, kernel: str, reason: str, o: 
     if striped:
         buffers = [Buffer("sums", "registers", 0, 4 * LANES * F32)]
     else:
-        buffers = [Buffer("line", "registers", 0, LINE_BYTES)]
+        buffers = [Buffer("sums", "registers", 0, F32)]
     if stage:
         buffers.append(Buffer("activation", "the shire's scratchpad", 0, op.activation_bytes))
     return GemvPlan(

@@ -27,16 +27,16 @@ def _weight_traffic(outputs: int, fresh: float, size: float) -> dict[str, float]
 
 
 def chunked(plan: "GemvPlan", p: Pipeline) -> None:
-    """Before: a hart computes the 16 outputs of one line, a row at a time, and then stores the line."""
-    line, k, sources = plan.buffer("line"), plan.op.k, _sources(plan)
+    """Before: a hart computes 16 neighbouring outputs, and stores each as it is done."""
+    total, k, sources = [plan.buffer("sums").whole()], plan.op.k, _sources(plan)
     for round in p.rounds(sources):
         outputs, fresh = sources[round]
         blocks, count = ceil_div(k, LINE), min(outputs, LINE)
         work = dict.fromkeys(["chunked_block", "l2_latency", "dram_latency" if fresh else "l3_latency"], blocks)
         traffic = _weight_traffic(outputs, fresh, k * F32 / count)
         for i in range(count):
-            p.add("dot row", "hart", work, traffic=traffic, writes=[line.part(i * F32, F32)], at=(round, i))
-        p.add("store line", "hart", {"l2_latency": 1}, reads=[line.part(0, count * F32)], at=(round,))
+            p.add("dot row", "hart", work, traffic=traffic, writes=total, at=(round, i))
+            p.add("store", "hart", {"global_store": 1}, reads=total, at=(round, i))
 
 
 def striped(plan: "GemvPlan", p: Pipeline) -> None:
@@ -62,7 +62,7 @@ def striped(plan: "GemvPlan", p: Pipeline) -> None:
             waits, at = [prefetched.get(span)], (round, start)
             last = p.add("dot", "hart", work, traffic=traffic, reads=sums + staged, writes=sums, after=waits, at=at)
         p.add("sum lanes", "hart", {"instruction": TREE_INSTRUCTIONS}, reads=sums + staged, writes=sums, at=(round,))
-        p.add("store", "hart", store, reads=sums, at=(round,))
+        p.add("store", "hart", store, reads=sums, at=(round, 0))
 
 
 def _stage(plan: "GemvPlan", p: Pipeline) -> list[Range]:
