@@ -11,7 +11,7 @@ from kernelbook.logs.pairing import attribute
 from kernelbook.logs.rows import Call, Row
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.quants import QUANTS
-from kernelbook.models.setup import KV_TYPES, Priced, Setup, priced
+from kernelbook.models.setup import KV_TYPES, Priced, Setup, planned
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import MulMat, Op
 from kernelbook.spelling import parse_op
@@ -79,8 +79,9 @@ def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, in
 def priced_op(op: Op, device: Device, design: str | None, variant: str) -> list[Priced]:
     """A product that this design would not fuse is costed as one plain product."""
     try:
-        return priced({op: 1}, device, design, variant)
+        plan, packed = planned(op, device, design, variant, ())
     except InputError:
         if not (isinstance(op, MulMat) and op.parts):
             raise
-        return priced({replace(op, parts=()): 1}, device, design, variant)
+        plan, packed = planned(replace(op, parts=()), device, design, variant, ())
+    return [Priced(plan, packed, calls=1)]

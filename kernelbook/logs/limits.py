@@ -13,7 +13,7 @@ from kernelbook.logs.comparison import Comparison
 from kernelbook.logs.costing import counts_of, model_for, op_of, prompts_in, setup_for
 from kernelbook.logs.rows import Call, Row
 from kernelbook.models import ModelLike
-from kernelbook.models.passes import BATCH
+from kernelbook.models.passes import BATCH, ops_of
 from kernelbook.models.setup import BIG_OPS, Setup, workload
 from kernelbook.shapes import MulMat, Op
 
@@ -53,8 +53,9 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
     counts, totals = {}, []
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
         own = replace(setup, ubatch=tokens, batch=max(tokens, BATCH), variant="before")
-        ops = own.ops(*((0, 1) if tokens == 1 else (tokens, 0)), 0)
-        calls = {plan.op: count for plan, _, count, _ in ops}
+        test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
+        ops = own.ops(*test)
+        calls = ops_of(own.nodes(*test))
         if not (used := {op: change for change, op in by_tokens[tokens] if op in calls}):
             continue
         # The pass is modelled, except for the ops that were measured.
@@ -107,7 +108,7 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
         elif setup and (counts := counts_of(row, prompts)):
             own, tokens = setup_for(row, setup), counts[0] + counts[1]
             if (key := (counts, own.ubatch, own.batch, own.kv_type)) not in passes:
-                passes[key] = own.calls(*counts)
+                passes[key] = ops_of(own.nodes(*counts))
             change.roofline = _against(roofline, passes[key], tokens / change.before, tokens / change.after)
     calls: dict[int, float] = {}
     if setup and timed:

@@ -33,8 +33,12 @@ def _gib(size: float) -> str:
 class Estimate(Document, list[Rate]):
     """A rate for each test."""
 
-    def __init__(self, setup: Setup, rates: Iterable[Rate], remarks: Sequence[str] = ()) -> None:
+    def __init__(
+        self, setup: Setup, rates: Iterable[Rate], remarks: Sequence[str] = (), changes: Sequence[str] = ()
+    ) -> None:
+        """`changes` are the what-ifs that led here, in words."""
         super().__init__(rates)
+        self._changes = changes
         self._setup, self.model, self.device = setup, plain(setup.model.name), setup.device.name
         self.figures = setup.device.figures
         self.notes = [*remarks, *setup.model.assumptions]
@@ -55,8 +59,13 @@ class Estimate(Document, list[Rate]):
         """The rates, each with its `speedup`, if ops were this many times `faster` and after these changes.
 
         A change is to a device figure (a number in its unit, or a factor such as "2x") or to a choice of the design.
+        The result keeps this estimate's own changes, and its speedups are over this estimate.
         """
-        return Estimate(*what_if(self._setup, self, faster or {}, changes))
+        outcome = what_if(self._setup, self, faster or {}, changes)
+        heading = f"What if: {outcome.change}."
+        if self._changes:
+            heading += f" That is on top of {'; '.join(self._changes)}, which the speedups do not count."
+        return Estimate(outcome.setup, outcome.rates, [heading, *outcome.notes], [*self._changes, outcome.change])
 
     def sweep(self, figure: str, values: Iterable[float]) -> Any:
         """A table of each test's tokens per second, for each value of a device figure in its own unit."""

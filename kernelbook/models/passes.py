@@ -11,7 +11,7 @@ from kernelbook.designs import plan
 from kernelbook.designs.base import Habits
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
-from kernelbook.models.layers import LayerOps, product, row_wise
+from kernelbook.models.layers import LayerOps, Node, product_node, small
 from kernelbook.models.shapes import Layer, Model
 from kernelbook.shapes import HostWork, Op, ceil_div, round_up
 
@@ -28,7 +28,7 @@ def micro_batches(tokens: int, ubatch: int, batch: int = BATCH) -> list[int]:
     return [min(ubatch, size - start) for size in sizes for start in range(0, size, ubatch)]
 
 
-def prompt_ops(
+def prompt_nodes(
     model: Model,
     tokens: int,
     *,
@@ -38,33 +38,51 @@ def prompt_ops(
     all_logits: bool = False,
     kv_type: str = "f16",
     batch: int = BATCH,
-) -> Counter[Op]:
+) -> Counter[Node]:
     """A prompt fed after `depth` cached tokens, with logits for its last token. Decode is a prompt of one."""
     passes, done = [], 0
     for count in micro_batches(tokens, ubatch, batch):
         done += count
         wanted = count if all_logits else int(done % batch == 0 or done == tokens)  # the last token of each batch
         passes.append((count, wanted, depth + done))
-    return _ops(model, passes, ubatch, habits, kv_type)
+    return _nodes(model, passes, ubatch, habits, kv_type)
 
 
-def generation_ops(
+def generation_nodes(
     model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, kv_type: str = "f16"
-) -> Counter[Op]:
+) -> Counter[Node]:
     """`tokens` steps of decode after `depth` cached tokens."""
-    return _ops(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, kv_type)
+    return _nodes(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, kv_type)
 
 
-def _ops(model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, kv_type: str) -> Counter[Op]:
+def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
+    """The calls of each op, whatever its roles."""
+    calls: Counter[Op] = Counter()
+    for node, count in nodes.items():
+        calls[node.op] += count
+    return calls
+
+
+def prompt_ops(model: Model, tokens: int, **options: Any) -> Counter[Op]:
+    return ops_of(prompt_nodes(model, tokens, **options))
+
+
+def generation_ops(model: Model, tokens: int, **options: Any) -> Counter[Op]:
+    return ops_of(generation_nodes(model, tokens, **options))
+
+
+def _nodes(
+    model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, kv_type: str
+) -> Counter[Node]:
     """From each pass's tokens, wanted logits and cached tokens. Passes at nearly one depth count as their middle."""
     span = round_up(passes[-1][2] - passes[0][2] + 1, _KV_PADDING * _MOST_DEPTHS) // _MOST_DEPTHS
     alike: dict[tuple[int, int, int], list[int]] = {}
     for tokens, wanted, cached in passes:
         alike.setdefault((tokens, wanted, ceil_div(cached, span)), []).append(cached)
-    calls: Counter[Op] = Counter()
+    calls: Counter[Node] = Counter()
     for (tokens, wanted, _), depths in alike.items():
-        for op, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, kv_type).items():
-            calls[op] += count * len(depths)
+        for node, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, kv_type).items():
+            calls[node] += count * len(depths)
     return calls
 
 
@@ -80,23 +98,20 @@ def _unmasked(layer: Layer, tokens: int, cached: int) -> int:
 
 def _pass(
     model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits, kv_type: str
-) -> Counter[Op]:
+) -> Counter[Node]:
     """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
     width = model.head.k
-    calls: Counter[Op] = Counter([row_wise(tokens, width)])  # the embedding look-up
+    calls: Counter[Node] = Counter([small(tokens, width)])  # the embedding look-up
     for layer, count, going_on in [*((*same, tokens) for same in model.alike.items()), (model.layers[-1], 1, wanted)]:
         ops = LayerOps(layer, width, habits, kv_type)
         kv = _unmasked(layer, tokens, cached) if habits.skips_masked else attended(layer, cached, ubatch)
-        for op in chain(ops.mix(tokens, kv), ops.feed_forward(going_on) if going_on else ()):
-            calls[op] += count
+        for node in chain(ops.mix(tokens, kv), ops.feed_forward(going_on) if going_on else ()):
+            calls[node] += count
     if wanted:
-        calls.update([row_wise(wanted, width), product(model.head, wanted)])  # with the last norm
+        calls.update([small(wanted, width), product_node(model.head, wanted)])  # with the last norm
     if habits.host_work:
-        calls[
-            HostWork(
-                calls.total(), model.bytes - model.head.bytes - sum(t.bytes for t in model.tables) - model.vector_bytes
-            )
-        ] += 1
+        mapped = model.bytes - model.head.bytes - sum(table.bytes for table in model.tables) - model.vector_bytes
+        calls[Node(HostWork(calls.total(), mapped), ("host",))] += 1
     return calls
 
 

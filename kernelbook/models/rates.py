@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
 from kernelbook.designs import design_of, fallback
 from kernelbook.models.setup import Priced, Setup, covers, roofline_seconds, workload
@@ -28,7 +29,7 @@ class Rate:
     roofline_tokens_per_s: float
     fallback_share: float  # of the time, in ops that no design models
     validated: bool  # a measurement of this device has such weights in this phase
-    ops: list[dict[str, Any]]  # op, type, kernel, calls, seconds, share and bound; the slowest first
+    ops: list[dict[str, Any]]  # a row for each role, the slowest first
     shares: dict[str, float]  # of the time, by device figure
     memory: dict[str, int]  # bytes: weights, cache, compute, needed and present
     speedup: Interval | None = None  # that a what-if gives
@@ -37,30 +38,35 @@ class Rate:
 def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
     """The cells whose errors apply: those that fell back if these products do, or else those of an unseen model."""
     flops = dict.fromkeys((False, True), 0.0)
-    for plan, _, count, _ in ops:
-        flops[plan.kernel == fallback.KERNEL] += count * plan.op.flops * isinstance(plan.op, MulMat | MulMatId)
+    for one in ops:
+        if isinstance(one.plan.op, MulMat | MulMatId):
+            flops[one.plan.kernel == fallback.KERNEL] += one.whole_calls * one.plan.op.flops
     kinds = [f"fallback {phase}"] * (flops[True] > flops[False]) + [f"unseen {phase}"]
     return next((kind for kind in kinds if kind in setup.device.fit.errors), phase)
 
 
-def _breakdown(setup: Setup, ops: list[Priced]) -> list[dict[str, Any]]:
-    groups: dict[str, list[Priced]] = {}
+def _row(role: str, ops: list[Priced], device: Device, total_seconds: float) -> dict[str, Any]:
+    owed = workload(ops).seconds_by_figure(device)
+    seconds = float(owed.sum())
+    types = {getattr(one.plan.op, "weight_type", getattr(one.plan.op, "key_type", "")) for one in ops}
+    return {
+        "op": role,
+        "type": ", ".join(sorted(types)),
+        "kernel": ", ".join(sorted({one.plan.kernel for one in ops})),
+        "calls": round(sum(one.calls for one in ops)),
+        "seconds": seconds,
+        "share": seconds / total_seconds,
+        "bound": device.timed[owed.argmax()],
+        "flops": round(sum(one.whole_calls * one.plan.op.flops for one in ops)),
+        "bytes": round(sum(one.whole_calls * one.plan.op.bytes for one in ops)),
+    }
+
+
+def _breakdown(ops: list[Priced], device: Device, total_seconds: float) -> list[dict[str, Any]]:
+    by_role: dict[str, list[Priced]] = {}
     for one in ops:
-        groups.setdefault(setup.name_of(one.plan.op), []).append(one)
-    total, rows = workload(ops).seconds(setup.device), []
-    for name, own in groups.items():
-        work = workload(own)
-        types = {getattr(plan.op, "weight_type", getattr(plan.op, "key_type", "")) for plan, _, _, _ in own}
-        row: dict[str, Any] = {"op": name, "type": ", ".join(sorted(types))}
-        row |= {
-            "kernel": ", ".join(sorted({one.plan.kernel for one in own})),
-            "calls": round(sum(one.calls for one in own)),
-        }
-        seconds = work.seconds(setup.device)
-        row |= {"seconds": seconds, "share": seconds / total, "bound": next(iter(work.shares(setup.device)))}
-        rows.append(
-            row | {total: sum(n * getattr(plan.op, total) for plan, _, n, _ in own) for total in ("flops", "bytes")}
-        )
+        by_role.setdefault(one.role, []).append(one)
+    rows = [_row(role, own, device, total_seconds) for role, own in by_role.items()]
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
@@ -83,7 +89,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         roofline_tokens_per_s=roofline,
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
         validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),
-        ops=_breakdown(setup, ops),
+        ops=_breakdown(ops, device, time.value),
         shares=work.shares(device),
         memory=memory | {"needed": sum(memory.values()), "present": device.size("dram_size")},
     )

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelbook.cost.device import Device
@@ -13,9 +13,10 @@ from kernelbook.designs import design_of, fallback, plan_with
 from kernelbook.designs.base import Plan
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import InputError, require_count
-from kernelbook.models.passes import BATCH, attended, generation_ops, prompt_ops
+from kernelbook.models.layers import Node
+from kernelbook.models.passes import BATCH, attended, generation_nodes, prompt_nodes
 from kernelbook.models.shapes import Model
-from kernelbook.shapes import F32, FlashAttn, HostWork, MulMat, MulMatId, Op, Recurrence, row_bytes
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, row_bytes
 
 BIG_OPS = MulMat | MulMatId | FlashAttn
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -25,21 +26,30 @@ _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as meas
 
 
 class Priced(NamedTuple):
+    """The calls of one op in one role."""
+
     plan: Plan
     packed: Packed
     calls: float
+    role: str = ""
+    share: float = 1  # of each call: a fused product has several roles
     faster: float = 1  # than the plan, in a what-if
+
+    @property
+    def whole_calls(self) -> float:
+        """Its shares of all its calls, added up."""
+        return self.calls * self.share
 
 
 @lru_cache(maxsize=2048)
-def _planned(
+def planned(
     op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
 ) -> tuple[Plan, Packed]:
     try:
         plan = plan_with(op, device, design, variant, dict(overrides))
     except InputError as error:
         if overrides:  # they are meant for other ops
-            return _planned(op, device, design, variant, ())
+            return planned(op, device, design, variant, ())
         if not (chosen := design_of(device, design)).falls_back:
             raise
         plan = fallback.FallbackPlan(
@@ -48,19 +58,17 @@ def _planned(
     return plan, packed(plan)
 
 
-def priced(
-    calls: Mapping[Op, float], device: Device, design: str | None, variant: str, *overrides: Any
-) -> list[Priced]:
-    return [Priced(*_planned(op, device, design, variant, overrides), count) for op, count in calls.items()]
-
-
 def workload(ops: list[Priced]) -> Workload:
-    return Workload([(one.packed, one.calls / one.faster) for one in ops])
+    calls: dict[Packed, float] = {}
+    for one in ops:
+        calls[one.packed] = calls.get(one.packed, 0) + one.whole_calls / one.faster
+    return Workload(list(calls.items()))
 
 
 def roofline_seconds(ops: list[Priced]) -> float:
     """Of the products and attention. The small ops could all be fused away."""
-    return sum(count * plan.roofline.seconds(plan.op) for plan, _, count, _ in ops if isinstance(plan.op, BIG_OPS))
+    big = [one for one in ops if isinstance(one.plan.op, BIG_OPS)]
+    return sum(one.whole_calls * one.plan.roofline.seconds(one.plan.op) for one in big)
 
 
 def covers(model: Model, phase: str) -> frozenset[str]:
@@ -81,8 +89,9 @@ class Setup:
     kv_type: str = "f16"
     batch: int = BATCH
     overrides: tuple[tuple[str, Any], ...] = ()
+    faster: Mapping[str, float] = field(default_factory=dict)  # than its plan, by role
 
-    def calls(self, n_prompt: int, n_gen: int, depth: int) -> Counter[Op]:
+    def nodes(self, n_prompt: int, n_gen: int, depth: int) -> Counter[Node]:
         for name, count in {"n_prompt": n_prompt, "n_gen": n_gen, "depth": depth}.items():
             require_count(name, count, 0)
             if count > MOST_TOKENS:
@@ -92,11 +101,16 @@ class Setup:
                 raise InputError(f"a {self.kv_type} cache needs heads in multiples of {BLOCK}, and these have {size}")
         options: dict[str, Any] = {"ubatch": min(self.ubatch, self.batch), "kv_type": self.kv_type}
         options["habits"] = design_of(self.device, self.design).habits
-        calls = prompt_ops(self.model, n_prompt, depth=depth, batch=self.batch, **options) if n_prompt else Counter()
-        return calls + generation_ops(self.model, n_gen, depth=depth + n_prompt, **options) if n_gen else calls
+        calls = prompt_nodes(self.model, n_prompt, depth=depth, batch=self.batch, **options) if n_prompt else Counter()
+        return calls + generation_nodes(self.model, n_gen, depth=depth + n_prompt, **options) if n_gen else calls
 
     def ops(self, n_prompt: int, n_gen: int, depth: int) -> list[Priced]:
-        return priced(self.calls(n_prompt, n_gen, depth), self.device, self.design, self.variant, *self.overrides)
+        found = []
+        for node, calls in self.nodes(n_prompt, n_gen, depth).items():
+            plan, steps = planned(node.op, self.device, self.design, self.variant, self.overrides)
+            for role, share in node.shares().items():
+                found.append(Priced(plan, steps, calls, role, share, self.faster.get(role, 1)))
+        return found
 
     def memory(self, context: int) -> dict[str, int]:
         """Bytes of the weights, of the KV cache or what stands in for it, and roughly of a micro-batch's tensors."""
@@ -114,22 +128,3 @@ class Setup:
             "cache": cache,
             "compute": ubatch * F32 * (max(model.head.rows, 3 * widest) + context),
         }
-
-    @cached_property
-    def _roles(self) -> dict[tuple[int, int, str, int], list[str]]:
-        roles: dict[tuple[int, int, str, int], dict[str, None]] = {}
-        for matrix in self.model.matrices:
-            roles.setdefault((matrix.rows, matrix.k, matrix.type, matrix.experts), {})[matrix.role] = None
-        return {shape: list(names) for shape, names in roles.items()}
-
-    def name_of(self, op: Op) -> str:
-        """Products of one shape cannot be told apart, so they share a name."""
-        if isinstance(op, MulMat | MulMatId):
-            experts, parts = (op.experts, [op.rows]) if isinstance(op, MulMatId) else (0, op.parts or [op.rows])
-            roles = [role for rows in parts for role in self._roles.get((rows, op.k, op.weight_type, experts), [])]
-            fused = len(parts) > 1
-            return ", ".join(
-                role for role in dict.fromkeys(roles) if not (fused and role in ("attn_output", "ffn_down"))
-            )
-        names: dict[type, str] = {FlashAttn: "attention", Recurrence: "linear attention", HostWork: "host"}
-        return names.get(type(op), "small ops")

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -14,8 +13,27 @@ from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import BIG_OPS, Priced, Setup, workload
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
-_KINDS = {"MUL_MAT": MulMat, "MUL_MAT_ID": MulMatId, "FLASH_ATTN_EXT": FlashAttn}
+_KINDS: dict[type, str] = {MulMat: "MUL_MAT", MulMatId: "MUL_MAT_ID", FlashAttn: "FLASH_ATTN_EXT"}
 _FELT = 1e-4
+
+
+class Outcome(NamedTuple):
+    setup: Setup
+    rates: list[Rate]  # each with its speedup
+    change: str  # in words
+    notes: list[str]
+
+
+def _by_name(what: str, given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    """Names ignore letter case, so two keys may mean one thing."""
+    names = list(dict.fromkeys(known))
+    found: dict[str, Any] = {}
+    for spelt, value in given.items():
+        name = choose(what, spelt, names)
+        if found.get(name, value) != value:
+            raise InputError(f"{name} is given twice, as {found[name]!r} and as {value!r}")
+        found[name] = value
+    return found
 
 
 def _changed(setup: Setup, changes: Mapping[str, Any]) -> Setup:
@@ -28,65 +46,82 @@ def _changed(setup: Setup, changes: Mapping[str, Any]) -> Setup:
     return replace(setup, device=setup.device.with_values(figures), overrides=setup.overrides + tuple(choices.items()))
 
 
-def _factors(faster: Mapping[str, Any], groups: Iterable[str]) -> dict[str, float]:
-    names, factors = dict.fromkeys([*(name for group in groups for name in group.split(", ")), *_KINDS]), {}
-    for given, factor in faster.items():
-        name = choose("op", given, names)
-        try:
-            factors[name] = float(str(factor).lower().removesuffix("x"))
-        except ValueError:
-            factors[name] = 0
-        if not 1e-6 < factors[name] < 1e6:
-            raise InputError(f"{name} needs a positive factor such as 2, not {factor!r}")
-    return factors
+def _factor(name: str, given: Any) -> float:
+    try:
+        factor = float(str(given).lower().removesuffix("x"))
+    except ValueError:
+        factor = 0
+    if not 1e-6 < factor < 1e6:
+        raise InputError(f"{name} needs a positive factor such as 2, not {given!r}")
+    return factor
 
 
-def _sped_up(setup: Setup, one: Priced, factors: Mapping[str, float]) -> Priced:
-    kinds = [name for name, kind in _KINDS.items() if isinstance(one.plan.op, kind)]
-    return one._replace(faster=prod(factors.get(name, 1) for name in [*setup.name_of(one.plan.op).split(", "), *kinds]))
+def _sped_up(setup: Setup, factors: Mapping[str, float], kinds: Mapping[str, str]) -> Setup:
+    """A role's own factor replaces that of its kind, and multiplies those of earlier what-ifs."""
+    faster = {}
+    for role, kind in kinds.items():
+        factor = factors.get(role, factors.get(kind, 1))
+        faster[role] = setup.faster.get(role, 1) * factor
+    return replace(setup, faster=faster)
+
+
+def _about_factors(factors: Mapping[str, float], kinds: Mapping[str, str]) -> list[str]:
+    notes = []
+    for name in factors:
+        if name not in kinds and name not in kinds.values():
+            notes.append(f"These tests run no {name}, so its factor is ignored.")
+        roles_apart = [role for role in factors if kinds.get(role) == name]
+        if roles_apart:
+            notes.append(f"The factor for {name} leaves out the ops that have their own: {', '.join(roles_apart)}.")
+    return notes
 
 
 def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
     refusals = {}
-    for op in (one.plan.op for one in ops if one.plan.stock is None and isinstance(one.plan.op, BIG_OPS)):
-        try:
-            plan_with(op, setup.device, setup.design, setup.variant, dict(setup.overrides))
-        except InputError as error:
-            refusals[setup.name_of(op)] = str(error).rstrip(".")
+    for one in ops:
+        if one.plan.stock is None and isinstance(one.plan.op, BIG_OPS):
+            try:
+                plan_with(one.plan.op, setup.device, setup.design, setup.variant, dict(setup.overrides))
+            except InputError as error:
+                refusals[one.role] = str(error).rstrip(".")
     notes = []
     if refusals:
-        name, reason = next(iter(refusals.items()))
-        notes.append(f"These refuse the change and keep their plans: {'; '.join(refusals)}. For {name}: {reason}.")
-    if faults := ", ".join(sorted({finding.rule for one in ops for finding in one.plan.check()})):
+        role, reason = next(iter(refusals.items()))
+        notes.append(f"These refuse the change and keep their plans: {', '.join(refusals)}. For {role}: {reason}.")
+    plans = dict.fromkeys(one.plan for one in ops)
+    faults = ", ".join(sorted({finding.rule for plan in plans for finding in plan.check()}))
+    if faults:
         notes.append(f"The changed plans fail the check ({faults}), so they can give wrong answers.")
     return notes
 
 
-def what_if(
-    setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], changes: Mapping[str, Any]
-) -> tuple[Setup, list[Rate], list[str]]:
-    """The changed setup, its rates with their speedups, and notes."""
-    known = [*setup.device.figures, *design_of(setup.device, setup.design).overrides.model_fields]
-    changes = {choose("figure or override", name, known): value for name, value in changes.items()}
-    groups = dict.fromkeys(op["op"] for rate in stock for op in rate.ops)
-    changed, factors = _changed(setup, changes), _factors(faster, groups)
+def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], changes: Mapping[str, Any]) -> Outcome:
+    """The speedups are over `stock`, which may be the rates of an earlier what-if."""
+    overrides = design_of(setup.device, setup.design).overrides.model_fields
+    changes = _by_name("figure or override", changes, [*setup.device.figures, *overrides])
+    stock_ops = [setup.ops(rate.n_prompt, rate.n_gen, rate.depth) for rate in stock]
+    kinds = {one.role: _KINDS.get(type(one.plan.op), "") for ops in stock_ops for one in ops}  # by role
+    names = [*kinds, *(matrix.role for matrix in setup.model.matrices), *_KINDS.values()]
+    factors = {name: _factor(name, given) for name, given in _by_name("op", faster, names).items()}
+    changed = _sped_up(_changed(setup, changes), factors, kinds)
 
     rates, ops = [], []
-    for rate in stock:
+    for rate, before in zip(stock, stock_ops, strict=True):
         test = rate.n_prompt, rate.n_gen, rate.depth
-        after = [_sped_up(changed, one, factors) for one in changed.ops(*test)]
-        gain = speedup(workload(setup.ops(*test)), workload(after), setup.device, PHASES[rate.kind], changed.device)
+        after = changed.ops(*test)
+        gain = speedup(workload(before), workload(after), setup.device, PHASES[rate.kind], changed.device)
         rates.append(replace(rate_of(changed, *test, after), speedup=gain))
         ops += after
 
-    said = [f"{name}={value}" for name, value in changes.items()] + [f"{n} {f:g}x as fast" for n, f in factors.items()]
-    shared = [group for group in groups if "," in group and factors.keys() & set(group.split(", "))]
-    notes = [f"What if: {', '.join(said)}."]
-    notes += [f"These have one shape, so all are made faster: {group}." for group in shared]
+    notes = _about_factors(factors, kinds)
     if all(rate.speedup and abs(rate.speedup.value - 1) < _FELT for rate in rates):
         notes.append("No modelled time depends on this change.")
     elif any(changed.device.figures[name].unit == "count" for name in changes if name in changed.device.figures):
         notes.append(
             "A count changes the design's own plans only. The peaks, and the ops that fall back, stay as they are."
         )
-    return changed, rates, notes + (_about_overrides(changed, ops) if changed.overrides else [])
+    if changed.overrides:
+        notes += _about_overrides(changed, ops)
+    said = [f"{name}={value}" for name, value in changes.items()]
+    said += [f"{name} {factor:g}x as fast" for name, factor in factors.items()]
+    return Outcome(changed, rates, ", ".join(said), notes)

@@ -217,8 +217,8 @@ def test_an_ops_gain_is_worth_its_calls_in_the_model():
     logs = op_log({1: 50, 3: 60}), op_log({1: 25, 3: 60})
     gain, unchanged = kb.compare(*logs, "gfx1151", "llama-3.2-1b", quant="Q4_0")
     (rate,) = kb.estimate("llama-3.2-1b", "gfx1151", "Q4_0", 0, 1)
-    modelled = next(op for op in rate.ops if op["op"] == "ffn_gate, ffn_up")
-    seconds = 1 / rate.tokens_per_s - modelled["seconds"] + 32 * 50e-6
+    modelled = sum(op["seconds"] for op in rate.ops if op["op"] in ("ffn_gate", "ffn_up"))
+    seconds = 1 / rate.tokens_per_s - modelled + 32 * 50e-6
     assert (gain.model_speedup, unchanged.model_speedup) == pytest.approx((seconds / (seconds - 32 * 25e-6), 1))
     assert "runs none of these ops" in str(kb.compare(*logs, "gfx1151", "gpt-oss-20b"))
 
