@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from kernelbook.cost.device import Device
 from kernelbook.errors import InputError
-from kernelbook.logs.pairing import attribute
 from kernelbook.logs.rows import Call, Row
+from kernelbook.logs.settings import ignored_settings
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.quants import QUANTS
-from kernelbook.models.setup import KV_TYPES, Priced, Setup, planned
+from kernelbook.models.setup import Priced, planned
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import MulMat, Op
 from kernelbook.spelling import parse_op
@@ -33,8 +33,7 @@ def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[
         raise InputError(
             f"the log's model is {other[0]}, a mix that is not listed: give its GGUF file, or the nearest --quant"
         )
-    if any(attribute(row, "flash_attn") == 0 for row in rows):
-        notes.append("The log has flash attention off, and it is modelled as on. That matters most at long contexts.")
+    notes += ignored_settings(rows, model)
     for size in {str(row.details.get("size")) for row in rows}:
         if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size):
             logged_bytes = float(found[1]) * _SCALES[found[2]]
@@ -52,13 +51,6 @@ def op_of(call: Call) -> Op | None:
             return parse_op(f"{call.op.partition('+')[0]}({call.params})") if call.flops_per_run else None
     except InputError:
         return None
-
-
-def setup_for(row: Row, setup: Setup) -> Setup:
-    """With the row's own settings."""
-    ubatch, batch, kv_type = (attribute(row, name) for name in ("n_ubatch", "n_batch", "type_k"))
-    counts = {name: n for name, n in {"ubatch": ubatch, "batch": batch}.items() if isinstance(n, int) and n > 0}
-    return replace(setup, kv_type=kv_type if kv_type in KV_TYPES else "f16", **counts)  # type: ignore[arg-type]
 
 
 def prompts_in(log: Sequence[Row]) -> dict[int, int | None]:

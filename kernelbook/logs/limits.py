@@ -10,8 +10,9 @@ from kernelbook.designs import DeviceLike, design_of, load_device
 from kernelbook.errors import InputError
 from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
-from kernelbook.logs.costing import counts_of, model_for, op_of, prompts_in, setup_for
+from kernelbook.logs.costing import counts_of, model_for, op_of, prompts_in
 from kernelbook.logs.rows import Call, Row
+from kernelbook.logs.settings import setup_for
 from kernelbook.models import ModelLike
 from kernelbook.models.passes import BATCH, ops_of
 from kernelbook.models.setup import BIG_OPS, Setup, workload
@@ -107,7 +108,7 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
                 timed.append((change, op))
         elif setup and (counts := counts_of(row, prompts)):
             own, tokens = setup_for(row, setup), counts[0] + counts[1]
-            if (key := (counts, own.ubatch, own.batch, own.kv_type)) not in passes:
+            if (key := (counts, own.ubatch, own.batch, own.cache)) not in passes:
                 passes[key] = ops_of(own.nodes(*counts))
             change.roofline = _against(roofline, passes[key], tokens / change.before, tokens / change.after)
     calls: dict[int, float] = {}

@@ -14,6 +14,7 @@ from kernelbook.designs.base import VARIANTS
 from kernelbook.display import duration
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import ModelLike, load_model
+from kernelbook.models.layers import CacheTypes
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import KV_TYPES, Setup, covers, workload
 from kernelbook.models.what_if import what_if
@@ -48,8 +49,8 @@ class Estimate(Document, list[Rate]):
                 f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
                 "the rate may lie outside its interval. Calibrate to a log of your own."
             )
-        if setup.kv_type != "f16":
-            self.notes.append(f"No published measurement validates a {setup.kv_type} cache.")
+        if setup.cache != CacheTypes():
+            self.notes.append(f"No published measurement validates a {setup.cache.key} cache.")
         if over := [rate.test for rate in self if rate.memory["needed"] > rate.memory["present"]]:
             self.notes.append(
                 f"The model does not fit in the device's memory in {', '.join(over)}. The rates are as if it did."
@@ -155,7 +156,9 @@ def estimate(
     if not tests or not (depths := _counts("depth", depth)):
         raise InputError("there is no test to estimate: n_prompt and n_gen are both 0")
     variant, kv_type = choose("variant", variant, VARIANTS), choose("cache type", kv_type, KV_TYPES)
-    setup = Setup(load_model(model, quant), load_device(device), design, variant, int(ubatch), kv_type)
+    setup = Setup(
+        load_model(model, quant), load_device(device), design, variant, int(ubatch), CacheTypes(kv_type, kv_type)
+    )
     return Estimate(
         setup, [rate_of(setup, *test, cached, setup.ops(*test, cached)) for cached in depths for test in tests]
     )

@@ -12,6 +12,11 @@ _DENSE = [("ffn_gate", "ffn_up", "ffn_down"), ("ffn_gate_shexp", "ffn_up_shexp",
 SMALL_OPS = "small ops"
 
 
+class CacheTypes(NamedTuple):
+    key: str = "f16"
+    value: str = "f16"
+
+
 class Node(NamedTuple):
     """An op in its place in the model. Ops of one shape may have different roles."""
 
@@ -46,8 +51,11 @@ def small(rows: int, width: int, inputs: int = 1, gated: bool = False, gelu: boo
 
 
 class LayerOps:
-    def __init__(self, layer: Layer, width: int, habits: Habits, kv_type: str) -> None:
-        self.layer, self.width, self.habits, self.kv_type = layer, width, habits, kv_type
+    def __init__(self, layer: Layer, width: int, habits: Habits, cache: CacheTypes) -> None:
+        self.layer = layer
+        self.width = width
+        self.habits = habits
+        self.cache = cache
         self.matrices = {matrix.role: matrix for matrix in layer.matrices}
 
     def _products(self, roles: Iterable[str], tokens: int) -> Iterator[Node]:
@@ -82,16 +90,21 @@ class LayerOps:
         yield from [small(1, (_CONVOLUTION - 1) * self.width)] * 2  # the state
         yield from self._products(["out_proj"], tokens)
 
+    def _store(self, tokens: int, head_size: int, cache_type: str) -> Node:
+        """The copy of new keys or values into the cache."""
+        moved = tokens * self.layer.kv_heads * (head_size * F32 + row_bytes(cache_type, head_size))
+        return Node(SmallOp(moved, tokens), (SMALL_OPS,))
+
     def _attention(self, tokens: int, kv: int) -> Iterator[Node]:
         layer, caches = self.layer, self.layer.caches
         yield from self._products(["attn_qkv", "attn_q", "attn_k", "attn_v"], tokens)
         for heads in [layer.heads] + [layer.kv_heads] * caches:
             yield from [small(tokens * heads, layer.dk)] * (1 + layer.head_norms)  # rotation, and perhaps a norm
-        for size in (layer.dk, layer.dv) * caches:
-            moved = tokens * layer.kv_heads * (size * F32 + row_bytes(self.kv_type, size))
-            yield Node(SmallOp(moved, tokens), (SMALL_OPS,))  # into the cache
+        if caches:
+            yield self._store(tokens, layer.dk, self.cache.key)
+            yield self._store(tokens, layer.dv, self.cache.value)
         sizes = layer.heads, layer.kv_heads, tokens, kv, layer.dk, layer.dv
-        attention = FlashAttn(*sizes, sinks=layer.sinks, key_type=self.kv_type, value_type=self.kv_type)
+        attention = FlashAttn(*sizes, sinks=layer.sinks, key_type=self.cache.key, value_type=self.cache.value)
         yield Node(attention, ("attention",))
         if "attn_q" in self.matrices and self.matrices["attn_q"].rows == 2 * layer.heads * layer.dk:
             yield small(tokens, layer.heads * layer.dv, 2, gated=True)  # the query's other half gates the result

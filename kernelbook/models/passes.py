@@ -11,7 +11,7 @@ from kernelbook.designs import plan
 from kernelbook.designs.base import Habits
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
-from kernelbook.models.layers import LayerOps, Node, product_node, small
+from kernelbook.models.layers import CacheTypes, LayerOps, Node, product_node, small
 from kernelbook.models.shapes import Layer, Model
 from kernelbook.shapes import HostWork, Op, ceil_div, round_up
 
@@ -19,6 +19,7 @@ _KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
 BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
 _MOST_DEPTHS = 32  # at which one test is costed
 _PLAIN = Habits()
+_F16 = CacheTypes()
 
 
 def micro_batches(tokens: int, ubatch: int, batch: int = BATCH) -> list[int]:
@@ -36,7 +37,7 @@ def prompt_nodes(
     depth: int = 0,
     habits: Habits = _PLAIN,
     all_logits: bool = False,
-    kv_type: str = "f16",
+    cache: CacheTypes = _F16,
     batch: int = BATCH,
 ) -> Counter[Node]:
     """A prompt fed after `depth` cached tokens, with logits for its last token. Decode is a prompt of one."""
@@ -45,14 +46,14 @@ def prompt_nodes(
         done += count
         wanted = count if all_logits else int(done % batch == 0 or done == tokens)  # the last token of each batch
         passes.append((count, wanted, depth + done))
-    return _nodes(model, passes, ubatch, habits, kv_type)
+    return _nodes(model, passes, ubatch, habits, cache)
 
 
 def generation_nodes(
-    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, kv_type: str = "f16"
+    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, cache: CacheTypes = _F16
 ) -> Counter[Node]:
     """`tokens` steps of decode after `depth` cached tokens."""
-    return _nodes(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, kv_type)
+    return _nodes(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, cache)
 
 
 def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
@@ -72,7 +73,7 @@ def generation_ops(model: Model, tokens: int, **options: Any) -> Counter[Op]:
 
 
 def _nodes(
-    model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, kv_type: str
+    model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, cache: CacheTypes
 ) -> Counter[Node]:
     """From each pass's tokens, wanted logits and cached tokens. Passes at nearly one depth count as their middle."""
     span = round_up(passes[-1][2] - passes[0][2] + 1, _KV_PADDING * _MOST_DEPTHS) // _MOST_DEPTHS
@@ -81,7 +82,7 @@ def _nodes(
         alike.setdefault((tokens, wanted, ceil_div(cached, span)), []).append(cached)
     calls: Counter[Node] = Counter()
     for (tokens, wanted, _), depths in alike.items():
-        for node, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, kv_type).items():
+        for node, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, cache).items():
             calls[node] += count * len(depths)
     return calls
 
@@ -97,13 +98,13 @@ def _unmasked(layer: Layer, tokens: int, cached: int) -> int:
 
 
 def _pass(
-    model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits, kv_type: str
+    model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits, cache: CacheTypes
 ) -> Counter[Node]:
     """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
     width = model.head.k
     calls: Counter[Node] = Counter([small(tokens, width)])  # the embedding look-up
     for layer, count, going_on in [*((*same, tokens) for same in model.alike.items()), (model.layers[-1], 1, wanted)]:
-        ops = LayerOps(layer, width, habits, kv_type)
+        ops = LayerOps(layer, width, habits, cache)
         kv = _unmasked(layer, tokens, cached) if habits.skips_masked else attended(layer, cached, ubatch)
         for node in chain(ops.mix(tokens, kv), ops.feed_forward(going_on) if going_on else ()):
             calls[node] += count

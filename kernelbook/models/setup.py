@@ -13,14 +13,13 @@ from kernelbook.designs import design_of, fallback, plan_with
 from kernelbook.designs.base import Plan
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import InputError, require_count
-from kernelbook.models.layers import Node
+from kernelbook.models.layers import CacheTypes, Node
 from kernelbook.models.passes import BATCH, attended, generation_nodes, prompt_nodes
 from kernelbook.models.shapes import Model
-from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, row_bytes
+from kernelbook.shapes import BLOCKS, F32, FlashAttn, MulMat, MulMatId, Op, row_bytes
 
 BIG_OPS = MulMat | MulMatId | FlashAttn
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
-BLOCK = 32  # values, in each of those that is quantised
 MOST_TOKENS = 1 << 20
 _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
 
@@ -79,6 +78,12 @@ def covers(model: Model, phase: str) -> frozenset[str]:
     return frozenset(f"{phase} {type}" for type, count in values.items() if count > _SLIGHT * values.total())
 
 
+def _require_whole_blocks(cache_type: str, head_size: int) -> None:
+    block, _ = BLOCKS[cache_type]
+    if head_size % block:
+        raise InputError(f"a {cache_type} cache needs heads in multiples of {block}, and these have {head_size}")
+
+
 @dataclass(frozen=True)
 class Setup:
     model: Model
@@ -86,7 +91,7 @@ class Setup:
     design: str | None = None
     variant: str = "after"
     ubatch: int = 512
-    kv_type: str = "f16"
+    cache: CacheTypes = field(default_factory=CacheTypes)
     batch: int = BATCH
     overrides: tuple[tuple[str, Any], ...] = ()
     faster: Mapping[str, float] = field(default_factory=dict)  # than its plan, by role
@@ -96,10 +101,11 @@ class Setup:
             require_count(name, count, 0)
             if count > MOST_TOKENS:
                 raise InputError(f"{name} may be at most {MOST_TOKENS:,}, not {count:,}")
-        for size in {size for layer in self.model.layers if layer.caches for size in (layer.dk, layer.dv)}:
-            if size % BLOCK and self.kv_type not in KV_TYPES[:3]:
-                raise InputError(f"a {self.kv_type} cache needs heads in multiples of {BLOCK}, and these have {size}")
-        options: dict[str, Any] = {"ubatch": min(self.ubatch, self.batch), "kv_type": self.kv_type}
+        for layer in self.model.layers:
+            if layer.caches:
+                _require_whole_blocks(self.cache.key, layer.dk)
+                _require_whole_blocks(self.cache.value, layer.dv)
+        options: dict[str, Any] = {"ubatch": min(self.ubatch, self.batch), "cache": self.cache}
         options["habits"] = design_of(self.device, self.design).habits
         calls = prompt_nodes(self.model, n_prompt, depth=depth, batch=self.batch, **options) if n_prompt else Counter()
         return calls + generation_nodes(self.model, n_gen, depth=depth + n_prompt, **options) if n_gen else calls
@@ -117,7 +123,7 @@ class Setup:
         cache, model, ubatch = 0, self.model, min(self.ubatch, self.batch, context)
         for layer in model.layers:
             if layer.caches:
-                size = row_bytes(self.kv_type, layer.dk) + row_bytes(self.kv_type, layer.dv)
+                size = row_bytes(self.cache.key, layer.dk) + row_bytes(self.cache.value, layer.dv)
                 cache += attended(layer, context, ubatch) * layer.kv_heads * size
             elif "ssm_out" in layer.roles:
                 cache += layer.heads * layer.dk * layer.dv * F32

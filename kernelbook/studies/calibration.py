@@ -11,18 +11,18 @@ from kernelbook.cost.device import UNITS, Device, Figure, Fit
 from kernelbook.designs import DeviceLike, fallback, load_device
 from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import InputError, choose
-from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, prompts_in, setup_for
+from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, prompts_in
 from kernelbook.logs.labels import polarity
 from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Call, Log, Row, names_in
+from kernelbook.logs.settings import USED, setup_for
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
 from kernelbook.models.rates import PHASES
 from kernelbook.models.setup import Setup, covers, workload
 from kernelbook.studies.calibrated import Calibration
 
-_MODELLED = {"n_ubatch", "n_batch", "type_k", "type_v"}  # settings that may vary within one log
 _MOST_CELLS, _MOST_FOLDS = 300, 16
 _FELT = 0.002  # the least share of some row's time that gets a figure fitted
 _DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must have halved too
@@ -46,7 +46,7 @@ def _one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
         titled_apart = name == "title" and len({row.test for row in rows}) == len(
             {(row.test, row.title) for row in rows}
         )
-        if len(values) > 1 and name not in _MODELLED and not titled_apart:
+        if len(values) > 1 and name not in USED and not titled_apart:
             listed = ", ".join(f"{value!r:.60}" for value in values[:6])
             raise InputError(
                 f"the rows of {log.name} differ in {name} ({listed}): pick one, as with --where '{name}={values[0]}'"
@@ -72,10 +72,8 @@ def _cells(
     """By test. Repeats are averaged."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
-        groups.setdefault((row.test, *(attribute(row, name) for name in sorted(_MODELLED))), []).append(row)
-    varying = [
-        name for name in sorted(_MODELLED) if len({attribute(row, name) for row in rows if row.level == "model"}) > 1
-    ]
+        groups.setdefault((row.test, *(attribute(row, name) for name in USED)), []).append(row)
+    varying = [name for name in USED if len({attribute(row, name) for row in rows if row.level == "model"}) > 1]
     prompts = prompts_in(rows)
     cells: dict[str, tuple[Row, fitting.Observation]] = {}
     for same in list(groups.values())[:: -(-len(groups) // _MOST_CELLS)]:
