@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelbook.errors import InputError
 from kernelbook.models.gguf_header import Header
-from kernelbook.models.shapes import MOST_LAYERS, Layer, Matrix, Model
+from kernelbook.models.shapes import MOST_LAYERS, Layer, Matrix, Model, context_length
 
 _ATTENTION = ["attn_qkv", "attn_q", "attn_k", "attn_v", "attn_output"]
 _LINEAR = ["attn_gate", "ssm_alpha", "ssm_beta", "ssm_ba", "ssm_out", "shortconv.in_proj", "shortconv.out_proj"]
@@ -163,4 +163,5 @@ def from_gguf(path: Path, header: Header) -> Model:
         assumptions.append(
             f"The file is cut off, {header.missing:,} bytes short. Its header is whole, and gives its shapes."
         )
-    return Model(path.name, layers, head, path, tuple(assumptions), tables, vectors)
+    context = context_length(file.key("context_length"))
+    return Model(path.name, layers, head, path, tuple(assumptions), tables, vectors, context)

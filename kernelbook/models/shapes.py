@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,11 @@ class Layer(NamedTuple):
         return "attn_output" in self.roles and bool({"attn_k", "attn_qkv"} & self.roles)
 
 
+def context_length(stated: object) -> int | None:
+    """No shape depends on it, so a model whose source states nonsense is still read."""
+    return int(stated) if isinstance(stated, int | float) and 1 <= stated < inf else None
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -66,6 +72,7 @@ class Model:
     assumptions: tuple[str, ...] = ()
     tables: tuple[Matrix, ...] = ()  # that are stored and never multiplied, such as an embedding that is not tied
     vector_bytes: int = 0  # of norms and biases
+    context: int | None = None  # the most tokens that it was trained on, if its source says
 
     @property
     def matrices(self) -> list[Matrix]:
