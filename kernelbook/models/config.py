@@ -65,6 +65,7 @@ def read_config(path: Path) -> Model:
     sizes |= {"kv_heads": kv_heads, "head_size": count("head_dim", 128 if family == "qwen3" else width // heads)}
     sizes |= {"vocabulary": count("vocab_size"), "tied": config.get("tie_word_embeddings") is True}
     sizes |= {"head_norms": family.startswith("qwen3"), "assumptions": []}
+    sizes["context"] = config.get("max_position_embeddings")
     if experts:
         sizes |= {"experts": count(experts), "experts_used": count("num_experts_per_tok", most=count(experts))}
         sizes["expert_feed_forward"] = count(needed[-1])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelbook import files
-from kernelbook.models.shapes import Layer, Matrix, Model
+from kernelbook.models.shapes import Layer, Matrix, Model, context_length
 from kernelbook.shapes import F32
 
 _Shapes = dict[str, tuple[int, int]]
@@ -35,6 +35,7 @@ def from_sizes(name: str, preset: dict[str, Any]) -> Model:
         assumptions=tuple(preset.get("assumptions", ())),
         tables=tuple(Matrix(f"{role}.weight", words, k, preset["type"]) for role, k in tables.items()),
         vector_bytes=(2 * len(layers) + 1) * width * F32,
+        context=context_length(preset.get("context")),
     )
 
 
