@@ -15,6 +15,7 @@ from kernelbook.display import duration
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.layers import CacheTypes
+from kernelbook.models.notes import idle_choices, past_context
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import KV_TYPES, Setup, covers, workload
 from kernelbook.models.what_if import what_if
@@ -51,6 +52,9 @@ class Estimate(Document, list[Rate]):
             )
         if setup.cache != CacheTypes():
             self.notes.append(f"No published measurement validates a {setup.cache.key} cache.")
+        self.notes += past_context(setup.model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in self})
+        if setup.ubatch > setup.batch and any(rate.n_prompt > setup.batch for rate in self):
+            self.notes.append(f"ubatch={setup.ubatch} is cut to {setup.batch:,}, the size of llama-bench's batch.")
         if over := [rate.test for rate in self if rate.memory["needed"] > rate.memory["present"]]:
             self.notes.append(
                 f"The model does not fit in the device's memory in {', '.join(over)}. The rates are as if it did."
@@ -159,6 +163,10 @@ def estimate(
     setup = Setup(
         load_model(model, quant), load_device(device), design, variant, int(ubatch), CacheTypes(kv_type, kv_type)
     )
-    return Estimate(
-        setup, [rate_of(setup, *test, cached, setup.ops(*test, cached)) for cached in depths for test in tests]
-    )
+    rates, all_ops = [], []
+    for cached in depths:
+        for test in tests:
+            ops = setup.ops(*test, cached)
+            rates.append(rate_of(setup, *test, cached, ops))
+            all_ops += ops
+    return Estimate(setup, rates, idle_choices(all_ops, design, variant))

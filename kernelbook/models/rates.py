@@ -7,11 +7,10 @@ from typing import Any
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
 from kernelbook.designs import design_of, fallback
-from kernelbook.models.setup import Priced, Setup, covers, roofline_seconds, workload
+from kernelbook.models.setup import ROUGH_KERNELS, Priced, Setup, covers, roofline_seconds, workload
 from kernelbook.shapes import MulMat, MulMatId
 
 PHASES = {"pp": "prefill", "tg": "decode"}
-_ROUGH = (fallback.KERNEL, "cpu")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
     kind, tokens, device = "pp" if n_prompt else "tg", n_prompt + n_gen, setup.device
     work = workload(ops)
     time = time_of(work, device, _error_kind(setup, PHASES[kind], ops))
-    rough = [one for one in ops if one.plan.kernel in _ROUGH]
+    rough = [one for one in ops if one.plan.kernel in ROUGH_KERNELS]
     memory, roofline = setup.memory(depth + tokens), tokens / roofline_seconds(ops)
     own_design = design_of(device, setup.design) is design_of(device)
     return Rate(

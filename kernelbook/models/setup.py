@@ -20,6 +20,7 @@ from kernelbook.shapes import BLOCKS, F32, FlashAttn, MulMat, MulMatId, Op, row_
 
 BIG_OPS = MulMat | MulMatId | FlashAttn
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+ROUGH_KERNELS = (fallback.KERNEL, "cpu")  # of the ops that no design models
 MOST_TOKENS = 1 << 20
 _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from kernelbook.cost.workload import speedup
 from kernelbook.designs import design_of, plan_with
 from kernelbook.errors import InputError, choose, describe
+from kernelbook.models.notes import idle_choices
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import BIG_OPS, Priced, Setup, workload
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
@@ -122,6 +123,7 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
         )
     if changed.overrides:
         notes += _about_overrides(changed, ops)
+    notes += idle_choices(ops, changed.design, changed.variant, changed.overrides)
     said = [f"{name}={value}" for name, value in changes.items()]
     said += [f"{name} {factor:g}x as fast" for name, factor in factors.items()]
     return Outcome(changed, rates, ", ".join(said), notes)

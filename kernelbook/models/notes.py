@@ -1,0 +1,45 @@
+"""Notes on inputs that the cost model takes, and that do not mean what the user may think."""
+
+from collections.abc import Mapping
+from math import isclose
+
+from kernelbook.cost.workload import Workload
+from kernelbook.designs import design_of, fallback
+from kernelbook.models.setup import BIG_OPS, ROUGH_KERNELS, Priced, planned
+from kernelbook.models.shapes import Model
+
+_LISTED = 5  # tests that a note names
+
+
+def past_context(model: Model, lengths: Mapping[str, int]) -> list[str]:
+    """`lengths` are the tokens that are cached at the end of each test."""
+    tests = [test for test, length in lengths.items() if model.context and length > model.context]
+    if not tests:
+        return []
+    listed = ", ".join(tests[:_LISTED])
+    if len(tests) > _LISTED:
+        listed += f" and {len(tests) - _LISTED:,} more"
+    return [f"The model's context of {model.context:,} tokens is too short for {listed}. It is costed as if longer."]
+
+
+def _is_as_fast_after(one: Priced, design: str | None, overrides: tuple[tuple[str, object], ...]) -> bool:
+    device = one.plan.device
+    _, after = planned(one.plan.op, device, design, "after", overrides)
+    return isclose(Workload([(one.packed, 1)]).seconds(device), Workload([(after, 1)]).seconds(device))
+
+
+def idle_choices(
+    ops: list[Priced], design: str | None, variant: str, overrides: tuple[tuple[str, object], ...] = ()
+) -> list[str]:
+    """Of a design, a variant and overrides that were asked for, those that none of these ops can show."""
+    notes = []
+    if design and design_of(ops[0].plan.device, design) is not fallback.DESIGN:
+        kernels = {one.plan.kernel for one in ops if isinstance(one.plan.op, BIG_OPS)}
+        if kernels <= set(ROUGH_KERNELS):
+            notes.append(f"The design {design} has no kernel for any of these matmuls, or for attention.")
+    if variant == "before" and all(_is_as_fast_after(one, design, overrides) for one in ops):
+        notes.append("The variant has no effect: each of these ops takes as long before the change as after it.")
+    for name in dict(overrides):
+        if all(name in one.plan.unused for one in ops):
+            notes.append(f"The override {name} has no effect: no kernel of these ops uses it.")
+    return notes
