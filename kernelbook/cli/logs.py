@@ -12,7 +12,7 @@ from kernelbook.cli.printing import print_rows, progress
 from kernelbook.logs.rows import in_bulk
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("log")
 @options.as_json
 @options.as_csv
@@ -26,7 +26,7 @@ def read(log: str, as_json: bool, as_csv: bool) -> None:
             print(rows.as_table().csv() if as_csv else f"{rows}\n", end="")
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("before")
 @click.argument("after", required=False)
 @click.option("--device", metavar="D", help="Set each row against this device's roofline.")

@@ -9,17 +9,13 @@ from kernelbook.cli import options
 from kernelbook.cli.printing import print_json, progress
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("model")
 @options.device
 @options.quant
-@click.option(
-    "-p", "--n-prompt", default="512", show_default=True, metavar="N,N", help="Prompt lengths; 0 skips prefill."
-)
-@click.option(
-    "-n", "--n-gen", default="128", show_default=True, metavar="N,N", help="Tokens to generate; 0 skips decode."
-)
-@click.option("-d", "--depth", default="0", show_default=True, metavar="N,N", help="Tokens that are already cached.")
+@options.counts("-p", "--n-prompt", default=512, help="Prompt lengths; 0 skips prefill.")
+@options.counts("-n", "--n-gen", default=128, help="Tokens to generate; 0 skips decode.")
+@options.counts("-d", "--depth", default=0, help="Tokens that are already cached.")
 @click.option("--ubatch", "-ub", default=512, show_default=True, help="The largest micro-batch.")
 @click.option("--kv-type", default="f16", show_default=True, help="The type of the KV cache.")
 @options.design
@@ -46,7 +42,7 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
         print(result)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("log")
 @options.model
 @options.device
@@ -66,6 +62,8 @@ def calibrate(where: tuple[str, ...], out: str, force: bool, as_json: bool, **ar
     result.save(path, overwrite=force)
     if as_json:
         print_json(result.as_json())
+        for note in result.notes:
+            progress(f"note: {note}")
     else:
         print(result)
     progress(f"wrote {path}")
