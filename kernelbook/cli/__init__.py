@@ -16,7 +16,7 @@ from kernelbook.cli.printing import print_json, print_table, progress
 from kernelbook.errors import InputError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=options.Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
 def app() -> None:
     """LLM kernel designs that run, check and cost themselves."""
@@ -43,7 +43,8 @@ def report(
     """
     from kernelbook import reports
 
-    written, failures = reports.write(notebooks, dict(parameters), Path(out).expanduser(), progress, grid, jobs)
+    given = options.by_name("-p", parameters)
+    written, failures = reports.write(notebooks, given, Path(out).expanduser(), progress, grid, jobs)
     if as_json:
         print_json([str(path) for path in written])
     elif written:
