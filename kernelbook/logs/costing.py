@@ -4,13 +4,15 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from kernelbook.cost.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Row
-from kernelbook.logs.settings import ignored_settings
 from kernelbook.models import ModelLike, load_model
-from kernelbook.models.quants import QUANTS
+from kernelbook.models.notes import past_context
+from kernelbook.models.quants import QUANTS, mix_name
 from kernelbook.models.setup import Priced, planned
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import MulMat, Op
@@ -21,36 +23,77 @@ _SAME_SIZE = 0.1
 _OTHER_QUANT = re.compile(r"\b(?:[IT]?Q\d_\w{1,5}|NVFP4)\b")
 
 
+def _mixes(rows: Sequence[Row]) -> list[str]:
+    """Those that the rows' model cells name. One that is not listed counts only if there is no other."""
+    text = "; ".join({str(row.settings.get("model", "")) for row in rows}).upper().replace(" - MEDIUM", "_M")
+    listed = [known for known in QUANTS if re.search(rf"\b{known}\b", text)]
+    return listed or sorted(_OTHER_QUANT.findall(text))[:1]
+
+
+def _about_size(rows: Sequence[Row], model: Model) -> list[str]:
+    notes = []
+    for size in dict.fromkeys(str(row.details.get("size")) for row in rows):
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size)
+        if not found:
+            continue
+        logged_bytes = float(found[1]) * _SCALES[found[2]]
+        if abs(logged_bytes / model.bytes - 1) > _SAME_SIZE:
+            sizes = f"{logged_bytes / 2**30:.3g} GiB, and {model.name} has {model.bytes / 2**30:.3g}"
+            notes.append(f"The log's model has {sizes}: is it the same model, with the same quant?")
+    return notes
+
+
 def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
     """The model, in the log's quantisation unless it is a GGUF file or `quant` says. With notes on that."""
-    model, notes = load_model(name, quant), []
-    names = {str(row.settings.get("model", "")).upper().replace(" - MEDIUM", "_M") for row in rows}
-    logged = {known for known in QUANTS for text in names if re.search(rf"\b{known}\b", text)}
-    if not quant and not model.path and len(logged) == 1:
-        model = load_model(name, min(logged))
-        notes.append(f"The model is taken as {min(logged)}, as the log says.")
-    elif not quant and not model.path and (other := _OTHER_QUANT.search(" ".join(sorted(names)))) and not logged:
-        raise InputError(
-            f"the log's model is {other[0]}, a mix that is not listed: give its GGUF file, or the nearest --quant"
-        )
-    notes += ignored_settings(rows, model)
-    for size in {str(row.details.get("size")) for row in rows}:
-        if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size):
-            logged_bytes = float(found[1]) * _SCALES[found[2]]
-            if abs(logged_bytes / model.bytes - 1) > _SAME_SIZE:
-                sizes = f"{logged_bytes / 2**30:.3g} GiB, and {model.name} has {model.bytes / 2**30:.3g}"
-                notes.append(f"The log's model has {sizes}: is it the same model, with the same quant?")
-    return model, notes
+    model = load_model(name, quant)
+    mixes = _mixes(rows)
+    notes = []
+    if quant:
+        if mixes and mix_name(quant) not in mixes:
+            notes.append(f"The log's {' and '.join(mixes)} is ignored: the model is taken as {mix_name(quant)}.")
+    elif mixes and not model.path:
+        if mixes[0] not in QUANTS:
+            raise InputError(
+                f"the log's model is {mixes[0]}, a mix that is not listed: give its GGUF file, or the nearest --quant"
+            )
+        if len(mixes) == 1:
+            model = load_model(name, mixes[0])
+            notes.append(f"The model is taken as {mixes[0]}, as the log says.")
+        else:
+            notes.append(f"The log's {' and '.join(mixes)} is ignored: the model keeps its own types. Give --quant.")
+    return model, [*notes, *_about_size(rows, model), *model.assumptions]
+
+
+class _Parsed(NamedTuple):
+    op: Op | None
+    left_out: tuple[str, ...] = ()  # the parameters that are not modelled, each in a sentence
+
+
+@lru_cache(maxsize=4096)
+def _parsed(call: Call) -> _Parsed:
+    if not call.flops_per_run:
+        return _Parsed(None)
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            op = parse_op(f"{call.op.partition('+')[0]}({call.params})")
+    except InputError:
+        return _Parsed(None)
+    return _Parsed(op, tuple(str(warning.message) for warning in caught))
 
 
 def op_of(call: Call) -> Op | None:
     """None for an op that is not modelled. Of a fused op, only the products count."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return parse_op(f"{call.op.partition('+')[0]}({call.params})") if call.flops_per_run else None
-    except InputError:
-        return None
+    return _parsed(call).op
+
+
+def ignored_parameters(rows: Sequence[Row]) -> list[str]:
+    """A note for each parameter of an op, such as a permutation, that is costed as if it were not there."""
+    first_lines: dict[str, int] = {}
+    for row in rows:
+        if isinstance(row.test, Call):
+            for sentence in _parsed(row.test).left_out:
+                first_lines.setdefault(sentence, row.line)
+    return [f"From line {line}, {sentence}." for sentence, line in first_lines.items()]
 
 
 def prompts_in(log: Sequence[Row]) -> dict[int, int | None]:
@@ -66,6 +109,11 @@ def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, in
     if depth is None and row.kind == "tg":
         depth = prompts.get(row.line - 1) or prompts.get(row.line - 2)
     return row.n_prompt, row.n_gen, depth or 0
+
+
+def beyond_context(rows: Sequence[Row], model: Model) -> list[str]:
+    prompts = prompts_in(rows)
+    return past_context(model, {str(row.test): sum(counts_of(row, prompts) or ()) for row in rows})
 
 
 def priced_op(op: Op, device: Device, design: str | None, variant: str) -> list[Priced]:

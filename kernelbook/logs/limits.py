@@ -1,18 +1,19 @@
 """A comparison against the hardware: shares of the roofline, what could be won, and what a model would gain."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
 from kernelbook.designs import DeviceLike, design_of, load_device
 from kernelbook.errors import InputError
 from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
-from kernelbook.logs.costing import counts_of, model_for, op_of, prompts_in
+from kernelbook.logs.costing import beyond_context, counts_of, ignored_parameters, model_for, op_of, prompts_in
 from kernelbook.logs.rows import Call, Row
-from kernelbook.logs.settings import setup_for
+from kernelbook.logs.settings import ignored_settings, setup_for
 from kernelbook.models import ModelLike
 from kernelbook.models.passes import BATCH, ops_of
 from kernelbook.models.setup import BIG_OPS, Setup, workload
@@ -22,23 +23,76 @@ CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"
 _MOST_PASSES = 64  # token counts for which a whole model is costed
 
 
-def _against(roofline: Roofline, calls: Mapping[Op, float], before: float, after: float) -> dict[str, Any]:
-    """From the seconds of each side."""
-    big = {op: count for op, count in calls.items() if isinstance(op, BIG_OPS)}
-    bounds: Counter[str] = Counter()
+class _Work(NamedTuple):
+    """What one side of a change did, and how long it took."""
+
+    calls: Mapping[Op, float]
+    seconds: float
+
+
+class _Limit(NamedTuple):
+    seconds: float  # at the roofline
+    bound: str
+    flops: float
+    bytes: float
+    peak: float
+    flag: str | None
+
+
+def _limit(roofline: Roofline, work: _Work) -> _Limit:
+    big = {op: count for op, count in work.calls.items() if isinstance(op, BIG_OPS)}
+    by_bound: dict[str, float] = {}
     for op, count in big.items():
-        bounds[roofline.bound(op)] += count * roofline.seconds(op)  # type: ignore[assignment]
-    flops, size = (sum(count * getattr(op, total) for op, count in big.items()) for total in ("flops", "bytes"))
-    least, arithmetic = min(before, after), sum(count * op.flops / roofline.peak(op) for op, count in big.items())
-    flag = ABOVE_PEAK if least < arithmetic else CACHE if least < size / roofline.bytes_per_s else None
-    seconds = bounds.total()
-    shares = {"before": seconds / before, "after": seconds / after, "bound": bounds.most_common(1)[0][0], "flag": flag}
-    return shares | {
-        "seconds": seconds,
-        "flops": flops,
-        "bytes": size,
-        "peak": roofline.peak(max(big, key=lambda op: big[op] * op.flops)),
-    }
+        bound = roofline.bound(op)
+        by_bound[bound] = by_bound.get(bound, 0) + count * roofline.seconds(op)
+    size = sum(count * op.bytes for op, count in big.items())
+    flag = None
+    if work.seconds < sum(count * op.flops / roofline.peak(op) for op, count in big.items()):
+        flag = ABOVE_PEAK
+    elif work.seconds < size / roofline.bytes_per_s:
+        flag = CACHE
+    return _Limit(
+        seconds=sum(by_bound.values()),
+        bound=max(by_bound, key=lambda bound: by_bound[bound]),
+        flops=sum(count * op.flops for op, count in big.items()),
+        bytes=size,
+        peak=roofline.peak(max(big, key=lambda op: big[op] * op.flops)),
+        flag=flag,
+    )
+
+
+def _against(roofline: Roofline, before: _Work, after: _Work) -> dict[str, Any]:
+    """Each side's share is of its own roofline, since the change may be one of settings. The rest is of `after`."""
+    old = _limit(roofline, before)
+    new = _limit(roofline, after)
+    shares = {"before": old.seconds / before.seconds, "after": new.seconds / after.seconds}
+    flag = ABOVE_PEAK if old.flag == ABOVE_PEAK else new.flag or old.flag
+    return shares | new._asdict() | {"flag": flag}
+
+
+class _Run:
+    """One side's rows, with the model that they are of."""
+
+    def __init__(self, rows: Sequence[Row], device: Device, model: ModelLike, quant: str | None) -> None:
+        if len({row.settings.get("model") for row in rows} - {None}) > 1:
+            raise InputError("the log has several models, and --model can stand for only one: cut the others out")
+        loaded, notes = model_for(rows, model, quant)
+        self.setup = Setup(loaded, device)
+        self.notes = notes + beyond_context(rows, loaded)
+        self._prompts = prompts_in(rows)
+        self._passes: dict[tuple[Any, ...], Counter[Op]] = {}
+
+    def work(self, row: Row, tokens_per_s: float) -> _Work | None:
+        """None if the row does not give its counts of tokens."""
+        counts = counts_of(row, self._prompts)
+        if counts is None:
+            return None
+        own = setup_for(row, self.setup)
+        key = counts, own.ubatch, own.batch, own.cache
+        if key not in self._passes:
+            self._passes[key] = ops_of(own.nodes(*counts))
+        n_prompt, n_gen, _ = counts
+        return _Work(self._passes[key], (n_prompt + n_gen) / tokens_per_s)
 
 
 def _plain(op: Op) -> Op:
@@ -51,7 +105,8 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
     by_tokens: dict[int, list[tuple[Change, Op]]] = {}
     for change, op in timed:
         by_tokens.setdefault(change.tokens or 0, []).append((change, _plain(op)))
-    counts, totals = {}, []
+    counts: dict[int, float] = {}
+    totals = []
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
         own = replace(setup, ubatch=tokens, batch=max(tokens, BATCH), variant="before")
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
@@ -90,34 +145,60 @@ def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> lis
     return ranked if len(rows) > 1 else []
 
 
-def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, quant: str | None) -> None:
-    device, notes, timed = load_device(device), list[str](), []
-    roofline, setup = design_of(device).roofline(device), None
-    rows: list[Row] = [change.pair.after[0] for change in result]
-    if model is not None:
-        if len({row.settings.get("model") for row in rows}) > 1:
-            raise InputError("the log has several models, and --model can stand for only one: cut the others out")
-        loaded, notes = model_for(rows, model, quant)
-        setup = Setup(loaded, device)
-    prompts = prompts_in(rows)
-    passes: dict[tuple[Any, ...], Counter[Op]] = {}
-    for change, row in zip(result, rows, strict=True):
-        if isinstance(row.test, Call):
-            if change.unit == "us" and (op := op_of(row.test)):
-                change.roofline = _against(roofline, {op: 1}, change.before / 1e6, change.after / 1e6)
-                timed.append((change, op))
-        elif setup and (counts := counts_of(row, prompts)):
-            own, tokens = setup_for(row, setup), counts[0] + counts[1]
-            if (key := (counts, own.ubatch, own.batch, own.cache)) not in passes:
-                passes[key] = ops_of(own.nodes(*counts))
-            change.roofline = _against(roofline, passes[key], tokens / change.before, tokens / change.after)
-    calls: dict[int, float] = {}
-    if setup and timed:
-        calls, said = _model_gains(timed, setup)
-        notes += said
-    result.ranking = _ranking(timed, calls)
-    if setup is None and any(row.level == "model" for row in rows):
+def _add_to_ops(result: Comparison, roofline: Roofline) -> list[tuple[Change, Op]]:
+    """Gives the changes that got a roofline, each with its op."""
+    timed = []
+    for change in result:
+        test = change.pair.test
+        op = op_of(test) if isinstance(test, Call) and change.unit == "us" else None
+        if op:
+            before = _Work({op: 1}, change.before / 1e6)
+            after = _Work({op: 1}, change.after / 1e6)
+            change.roofline = _against(roofline, before, after)
+            timed.append((change, op))
+    return timed
+
+
+def _add_to_rates(result: Comparison, roofline: Roofline, old: _Run, new: _Run) -> None:
+    for change in result:
+        before = old.work(change.pair.before[0], change.before)
+        after = new.work(change.pair.after[0], change.after)
+        if before and after:
+            change.roofline = _against(roofline, before, after)
+
+
+def _about_bare_rows(result: Comparison, has_model: bool) -> list[str]:
+    """Why some rows got no roofline."""
+    bare = Counter(change.pair.after[0].level for change in result if not change.roofline)
+    notes = []
+    if bare["model"] and not has_model:
         notes.append("A whole model's rows get a roofline only with --model.")
+    elif bare["model"]:
+        notes.append(f"{bare['model']:,} rate(s) get no roofline, since the log does not give their counts of tokens.")
+    if bare["op"]:
+        notes.append(f"{bare['op']:,} op(s) get no roofline: only the time of a matmul or of attention has one.")
+    return notes
+
+
+def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, quant: str | None) -> None:
+    device = load_device(device)
+    roofline = design_of(device).roofline(device)
+    timed = _add_to_ops(result, roofline)
+    notes = ignored_parameters([change.pair.after[0] for change in result])
+    calls: dict[int, float] = {}
+    if model is not None:
+        new = _Run([change.pair.after[0] for change in result], device, model, quant)
+        # The run before is of the same weights, unless its own rows say otherwise.
+        old = _Run([change.pair.before[0] for change in result], device, model if quant else new.setup.model, quant)
+        _add_to_rates(result, roofline, old, new)
+        rows = [row for change in result for row in change.pair.before + change.pair.after]
+        notes += dict.fromkeys(old.notes + new.notes)
+        notes += ignored_settings(rows, new.setup.model)
+        if timed:
+            calls, said = _model_gains(timed, new.setup)
+            notes += said
+    result.ranking = _ranking(timed, calls)
+    notes += _about_bare_rows(result, has_model=model is not None)
     flags = {change.roofline["flag"] for change in result if change.roofline}
     if flags:
         result.method.append(f"The roofline is that of {device.name}, with each operand read from DRAM once.")

@@ -19,8 +19,12 @@ def _favoured(place: int, count: int) -> bool:
     return not eighth <= place < 7 * count // 8 or (place - eighth) % 3 == 2
 
 
+def mix_name(quant: str) -> str:
+    return choose("quant", str(quant).lower().removesuffix("_moe"), QUANTS)
+
+
 def quantised(model: Model, quant: str) -> Model:
-    name = choose("quant", str(quant).lower().removesuffix("_moe"), QUANTS)
+    name = mix_name(quant)
     usual, mixed = QUANTS[name], name.endswith("_M")
     values = [matrix for matrix in model.matrices if matrix.role in ("attn_v", "attn_qkv")]
     richer = {matrix.name for place, matrix in enumerate(values) if _favoured(place, len(values))}

@@ -11,12 +11,12 @@ from kernelbook.cost.device import UNITS, Device, Figure, Fit
 from kernelbook.designs import DeviceLike, fallback, load_device
 from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import InputError, choose
-from kernelbook.logs.costing import counts_of, model_for, op_of, priced_op, prompts_in
+from kernelbook.logs.costing import beyond_context, counts_of, model_for, op_of, priced_op, prompts_in
 from kernelbook.logs.labels import polarity
 from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Call, Log, Row, names_in
-from kernelbook.logs.settings import USED, setup_for
+from kernelbook.logs.settings import USED, ignored_settings, setup_for
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
 from kernelbook.models.rates import PHASES
@@ -202,6 +202,7 @@ def calibrate(
     if model is not None:
         loaded, said = model_for(rows, model, quant)
         setup, notes = Setup(loaded, device, design, variant), notes + said
+        notes += ignored_settings(rows, loaded) + beyond_context(rows, loaded)
     if not (cells := _cells(rows, setup, device, design, variant)):
         needs = "a rate needs its counts of tokens, and an op must be a product or attention"
         raise InputError(f"{log.name} has no row that can be modelled: {needs}")

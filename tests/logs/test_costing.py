@@ -63,3 +63,35 @@ def test_keys_and_values_each_have_their_own_type(key, value):
 
     growth_of_a_row = row_bytes(key, 64) + row_bytes(value, 64) - 2 * row_bytes("f16", 64)
     assert moved(type_k=key, type_v=value) - moved() == 16 * 8 * 4096 * growth_of_a_row
+
+
+@pytest.mark.parametrize("before", [{"type_v": "q4_0"}, {"model_type": "llama 1B Q8_0"}])
+def test_each_run_is_set_against_its_own_roofline(before):
+    usual = {"model_type": "llama 1B Q4_0"}
+    old, new = log(**usual | before), log(**usual)
+    (change,) = kb.compare(old, new, "gfx1151", "llama-3.2-1b", by="model")
+    alone = [compared(text, model="llama-3.2-1b")[0].roofline["after"] for text in (old, new)]
+    assert [change.roofline["before"], change.roofline["after"]] == alone
+    assert alone[0] != alone[1]
+
+
+def test_a_run_that_does_not_name_its_model_has_the_others():
+    (change,) = compared(log(), log(model_type="llama 1B Q4_0"), "llama-3.2-1b")
+    assert change.roofline["before"] == change.roofline["after"]
+
+
+def test_what_else_is_left_out_is_named():
+    op = "MUL_MAT(type_a=f16,type_b=f32,m=64,n=1,k=64,per=[0,2,1,3]): 9 runs - 5.00 us/run - 1 MFLOP/run\n"
+    for result, words in [
+        (compared(log(n_gpu_layers=10), log()), "n_gpu_layers=10 is ignored"),
+        (compared(log(n_depth=131_072)), "context of 131,072 tokens is too short for tg1 @ d131072"),
+        (compared(log(model_type="gpt-oss 20B MXFP4+F16")), "F16 and MXFP4 is ignored"),
+        (
+            kb.compare(*[log(model_type="llama 1B Q8_0")] * 2, "gfx1151", "llama-3.2-1b", quant="q4_0"),
+            "Q8_0 is ignored",
+        ),
+        (compared("[ Prompt: 10.0 t/s | Generation: 2.0 t/s ]\n"), "2 rate(s) get no roofline"),
+        (kb.compare(op, op, "gfx1151"), "From line 1, per=[0,2,1,3] is not modelled"),
+        (kb.compare(*[op.replace("MUL_MAT", "OUT_PROD")] * 2, "gfx1151"), "1 op(s) get no roofline"),
+    ]:
+        assert words in " ".join(result.notes)
