@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,11 @@ from typing import NamedTuple
 from kernelbook.shapes import row_bytes
 
 MOST_LAYERS = 1024
+
+
+@lru_cache(maxsize=1 << 14)  # every test asks for the role of every matrix
+def _role(tensor_name: str) -> str:
+    return tensor_name.split(".")[-2].replace("token_embd", "output")
 
 
 class Matrix(NamedTuple):
@@ -23,7 +28,7 @@ class Matrix(NamedTuple):
 
     @property
     def role(self) -> str:
-        return self.name.split(".")[-2].replace("token_embd", "output")
+        return _role(self.name)
 
     @property
     def values(self) -> int:
@@ -55,7 +60,8 @@ class Layer(NamedTuple):
 
     @property
     def caches(self) -> bool:
-        return "attn_output" in self.roles and bool({"attn_k", "attn_qkv"} & self.roles)
+        roles = self.roles
+        return "attn_output" in roles and bool({"attn_k", "attn_qkv"} & roles)
 
 
 def context_length(stated: object) -> int | None:
