@@ -11,6 +11,7 @@ from kernelbook import files
 from kernelbook.book import runs
 from kernelbook.designs import load_device
 from kernelbook.models.quants import QUANTS
+from kernelbook.ops.cpu import native
 
 SMALL = Path(__file__).parent / "configs" / "llama-135m.json"
 MINE = '[figures]\ndram_bandwidth = "100 GB/s"\npeak_rate = "2 TFLOP/s"\ndram_size = "16 GiB"\n'
@@ -70,6 +71,7 @@ def test_its_faults_are_named(mine, old, new, cause):
 
 
 def test_host_is_measured_once(tmp_path, monkeypatch):
+    native.cache_folder()  # it is chosen once, so the compiled kernels stay where the other tests share them
     monkeypatch.setenv("KERNELBOOK_CACHE", str(tmp_path))
     with pytest.warns(UserWarning, match="measuring this machine"):
         assert load_device("HOST").figures["dram_bandwidth"].status == "measured"
