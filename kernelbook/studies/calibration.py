@@ -1,6 +1,7 @@
 """`kb.calibrate`: fitting a device's uncertain figures to a user's own log."""
 
 from collections.abc import Mapping
+from math import hypot
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,20 @@ from kernelbook.cost.device import UNITS, Device, Figure, Fit
 from kernelbook.designs import DeviceLike, fallback, load_device
 from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import InputError, choose
-from kernelbook.logs.costing import beyond_context, counts_of, model_for, op_of, priced_op, prompts_in
+from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
 from kernelbook.logs.labels import polarity
-from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.reading import read
-from kernelbook.logs.rows import Call, Log, Row, names_in
-from kernelbook.logs.settings import USED, ignored_settings, setup_for
+from kernelbook.logs.rows import Log, Row
+from kernelbook.logs.settings import ignored_settings
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
-from kernelbook.models.rates import PHASES
-from kernelbook.models.setup import Setup, covers, workload
+from kernelbook.models.notes import idle_choices
+from kernelbook.models.setup import Setup, workload
 from kernelbook.studies.calibrated import Calibration
+from kernelbook.studies.calibration_cells import Cell, agreement, cells_of, one_run
 
-_MOST_CELLS, _MOST_FOLDS = 300, 16
+_MOST_FOLDS = 16
+_MOST_CAVEATS = 3  # notes on ignored settings that each fitted figure carries into the device file
 _FELT = 0.002  # the least share of some row's time that gets a figure fitted
 _DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must have halved too
 _WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
@@ -32,26 +34,6 @@ _FEW, _USUAL_ERROR = 3, 0.1  # a phase with fewer rows cannot judge itself, so i
 _ALONE = 0.1  # the share of its left-out miss below which a row has had a figure to itself
 _MOST_DOUBT = 0.5  # in the logarithm of any combination of figures
 _CALIBRATED = ", calibrated"
-
-
-def _one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
-    """A device stands for one build under one set of settings."""
-    rows, names = list(log), ["side", "build", "title", *names_in(log)]
-    for name, value in where.items():
-        name = choose_setting(name, log)
-        wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
-        rows = [row for row in rows if str(attribute(row, name)) == wanted]
-    for name in names:
-        values = list(dict.fromkeys(value for row in rows if (value := attribute(row, name)) is not None))
-        titled_apart = name == "title" and len({row.test for row in rows}) == len(
-            {(row.test, row.title) for row in rows}
-        )
-        if len(values) > 1 and name not in USED and not titled_apart:
-            listed = ", ".join(f"{value!r:.60}" for value in values[:6])
-            raise InputError(
-                f"the rows of {log.name} differ in {name} ({listed}): pick one, as with --where '{name}={values[0]}'"
-            )
-    return rows
 
 
 def _freed(figure: Figure, name: str, device: Device) -> Figure:
@@ -66,32 +48,11 @@ def _freed(figure: Figure, name: str, device: Device) -> Figure:
     return figure.model_copy(update={"status": "fitted", "range": (float(f"{low:.4g}"), float(f"{high:.4g}"))})
 
 
-def _cells(
-    rows: list[Row], setup: Setup | None, device: Device, design: str | None, variant: str
-) -> dict[str, tuple[Row, fitting.Observation]]:
-    """By test. Repeats are averaged."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
-    for row in rows:
-        groups.setdefault((row.test, *(attribute(row, name) for name in USED)), []).append(row)
-    varying = [name for name in USED if len({attribute(row, name) for row in rows if row.level == "model"}) > 1]
-    prompts = prompts_in(rows)
-    cells: dict[str, tuple[Row, fitting.Observation]] = {}
-    for same in list(groups.values())[:: -(-len(groups) // _MOST_CELLS)]:
-        row, value, fold = same[0], float(np.mean([one.value for one in same])), len(cells) % _MOST_FOLDS
-        if isinstance(row.test, Call):
-            if row.us_per_run and (op := op_of(row.test)):
-                cells[str(row.test)] = (
-                    row,
-                    fitting.Observation(workload(priced_op(op, device, design, variant)), value / 1e6, fold, "op"),
-                )
-        elif setup and (counts := counts_of(row, prompts)):
-            phase, work = PHASES.get(row.kind, "mixed"), workload(setup_for(row, setup).ops(*counts))
-            name = ", ".join([str(row.test), *(f"{name}={attribute(row, name)}" for name in varying)])
-            cells[name] = (
-                row,
-                fitting.Observation(work, sum(counts[:2]) / value, fold, phase, 0, covers(setup.model, phase)),
-            )
-    return cells
+def _observations(cells: list[Cell]) -> list[fitting.Observation]:
+    return [
+        fitting.Observation(workload(cell.ops), cell.seconds, number % _MOST_FOLDS, cell.kind, covers=cell.covers)
+        for number, cell in enumerate(cells)
+    ]
 
 
 def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure]:
@@ -138,16 +99,21 @@ def _bounded(fit: Fit) -> Fit:
     return fit.model_copy(update={"covariance": covariance.round(9).tolist()})
 
 
-def _merged(old: Device, new: Device, seen: list[fitting.Observation], left_out: np.ndarray) -> Fit:
-    """What the log does not speak of stays as it was."""
+def _merged(
+    old: Device, new: Device, seen: list[fitting.Observation], left_out: np.ndarray, scatter: Mapping[str, float]
+) -> Fit:
+    """What the log does not speak of stays as it was. `scatter` is that of the log's runs, by kind."""
     fitted = np.array([one.workload.seconds(new) for one in seen])
     misses = np.log(np.stack([fitted, left_out]) / [one.seconds for one in seen])
     errors = {}
     for kind in dict.fromkeys(one.kind for one in seen):
-        errors[kind] = _error(*misses[:, [one.kind == kind for one in seen]])
+        of_the_mean = _error(*misses[:, [one.kind == kind for one in seen]])
+        errors[kind] = round(hypot(of_the_mean, scatter[kind]), 4)  # a run misses the mean as well
         if old.title.endswith(_CALIBRATED):  # it may have seen these very rows
             errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
-    kept = {kind: error for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
+    # Timings of ops, or of a prompt and its generation together, move the rates of both phases.
+    of_both = round(max(scatter.get("op", 0), scatter.get("mixed", 0)), 4)
+    kept = {kind: max(error, of_both) for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
     both = fitting.joined(fitting.without(old.fit, new.fit.figures), _bounded(new.fit))
     return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
 
@@ -169,9 +135,12 @@ def _figures(old: Device, new: Device) -> list[dict[str, Any]]:
     return rows
 
 
-def _row(name: str, row: Row, seconds: Mapping[str, float]) -> dict[str, Any]:
+def _row(cell: Cell, seconds: Mapping[str, float]) -> dict[str, Any]:
+    row = cell.rows[0]
     tokens = (row.n_prompt or 0) + (row.n_gen or 0)
-    return {"test": name, "unit": row.unit} | {key: tokens / s if tokens else s * 1e6 for key, s in seconds.items()}
+    return {"test": cell.name, "unit": row.unit} | {
+        key: tokens / s if tokens else s * 1e6 for key, s in seconds.items()
+    }
 
 
 def _remarks(figures: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[str]:
@@ -181,6 +150,12 @@ def _remarks(figures: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[
     if misfit > 0.1 and (pinned := ", ".join(figure["name"] for figure in figures if figure["at_limit"])):
         notes.append(f"A row is still {misfit:.0%} off, with {pinned} at a physical limit. Is it the right device?")
     return notes
+
+
+def _about_unfitted(rows: list[Row], cells: list[Cell]) -> list[str]:
+    fitted = {cell.rows[0].test for cell in cells}
+    others = list(dict.fromkeys(str(row.test) for row in rows if row.test not in fitted))
+    return [f"{len(others):,} test(s) are not fitted, such as {others[0]}."] if others else []
 
 
 def calibrate(
@@ -195,40 +170,50 @@ def calibrate(
 ) -> Calibration:
     """Fit the figures that have a range, from their present values. `model` may be None for a log of ops."""
     log, variant = read(log), choose("variant", variant, VARIANTS)
-    rows, setup, notes = _one_run(log, where or {}), None, list(log.notes)
+    rows = one_run(log, where or {})
     if model is None and all(row.level == "model" for row in rows):
         raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
     device = load_device(device)
+    notes = list(log.notes)
+    ignored = ignored_parameters(rows)
+    setup = None
     if model is not None:
         loaded, said = model_for(rows, model, quant)
-        setup, notes = Setup(loaded, device, design, variant), notes + said
-        notes += ignored_settings(rows, loaded) + beyond_context(rows, loaded)
-    if not (cells := _cells(rows, setup, device, design, variant)):
+        setup = Setup(loaded, device, design, variant)
+        notes += said + beyond_context(rows, loaded)
+        ignored += ignored_settings(rows, loaded)
+    cells = cells_of(rows, setup, device, design, variant)
+    if not cells:
         needs = "a rate needs its counts of tokens, and an op must be a product or attention"
         raise InputError(f"{log.name} has no row that can be modelled: {needs}")
-    used = {row.test for row, _ in cells.values()}
-    if unused := list(dict.fromkeys(str(row.test) for row in rows if row.test not in used)):
-        notes.append(f"{len(unused):,} test(s) are not fitted, such as {unused[0]}.")
+    agreed = agreement(cells, log.name)
+    notes += agreed.notes + ignored + _about_unfitted(rows, cells)
+    if ignored:
+        notes.append("The fit puts the effect of what is ignored down to the device, so it holds only for such runs.")
+    if (model is not None or quant) and all(cell.kind == "op" for cell in cells):
+        notes.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
+    notes += idle_choices([one for cell in cells for one in cell.ops], design, variant)
 
-    seen = [observation for _, observation in cells.values()]
+    seen = _observations(cells)
     result, said = _fit(device, seen)
     if device.title.endswith(_CALIBRATED):
         said.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
     if variant == "after" and device.design.lower() != fallback.KERNEL and polarity(rows[0].side or "") < 0:
         said.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
-    (fitted,), source = result.devices, f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}."
+    (fitted,) = result.devices
+    source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
     figures = _figures(device, fitted)
     sources = {f["name"]: source + " They do not determine it alone." * (not f["determined"]) for f in figures}
     fitted = fitted.with_figures(
         {name: fitted.figures[name].model_copy(update={"source": text}) for name, text in sources.items()},
         title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
-        fit=_merged(device, fitted, seen, result.left_out),
+        fit=_merged(device, fitted, seen, result.left_out, agreed.scatter),
         design=design or device.design,
     )
     table = []
-    for (name, (row, one)), left_out in zip(cells.items(), result.left_out.tolist(), strict=True):
+    for cell, one, left_out in zip(cells, seen, result.left_out.tolist(), strict=True):
         modelled = {"uncalibrated": one.workload.seconds(device), "fitted": one.workload.seconds(fitted)}
-        table.append(_row(name, row, {"measured": one.seconds, **modelled, "left_out": left_out}))
+        table.append(_row(cell, {"measured": one.seconds, **modelled, "left_out": left_out}))
     errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
     return Calibration(
         fitted, figures, table, float(errors.mean()), float(errors.max()), notes + said + _remarks(figures, table)
