@@ -1,15 +1,23 @@
 """Finding the bundled files, and reading and writing the user's."""
 
-import codecs
 import os
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
+
+import webencodings
 
 from kernelbook.errors import InputError, choose, near_matches
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries data/, docs/ and notebooks/ inside the package; a checkout has them beside it.
 ROOT = _PACKAGE if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
+
+MIB = 2**20
+_BINARY = re.compile(r"\0\0|[\x01-\x06]")
+_ASCII_WORDS = re.compile(rb" [ -~\r\n]{20}")  # in UTF-16, every other byte of such words would be 0
 
 
 def bundled(folder: str, suffix: str) -> dict[str, Path]:
@@ -42,30 +50,49 @@ def existing_file(what: str, name: str | os.PathLike[str]) -> Path:
     raise InputError(f"{what} file {str(path)!r} does not exist." + (f" Did you mean {near}?" if near else ""))
 
 
-def read_text(path: Path) -> str:
-    """The text of a file as editors save it: any byte-order mark, UTF-16, Windows-1252, any line ending."""
+def decode(raw: bytes, name: str) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. Nothing is guessed, and a bad byte costs one character.
+
+    A detector would take a log in which llama.cpp printed half a character for another encoding, and garble all of it.
+    """
+    text, encoding = webencodings.decode(raw, "utf-8", errors="replace")
+    if encoding.name != "utf-8" and _ASCII_WORDS.search(raw):
+        raise InputError(f"{name} starts as UTF-16 and goes on in another encoding: save the two parts as UTF-8")
+    return text
+
+
+def without_nuls(text: str, name: str) -> str:
+    """Without them, the ASCII in UTF-16 that has no mark reads as it was meant. PowerShell's >> appends such text."""
+    if "\0" in text:
+        _warn(f"{name} has NUL bytes. If it is UTF-16 without a byte-order mark, only its ASCII is read: use UTF-8")
+    return text.replace("\0", "")
+
+
+def read_text(path: Path, largest: int = MIB) -> str:
+    """The text of a file of at most `largest` bytes, as editors save it."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            return read_stream(file, str(path), largest)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return decode(raw, str(path))
 
 
-def decode(raw: bytes, name: str) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 0 in raw[:2]:
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{name} is not a text file")
+def read_stream(file: BinaryIO, name: str, largest: int) -> str:
+    raw = file.read(largest + 1)
+    if len(raw) > largest:
+        raise InputError(f"{name} is larger than {largest // MIB} MiB, the limit for its kind: is it the right file?")
+    text = decode(raw, name)
+    if _BINARY.search(text):
+        raise InputError(f"{name} is not a text file in UTF-8, or in UTF-16 with a byte-order mark")
+    text = without_nuls(text, name).replace("\r\n", "\n").replace("\r", "\n")
+    if "\ufffd" in text:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        _warn(f"{name}, line {line}: a character cannot be read, and becomes \ufffd. Save the file as UTF-8")
+    return text
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)  # from this one place, so that a file that is read twice is warned of once
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:

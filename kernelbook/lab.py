@@ -1,5 +1,6 @@
 """Copying the notebooks out, and opening JupyterLab on them."""
 
+import filecmp
 import os
 import sys
 from collections.abc import Sequence
@@ -20,8 +21,8 @@ def copy_out(folder: Path) -> list[Path]:
         for copy, source in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             if not os.path.lexists(copy):
-                files.write_texts({copy: files.read_text(source)})
-            elif not copy.is_file() or copy.read_bytes() != source.read_bytes():
+                files.write_texts({copy: files.read_text(source, source.stat().st_size)})
+            elif not copy.is_file() or not filecmp.cmp(copy, source, shallow=False):
                 kept.append(copy)
     except OSError as error:
         raise InputError(f"cannot copy the notebooks into {folder}: {error.strerror}") from None

@@ -13,6 +13,8 @@ from kernelbook.descriptors.pattern import Pattern
 from kernelbook.descriptors.verdict import verdict
 from kernelbook.errors import InputError, choose
 
+_LARGEST = 4 * text.LONGEST_TEXT  # bytes, of which a character has up to four
+
 
 def _require_npu(device: str) -> None:
     if device.lower() not in ("npu1", "npu2"):
@@ -30,9 +32,9 @@ def _given(source: str | None, offset: int | None, sizes: str | None, strides: s
     if (offset, sizes, strides) != (None, None, None):
         raise InputError("give a descriptor either as text or with --offset, --sizes and --strides, and not both")
     if source == "-":
-        return text.read(files.decode(sys.stdin.buffer.read(4 * text.LONGEST_TEXT + 1), "standard input"))
+        return text.read(files.read_stream(sys.stdin.buffer, "standard input", _LARGEST))
     is_file = os.path.isfile(source) or re.fullmatch(r"[^\s()]+", source)
-    return text.read(files.read_text(files.existing_file("descriptor", source)) if is_file else source)
+    return text.read(files.read_text(files.existing_file("descriptor", source), _LARGEST) if is_file else source)
 
 
 def _print(result: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ _SQLITE = b"SQLite format 3\0"
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"%PDF": "PDF", b"\x89PNG": "PNG", b"GGUF": "GGUF"}
 _COLOURS = re.compile(r"(?:\x1b|\^\[|\u241b|\u2190)\[[0-9;?]{0,30}[A-Za-z]|\[[01](?:;3\d)?m|\x1b\][^\a\n]{0,200}\a")
 _PREFIXES = re.compile(r"\n(?: {0,8}>)++ ?|\n\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ")  # of a quoted reply, and of a CI log
+_APPENDED_PLUS_MINUS = ",%\ufffd%"  # what is left of ± after PowerShell's >> took it through code page 437 to UTF-16
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), 127])
 
 
@@ -50,20 +51,10 @@ def _content(raw: bytes, name: str) -> str | bytes:
     for magic, kind in _PACKED.items():
         if raw.startswith(magic):
             raise InputError(f"{name} is a {kind} file, and not text: unpack it, or save it as text")
-    return raw if raw.startswith(_SQLITE) else clean(_decode(raw))
-
-
-def _decode(raw: bytes) -> str:
-    """A bad byte must not cost the whole log: llama.cpp itself prints halves of characters."""
-    if raw.startswith(b"\xfe\xff") or re.match(rb"(\0[^\0]){2}", raw):
-        return raw.decode("utf-16-be", "replace")
-    if not re.search(rb"\0[^\0]\0[^\0]\0", raw):
-        return raw.decode("utf-8", "replace")
-    if raw.count(b"\n") == raw.count(b"\n\0"):
-        return raw.decode("utf-16-le", "replace")
-    # PowerShell's >> appends UTF-16 to whatever was there.
-    lines = re.findall(rb"[^\n]++\n?\0?|\n\0?", raw)
-    return "".join(line.decode("utf-16-le" if 0 in line else "utf-8", "replace") for line in lines)
+    if raw.startswith(_SQLITE):
+        return raw
+    text = files.without_nuls(files.decode(raw, name), name)
+    return clean(text.replace(_APPENDED_PLUS_MINUS, "±"))
 
 
 def clean(text: str) -> str:

@@ -12,14 +12,12 @@ from kernelbook.models.shapes import MOST_LAYERS, Model
 FAMILIES = ("llama", "mistral", "mistral3", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _TYPES = {"float32": "f32", "float16": "f16"}
 _LARGEST = 1 << 24
-_LARGEST_FILE = 1 << 24
+_LARGEST_FILE = 16 * files.MIB
 
 
 def _table(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise InputError(f"{path} is too large for a config.json")
     try:
-        config = json.loads(files.read_text(path))
+        config = json.loads(files.read_text(path, _LARGEST_FILE))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):

@@ -1,11 +1,11 @@
 """The folder that reports are written into."""
 
+import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelbook import files
 from kernelbook.errors import InputError
 from kernelbook.reports import records
 
@@ -32,7 +32,14 @@ def _is_report(path: Path) -> bool:
     if path.suffix == ".json":
         return records.read(path) is not None
     mark = 'name="generator" content="kernelbook"' if path.suffix == ".html" else f'"{MARK}"'
-    return mark in files.read_text(path)
+    try:
+        # Mapped and not read, since a file of the user's may have any size.
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(mark.encode()) >= 0
+    except ValueError:  # it is empty
+        return False
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def earlier(out: Path) -> dict[str, dict[str, Any]]:

@@ -12,15 +12,12 @@ from kernelbook import files
 from kernelbook.errors import InputError
 
 MOST_REPORTS = 1000
-_LARGEST = 1 << 20
 Axes = Mapping[str, list[str]]
 
 
 def read_grid(name: str) -> tuple[list[str], Axes]:
     """The notebooks, and the values of each parameter. They stay text, so 06 is no number and `no` no switch."""
     path = files.existing_file("grid", name)
-    if path.stat().st_size > _LARGEST:
-        raise InputError(f"{path} is too large for a grid")
     try:
         root = yaml.compose(files.read_text(path).replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:

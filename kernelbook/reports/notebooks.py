@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from kernelbook import files
 from kernelbook.errors import InputError
 
+LARGEST = 256 * files.MIB  # with its outputs
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list in JSON", dict: "JSON"}
 
 
@@ -35,7 +36,7 @@ class Notebook:
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
-        text = files.read_text(path)
+        text = files.read_text(path, LARGEST)
         try:
             node = nbformat.reads(text, as_version=4)
             cells = [cell for cell in node.cells if "parameters" in cell.metadata.get("tags", [])]
