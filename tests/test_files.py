@@ -1,11 +1,12 @@
 """What every reader of a user's file has in common: encodings, sizes and nesting."""
 
 import io
+import json
 import warnings
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
@@ -83,3 +84,58 @@ def test_a_huge_file_gets_one_message(command, tmp_path, name):
     code, out, err = command(*READERS[name], tmp_path / name)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert f"{name} is larger than" in err
+
+
+CONFIG = json.loads((Path(__file__).parent / "models" / "configs" / "llama-1b.json").read_text())
+NESTED = [
+    ("mine.toml", lambda depth: "title = " + "[" * depth + "]" * depth),
+    ("mine.toml", lambda depth: "[figures]\nclock = " + "{a=" * depth + "1" + "}" * depth),
+    ("mine.toml", lambda depth: "[figures]\nclock" + ".a" * depth + " = 1"),
+    ("mine.toml", lambda depth: "[figures" + ' . "a b"' * depth + "]"),
+    ("config.json", lambda depth: '{"model_type": ' + "[" * depth + "]" * depth + "}"),
+    (
+        "mine.ipynb",
+        lambda depth: '{"nbformat": 4, "cells": [], "metadata": ' + '{"a":' * depth + "1" + "}" * (depth + 1),
+    ),
+    ("grid.yaml", lambda depth: "seed:\n" + "- " * depth + "1"),
+]
+
+
+def refusal(command, folder, name, text):
+    """The one line with which the file's reader exits."""
+    (folder / name).write_text(text, encoding="utf-8")
+    code, out, err = command(*READERS[name], folder / name)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert len(err.replace(str(folder), "")) < 200
+    return err
+
+
+@pytest.mark.parametrize(("name", "nested"), NESTED)
+@settings(max_examples=4)
+@given(depth=st.integers(101, 1500))
+@example(depth=100_000)
+def test_deep_nesting_gets_one_message(command, tmp_path, name, nested, depth):
+    assert "nested" in refusal(command, tmp_path, name, nested(depth))
+
+
+@given(
+    st.sampled_from([key for key in CONFIG if key.startswith("num_") or key.endswith("_size")]), st.integers(9, 4000)
+)
+def test_a_huge_size_in_a_config_is_named(command, tmp_path, key, digits):
+    text = json.dumps(CONFIG | {key: int("9" * digits)})
+    assert f"{key} must be a whole number from 1 to" in refusal(command, tmp_path, "config.json", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("config.json", '{"hidden_size": %s}', "an integer of more than 4,300 digits"),
+        ("mine.ipynb", '{"nbformat": %s}', "an integer of more than 4,300 digits"),
+        ("mine.toml", "format = %s", "an integer of more than 4,300 digits"),
+        ("mine.toml", "format = %.400s", "format is an integer of more than 64 bits"),
+        ("mine.toml", "[figures.clock]\nrange = [1, 0x%s]", "figures.clock.range is an integer of more than 64 bits"),
+        ("grid.yaml", "notebooks: 07\nseed: %s", "seed must be a whole number, not '999"),
+    ],
+)
+def test_a_huge_integer_gets_one_message(command, tmp_path, name, text, cause):
+    assert cause in refusal(command, tmp_path, name, text % ("9" * 5000))

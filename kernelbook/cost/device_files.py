@@ -1,7 +1,6 @@
 """Finding, reading and printing device files. `docs/devices.md` gives the format."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from kernelbook import files
 from kernelbook.cost.device import UNITS, Device, Figure
 from kernelbook.cost.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
+from kernelbook.structured import read_toml
 
 FORMAT = 1
 _INHERITED = ("design", "sources", "figures", "fit")
@@ -31,10 +31,7 @@ def base_file(name: object) -> Path:
 
 def _table(path: Path) -> dict[str, Any]:
     """The file's keys, over those of its base."""
-    try:
-        table = tomllib.loads(files.read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+    table = read_toml(path)
     version = table.get("format", FORMAT)
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} has format {version}, and this kernelbook reads up to {FORMAT}: upgrade it")
@@ -81,8 +78,7 @@ def read_device(path: Path) -> Device:
 
 def standalone_text(path: Path) -> str:
     """The file as TOML that needs no base, so that every figure can be edited and none moves with a release."""
-    text = files.read_text(path)
-    return text if "base" not in tomllib.loads(text) else as_toml(_table(path))
+    return as_toml(_table(path)) if "base" in read_toml(path) else files.read_text(path)
 
 
 def as_toml(table: dict[str, Any]) -> str:

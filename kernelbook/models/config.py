@@ -1,6 +1,6 @@
 """A model's shapes, from its Hugging Face config.json."""
 
-import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from kernelbook import files
 from kernelbook.errors import InputError
 from kernelbook.models.presets import from_sizes
 from kernelbook.models.shapes import MOST_LAYERS, Model
+from kernelbook.structured import read_json
 
 FAMILIES = ("llama", "mistral", "mistral3", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _TYPES = {"float32": "f32", "float16": "f16"}
@@ -16,10 +17,7 @@ _LARGEST_FILE = 16 * files.MIB
 
 
 def _table(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(files.read_text(path, _LARGEST_FILE))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    config = read_json(path, _LARGEST_FILE)
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a model's config: it holds no JSON object")
     return config | config["text_config"] if isinstance(config.get("text_config"), dict) else config
@@ -47,7 +45,7 @@ def read_config(path: Path) -> Model:
     def count(key: str, default: int | None = None, most: int = _LARGEST) -> int:
         value = default if config.get(key) is None else config[key]
         if type(value) not in (int, float) or not 0 < value <= most or value % 1:  # type: ignore[operator]
-            raise InputError(f"{path}: {key} must be a whole number from 1 to {most:,}, not {value!r:.40}")
+            raise InputError(f"{path}: {key} must be a whole number from 1 to {most:,}, not {reprlib.repr(value)}")
         return int(value)  # type: ignore[arg-type]
 
     width, heads, layers = (

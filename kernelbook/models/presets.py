@@ -1,18 +1,17 @@
 """Models from their sizes, as in a preset. Each `[[run]]` changes those for the layers that it picks."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
 
-from kernelbook import files
 from kernelbook.models.shapes import Layer, Matrix, Model, context_length
 from kernelbook.shapes import F32
+from kernelbook.structured import read_toml
 
 _Shapes = dict[str, tuple[int, int]]
 
 
 def read_preset(path: Path) -> Model:
-    return from_sizes(path.stem, tomllib.loads(files.read_text(path)))
+    return from_sizes(path.stem, read_toml(path))
 
 
 def from_sizes(name: str, preset: dict[str, Any]) -> Model:

@@ -10,6 +10,7 @@ import yaml
 
 from kernelbook import files
 from kernelbook.errors import InputError
+from kernelbook.structured import too_deep
 
 MOST_REPORTS = 1000
 Axes = Mapping[str, list[str]]
@@ -20,7 +21,9 @@ def read_grid(name: str) -> tuple[list[str], Axes]:
     path = files.existing_file("grid", name)
     try:
         root = yaml.compose(files.read_text(path).replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep(path) from None
+    except yaml.YAMLError as error:
         raise InputError(
             f"{path} is not valid YAML: {' '.join(str(error).replace('<unicode string>', path.name).split())}"
         ) from None

@@ -1,7 +1,9 @@
 """Finding a notebook, and giving its parameters their types."""
 
 import ast
+import json
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kernelbook import files
 from kernelbook.errors import InputError
+from kernelbook.structured import read_json
 
 LARGEST = 256 * files.MIB  # with its outputs
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list in JSON", dict: "JSON"}
@@ -36,9 +39,12 @@ class Notebook:
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
-        text = files.read_text(path, LARGEST)
         try:
-            node = nbformat.reads(text, as_version=4)
+            content = read_json(path, LARGEST)
+        except InputError as error:
+            raise InputError(f"not a Jupyter notebook that can be run: {error}") from None
+        try:
+            node = nbformat.reads(json.dumps(content), as_version=4)
             cells = [cell for cell in node.cells if "parameters" in cell.metadata.get("tags", [])]
         except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
             raise InputError(f"{path} is not a Jupyter notebook, or is cut off") from None
@@ -60,7 +66,7 @@ class Notebook:
         try:
             return adapter.validate_json(text) if kind in (list, dict) else adapter.validate_python(text)
         except ValidationError:
-            raise InputError(f"the parameter {name} must be {_KINDS[kind]}, not {text!r}") from None
+            raise InputError(f"the parameter {name} must be {_KINDS[kind]}, not {reprlib.repr(text)}") from None
 
 
 def _assignments(source: str) -> dict[str, Any]:
