@@ -11,7 +11,12 @@ from kernelbook.models.shapes import MOST_LAYERS, Model
 from kernelbook.structured import read_json
 
 FAMILIES = ("llama", "mistral", "mistral3", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-_TYPES = {"float32": "f32", "float16": "f16"}
+_TYPES = {
+    **dict.fromkeys(["float32", "float", "fp32", "f32"], "f32"),
+    **dict.fromkeys(["float16", "half", "fp16", "f16"], "f16"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bf16"),
+}
+_TYPE_KEYS = ("dtype", "torch_dtype")  # the newer name wins, as in transformers
 _LARGEST = 1 << 24
 _LARGEST_FILE = 16 * files.MIB
 
@@ -20,7 +25,23 @@ def _table(path: Path) -> dict[str, Any]:
     config = read_json(path, _LARGEST_FILE)
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a model's config: it holds no JSON object")
-    return config | config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    unset = [key for key in _TYPE_KEYS if inner.get(key) is None]  # transformers writes null, and means the outer one
+    return config | {key: value for key, value in inner.items() if key not in unset}
+
+
+def _stored_type(config: dict[str, Any]) -> tuple[str, list[str]]:
+    """The type of the weights, and what had to be assumed."""
+    key = next((key for key in _TYPE_KEYS if config.get(key)), None)
+    if key is None:
+        return "bf16", ["It names no dtype, so without --quant its weights are taken as BF16."]
+    spelling = str(config[key]).strip().lower().removeprefix("torch.")
+    if spelling in _TYPES:
+        return _TYPES[spelling], []
+    ignored = f"Its {key}, {reprlib.repr(config[key])}, is ignored, since that is no ggml type"
+    return "bf16", [f"{ignored}: without --quant its weights are taken as BF16."]
 
 
 def read_config(path: Path) -> Model:
@@ -56,12 +77,12 @@ def read_config(path: Path) -> Model:
     kv_heads = count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(f"{path}: num_attention_heads, {heads}, is not a multiple of num_key_value_heads, {kv_heads}")
-    stored = _TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "bf16")
+    stored, assumptions = _stored_type(config)
     sizes: dict[str, Any] = {"type": stored, "head_type": stored, "layers": layers, "width": width, "heads": heads}
     sizes |= {"kv_heads": kv_heads, "head_size": count("head_dim", 128 if family == "qwen3" else width // heads)}
     sizes |= {"vocabulary": count("vocab_size"), "tied": config.get("tie_word_embeddings") is True}
-    sizes |= {"head_norms": family.startswith("qwen3"), "assumptions": []}
     sizes["context"] = config.get("max_position_embeddings")
+    sizes |= {"head_norms": family.startswith("qwen3"), "assumptions": assumptions}
     if experts:
         sizes |= {"experts": count(experts), "experts_used": count("num_experts_per_tok", most=count(experts))}
         sizes["expert_feed_forward"] = count(needed[-1])

@@ -7,6 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.models import load_model
@@ -148,3 +150,36 @@ def test_bad_configs(tmp_path, change, cause):
     )
     with pytest.raises(kb.InputError, match=cause):
         load_model(tmp_path)
+
+
+def with_types(folder, **keys):
+    config = json.loads((HERE / "configs" / "llama-1b.json").read_text())
+    del config["torch_dtype"]
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    return load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored"),
+    [
+        ({"torch_dtype": "bfloat16"}, "bf16"),
+        ({"torch_dtype": "torch.float16"}, "f16"),
+        ({"dtype": "FP32"}, "f32"),
+        ({"dtype": "half", "torch_dtype": "float32"}, "f16"),
+        ({"dtype": "float32", "text_config": {"dtype": None}}, "f32"),
+    ],
+)
+def test_a_configs_type_is_used_however_it_is_spelt(tmp_path, keys, stored):
+    model = with_types(tmp_path, **keys)
+    assert ({matrix.type for matrix in model.matrices}, model.assumptions) == ({stored}, ())
+
+
+@given(st.sampled_from(["dtype", "torch_dtype"]), st.from_regex(r"float8_e[45]m[23]|u?int[48]|float64", fullmatch=True))
+def test_any_other_type_is_named_as_ignored(tmp_path, key, name):
+    (assumption,) = with_types(tmp_path, **{key: name}).assumptions
+    assert assumption.startswith(f"Its {key}, '{name}', is ignored")
+
+
+def test_an_estimate_says_that_a_missing_type_is_assumed(tmp_path):
+    with_types(tmp_path)
+    assert any("names no dtype" in note for note in kb.estimate(tmp_path, "gfx1151", n_prompt=0, n_gen=1).notes)
