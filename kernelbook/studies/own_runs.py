@@ -7,7 +7,7 @@ import pandas as pd
 
 from kernelbook import files
 from kernelbook.designs import DeviceLike, design_of, load_device
-from kernelbook.errors import choose
+from kernelbook.errors import choose, require_count
 from kernelbook.studies import whole_models
 
 # The published tables in data/logs, each with the device and the model that it is about.
@@ -35,6 +35,7 @@ def peaks(device: DeviceLike) -> tuple[float, float]:
 
 def equal_runs(rows: int, seed: int, between: float = 0, within: float = 0.02, repetitions: int = 5) -> list[str]:
     """Two llama-bench tables of one build. A process shifts a test by `between`, and a repetition by `within`."""
+    require_count("seed", seed, 0)
     random, logs = np.random.default_rng(seed), []
     for _ in range(2):
         rates = 1000 * random.normal(1, between, (rows, 1)) * random.normal(1, within, (rows, repetitions))

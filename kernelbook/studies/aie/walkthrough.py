@@ -15,6 +15,7 @@ from kernelbook.designs.aie import gemv as steps
 from kernelbook.designs.aie import kernel, transfers
 from kernelbook.designs.aie.transfers import RULES
 from kernelbook.designs.base import VARIANTS
+from kernelbook.errors import require_count
 from kernelbook.ops import reference
 from kernelbook.studies.aie.published import gemv
 
@@ -62,6 +63,7 @@ def check(device: DeviceLike, shapes: dict[str, tuple[int, ...]], seed: int = 0)
 
     `error` is the largest against float64, as a fraction of the largest result. Columns are cut to the device's.
     """
+    require_count("seed", seed, 0)
     found, device = {}, load_device(device)
     for name, (rows, k, batches, columns, tile_in, tile_out) in shapes.items():
         tiles = {"columns": min(columns, device.size("column_count")), "tile_in": tile_in, "tile_out": tile_out}

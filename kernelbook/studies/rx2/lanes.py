@@ -9,6 +9,7 @@ import pandas as pd
 from kernelbook.designs.hexagon_rx2 import dots, loops
 from kernelbook.designs.hexagon_rx2.hvx import LANES, Hvx
 from kernelbook.designs.hexagon_rx2.qfloat import Qf32, operand
+from kernelbook.errors import require_count
 from kernelbook.ops.cpu import attend_few
 
 FORMATS = {"up to v75": 73, "from v79": 79}
@@ -107,6 +108,7 @@ def _sums(lanes: np.ndarray) -> dict[tuple[str, str], np.ndarray]:
 
 def errors(seed: int = 0, samples: int = 10_000) -> pd.DataFrame:
     """A column for each (format, version): errors of sums of numbers from 0.5 to 1, in f32 units in the last place."""
+    require_count("seed", seed, 0)
     lanes = np.random.default_rng(seed).uniform(0.5, 1, (2, 2, samples // 2, LANES)).astype(np.float32)
     exact = lanes.sum(axis=(1, 3), dtype=np.float64).T
     return pd.DataFrame(
