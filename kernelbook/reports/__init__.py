@@ -70,7 +70,8 @@ class _Batch:
 
     def _store(self, name: str, executed: Any) -> None:
         job = self.jobs[name]
-        record = records.collect(executed, job.notebook.defaults | job.parameters)
+        computed = executed.metadata.papermill["default_parameters"]
+        record = records.collect(executed, job.notebook.defaults | computed | job.parameters)
         executed.metadata[folder.MARK] = records.FORMAT
         with self.writing:
             entries = self.entries | {name: record | {"figure": records.main_figure(executed)}}

@@ -1,5 +1,6 @@
 """Running one notebook under papermill, and naming the cell at which it stops."""
 
+import json
 import logging
 import os
 import re
@@ -16,10 +17,17 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
+from papermill.engines import papermill_engines
 
 from kernelbook.reports.notebooks import Notebook
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_LONGEST_SOCKET = 100  # bytes of its path: macOS takes 103, and Jupyter adds a suffix
+# Only numbers are asked for, since other values, such as those from os.environ, may be secrets.
+_PROBE = """display({{"text/plain": __import__("json").dumps({{
+    name: globals()[name] for name in {names!r} if type(globals().get(name)) in (bool, int, float)
+}})}}, raw=True)"""
 
 
 class Stopped(Exception):
@@ -65,20 +73,27 @@ def execute(
 
         def __init__(self, **options: Any) -> None:
             super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
-            if os.name == "posix":  # a socket that only this user can open, in place of TCP ports
-                self.transport, self.ip = "ipc", os.path.join(folder, "kernel")
+            # A socket that only this user can open is better than Jupyter's TCP ports, if its path is short enough.
+            socket = os.path.join(folder, "kernel")
+            if os.name == "posix" and len(os.fsencode(socket)) <= _LONGEST_SOCKET:
+                self.transport = "ipc"
+                self.ip = socket
             managers.append(self)
 
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # papermill's own last step would raise for any error, even in a cell that is tagged as meant to raise one.
+    prepared = papermill.execute_notebook(
+        deepcopy(notebook.node), None, parameters, kernel_name="python3", language="python", prepare_only=True
+    )
+    prepared.metadata.papermill["default_parameters"] = {}  # those of an earlier run
+    probe = _insert_probe(prepared, notebook)
     # Off the main thread, nbclient leaves signals alone, so Ctrl-C arrives here as an exception.
     with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         running = pool.submit(
-            papermill.execute_notebook,
-            deepcopy(notebook.node),
+            papermill_engines.execute_notebook_with_engine,
             None,
-            parameters,
+            prepared,
             kernel_name="python3",
-            language="python",
             progress_bar=False,
             kernel_manager_class=Manager,
             on_cell_start=tracker,
@@ -90,12 +105,6 @@ def execute(
                 if interrupted and interrupted.is_set():
                     raise KeyboardInterrupt
             executed = running.result()
-        except papermill.PapermillExecutionError as error:
-            if error.ename == "InputError":
-                raise Stopped(f"{error.evalue}\nThis stopped {tracker.place}.", 2) from None
-            raise Stopped(
-                f"{error.ename}: {error.evalue or 'a check failed'}\nThis stopped {tracker.place}.", 1
-            ) from None
         except DeadKernelError:
             raise Stopped(f"the kernel died, perhaps for lack of memory, in {tracker.place}.", 1) from None
         except KeyboardInterrupt:
@@ -107,10 +116,42 @@ def execute(
                             process.kill()
                     wait([running], timeout=0.1)
             raise Stopped(f"interrupted {place}.", 130) from None
-    # papermill takes sys.exit() for success, but the report would lack its remaining cells.
-    if any(cell.metadata["papermill"].get("exception") for cell in executed.cells):
-        raise Stopped(f"SystemExit stopped {tracker.place}.", 1)
+    _require_success(executed, tracker.place)
+    if probe is not None:
+        _remove_probe(executed, probe)
     for cell in executed.cells:
         for output in cell.get("outputs", []):
             output.get("data", {}).pop(_WIDGET, None)  # it lived in the kernel, so only its text is left to show
     return executed
+
+
+def _require_success(executed: NotebookNode, place: str) -> None:
+    for cell in executed.cells:
+        errors = [output for output in cell.get("outputs", []) if output.output_type == "error"]
+        if errors and "raises-exception" not in cell.metadata.tags:
+            error = errors[0]
+            if error.ename == "InputError":
+                raise Stopped(f"{error.evalue}\nThis stopped {place}.", 2)
+            if error.ename == "SystemExit" and error.evalue in ("", "0"):
+                raise Stopped(f"SystemExit stopped {place}.", 1)  # the report would lack its remaining cells
+            raise Stopped(f"{error.ename}: {error.evalue or 'a check failed'}\nThis stopped {place}.", 1)
+        if cell.metadata["papermill"].get("exception"):
+            raise Stopped(f"an error with no message stopped {place}.", 1)
+
+
+def _insert_probe(prepared: NotebookNode, notebook: Notebook) -> int | None:
+    """Add a cell that asks the kernel for the defaults that are expressions. Gives its place, if there are any."""
+    names = [name for name, parameter in notebook.parameters.items() if parameter.is_computed]
+    if not names:
+        return None
+    place = 1 + next(place for place, cell in enumerate(prepared.cells) if "parameters" in cell.metadata.tags)
+    metadata = {"tags": ["injected-parameters", "raises-exception"], "papermill": {}}
+    prepared.cells.insert(place, new_code_cell(_PROBE.format(names=names), metadata=metadata))
+    return place
+
+
+def _remove_probe(executed: NotebookNode, place: int) -> None:
+    """Its answer goes where papermill keeps a notebook's defaults."""
+    for output in executed.cells.pop(place).outputs:
+        if output.output_type == "display_data":
+            executed.metadata.papermill["default_parameters"] = json.loads(output.data["text/plain"])

@@ -1,23 +1,20 @@
-"""Finding a notebook, and giving its parameters their types."""
+"""Finding a notebook, and reading it."""
 
-import ast
 import json
 import os
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from pydantic import TypeAdapter, ValidationError
 
 from kernelbook import files
 from kernelbook.errors import InputError
-from kernelbook.structured import read_json
+from kernelbook.reports.parameters import Parameter, read_parameters
+from kernelbook.structured import read_json, too_deep
 
 LARGEST = 256 * files.MIB  # with its outputs
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list in JSON", dict: "JSON"}
 
 
 def find(name: str) -> Path:
@@ -35,7 +32,7 @@ def find(name: str) -> Path:
 class Notebook:
     path: Path
     node: nbformat.NotebookNode
-    defaults: dict[str, Any]
+    parameters: dict[str, Parameter]
 
     @classmethod
     def read(cls, path: Path) -> "Notebook":
@@ -49,30 +46,20 @@ class Notebook:
         except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
             raise InputError(f"{path} is not a Jupyter notebook, or is cut off") from None
         try:
-            return cls(path, node, _assignments(cells[0].source) if cells else {})
-        except (SyntaxError, ValueError):
-            raise InputError(f"the parameters cell of {path} must only give names plain values") from None
+            return cls(path, node, read_parameters(cells[0].source) if cells else {})
+        except SyntaxError as error:
+            raise InputError(
+                f"the parameters cell of {path} is not Python, in line {error.lineno}: {error.msg}"
+            ) from None
+        except (RecursionError, MemoryError):  # the parser's two ways of saying it
+            raise too_deep(path) from None
 
-    def typed(self, parameters: Mapping[str, str]) -> dict[str, Any]:
-        """Those of `parameters` that this notebook has, each with the type of its default."""
-        given = {name.lower(): text for name, text in parameters.items()}
-        return {name: self._value(name, given[name.lower()]) for name in self.defaults if name.lower() in given}
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in self.parameters.items()}
 
-    def _value(self, name: str, text: str) -> Any:
-        kind = type(self.defaults[name])
-        if kind not in _KINDS:
-            return text
-        adapter: TypeAdapter[Any] = TypeAdapter(kind, config={"allow_inf_nan": False})
-        try:
-            return adapter.validate_json(text) if kind in (list, dict) else adapter.validate_python(text)
-        except ValidationError:
-            raise InputError(f"the parameter {name} must be {_KINDS[kind]}, not {reprlib.repr(text)}") from None
-
-
-def _assignments(source: str) -> dict[str, Any]:
-    values = {}
-    for statement in ast.parse(source).body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                values[name] = ast.literal_eval(value)
-    return values
+    def typed(self, texts: Mapping[str, str]) -> dict[str, Any]:
+        """Those of the given parameters that this notebook has, each with the type of its default."""
+        given = {name.lower(): text for name, text in texts.items()}
+        own = [parameter for parameter in self.parameters.values() if parameter.name.lower() in given]
+        return {parameter.name: parameter.value(given[parameter.name.lower()]) for parameter in own}

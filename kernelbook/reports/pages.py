@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection
+from copy import deepcopy
 from html import escape
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import latex2mathml.converter
 from jinja2 import Environment, FileSystemLoader
@@ -32,6 +34,11 @@ class _Renderer(IPythonRenderer):
         except Exception:  # it has no common class of errors
             return f"<code>{escape(body)}</code>"
 
+    def image(self, text: str, url: str, title: str | None = None) -> str:
+        if url.startswith("attachment:"):  # the notebook has lost it, which must not cost the report
+            return f"(missing picture: {escape(url.removeprefix('attachment:'))})"
+        return super().image(text, url, title)
+
     def inline_math(self, body: str) -> str:
         return self._math(body, "inline")
 
@@ -40,6 +47,19 @@ class _Renderer(IPythonRenderer):
 
     def latex_environment(self, name: str, body: str) -> str:
         return self._math(rf"\begin{{{name}}}{body}\end{{{name}}}", "block")
+
+
+def _with_pictures(executed: Any) -> Any:
+    """A copy in which each pasted picture stands where its cell names it, whether in Markdown or in HTML."""
+    copy = deepcopy(executed)
+    for cell in copy.cells:
+        attachments = cell.get("attachments", {})
+        for name in sorted(attachments, key=len, reverse=True):  # one name may be the start of another
+            for kind, content in attachments[name].items():
+                address = f"data:{kind};base64,{''.join(content.split())}"
+                for spelling in (name, quote(name)):
+                    cell.source = cell.source.replace(f"attachment:{spelling}", address)
+    return copy
 
 
 def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> str:
@@ -59,7 +79,7 @@ def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> st
         exclude_output_prompt=True,
     )
     exporter.markdown2html = markdown
-    body, _ = exporter.from_notebook_node(executed)
+    body, _ = exporter.from_notebook_node(_with_pictures(executed))
     colours = HtmlFormatter().get_style_defs(".highlight")
     return _TEMPLATES.get_template("report.html").render(record, body=body, colours=colours)
 

@@ -4,12 +4,16 @@ import html
 import json
 import platform
 import re
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from kernelbook import __version__, machine
 from kernelbook.display import RECORD_KEY
+from kernelbook.errors import InputError
+from kernelbook.reports.notebooks import LARGEST
+from kernelbook.structured import read_json
 
 FORMAT = 1
 
@@ -46,9 +50,24 @@ def main_figure(notebook: Any) -> str:
 
 def stored_figure(path: Path) -> str:
     try:
-        return main_figure(json.loads(path.read_bytes()))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        status = path.stat()
+        return _stored_figure(path, status.st_ino, status.st_size, status.st_mtime_ns)
+    except (OSError, InputError, LookupError, TypeError, AttributeError):
         return ""
+
+
+@lru_cache(maxsize=2000)
+def _stored_figure(path: Path, *version: int) -> str:
+    """Kept, since the index is rebuilt from the whole folder after each report of a grid."""
+    return main_figure(read_json(path, LARGEST))
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it, or else as Python spells it."""
+    try:
+        return json.loads(json.dumps(value, default=repr, allow_nan=False))
+    except (TypeError, ValueError):
+        return repr(value)
 
 
 def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +76,7 @@ def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         "format": FORMAT,
         "title": next((heading[1] for heading in headings if heading), ""),
         "finding": _finding(executed),
-        "parameters": json.loads(json.dumps(parameters, default=repr)),
+        "parameters": {name: _plain(value) for name, value in parameters.items()},
         "environment": environment(),
         "modelled": {},
         "measured": {},
@@ -73,7 +92,7 @@ def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
 def read(path: Path) -> dict[str, Any] | None:
     """The record in `path`, or None if the file is something else."""
     try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        record = read_json(path, LARGEST)
+    except InputError:
         return None
     return record if isinstance(record, dict) and "format" in record and "modelled" in record else None
