@@ -102,7 +102,7 @@ def write_texts(texts: Mapping[Path, str]) -> None:
         for path, text in texts.items():
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it is a folder")
-            drafts[path].write_text(text, encoding="utf-8", errors="replace")
+            drafts[path].write_text(text, encoding="utf-8", errors="replace", newline="\n")
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:

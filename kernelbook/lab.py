@@ -2,6 +2,8 @@
 
 import filecmp
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,11 +31,21 @@ def copy_out(folder: Path) -> list[Path]:
     return kept
 
 
-def open_lab(folder: Path, options: Sequence[str]) -> None:
-    """Become JupyterLab, whose own token stays on. Its kernels are this Python, activated or not."""
+def open_lab(folder: Path, options: Sequence[str]) -> int:
+    """Give the exit code of JupyterLab, whose own token stays on. Its kernels are this Python, activated or not."""
     environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    os.execve(
-        sys.executable, [sys.executable, "-m", "jupyterlab", str(folder.resolve()), *as_root, *options], environment
-    )
+    command = [sys.executable, "-m", "jupyterlab", str(folder.resolve()), *as_root, *options]
+    server = subprocess.Popen(command, env=environment)
+
+    def stop(number: int, frame: object) -> None:
+        # A terminal sends Ctrl-C to JupyterLab too, which then asks its user whether to stop.
+        is_ctrl_c = number == signal.SIGINT and (os.name == "nt" or os.isatty(0))
+        if not is_ctrl_c:
+            server.terminate()
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    code = server.wait()
+    return code if code >= 0 else 128 - code  # as a shell reports death by a signal

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from itertools import pairwise
@@ -87,6 +88,15 @@ def test_bad_input_is_one_line_and_exit_2(command, arguments, cause):
     code, out, err = command(*arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert cause in err
+
+
+def test_redirected_output_is_utf8_in_any_locale():
+    log = "| model | test | t/s |\n| 模型 | pp8 | 5.00 ± 0.10 |\n| 模型 | tg8 | 失败 |\n"
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}  # as a pipe has on Windows
+    arguments = [sys.executable, "-m", "kernelbook", "read", "-"]
+    done = subprocess.run(arguments, input=log.encode(), env=environment, capture_output=True, check=True)
+    assert "模型" in done.stdout.decode()
+    assert "失败" in done.stderr.decode()
 
 
 def test_what_needs_no_arrays_does_not_import_jax():

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -26,6 +27,51 @@ def test_copying_out_never_replaces_an_edit(tmp_path):
     with pytest.raises(InputError, match="cannot copy"):
         lab.copy_out(edited)
     assert lab.copy_out(files.ROOT / "notebooks") == []
+
+
+FAKE_LAB = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+print("ready", flush=True)
+exec(sys.argv[-1])
+"""
+
+
+@pytest.fixture
+def start_lab(tmp_path):
+    """`kernelbook lab`, with a stand-in for JupyterLab that exits 7 on SIGTERM. Gives the process, once that is up."""
+    (tmp_path / "jupyterlab.py").write_text(FAKE_LAB)
+
+    def start(then, stdin=subprocess.DEVNULL):
+        command = [sys.executable, "-m", "kernelbook", "lab", "book", then]
+        process = subprocess.Popen(command, cwd=tmp_path, stdin=stdin, stdout=subprocess.PIPE, text=True)
+        with process.stdout:
+            assert process.stdout.readline() == "ready\n"
+        return process
+
+    return start
+
+
+@pytest.mark.parametrize(("then", "code"), [("pass", 0), ("sys.exit(3)", 3), ("signal.raise_signal(9)", 137)])
+def test_lab_exits_as_jupyterlab_does(start_lab, then, code):
+    assert start_lab(then).wait(60) == code
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_lets_jupyterlab_shut_down(start_lab, how):
+    process = start_lab("time.sleep(60)")
+    process.send_signal(how)
+    assert process.wait(60) == 7
+
+
+def test_in_a_terminal_ctrl_c_is_left_to_jupyterlab(start_lab):
+    keyboard, terminal = os.openpty()
+    process = start_lab("input(); time.sleep(0.2)", terminal)
+    process.send_signal(signal.SIGINT)
+    os.write(keyboard, b"n\n")
+    assert process.wait(60) == 0
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_an_explorer_redraws_and_names_a_refused_value(monkeypatch):

@@ -1,6 +1,5 @@
 """The `kernelbook` command. It only parses and prints; each command imports what it needs, to start fast."""
 
-import io
 import json
 import signal
 import sys
@@ -12,7 +11,7 @@ import click
 
 from kernelbook import __version__, files, machine
 from kernelbook.cli import logs, models, options
-from kernelbook.cli.printing import print_json, print_table, progress
+from kernelbook.cli.printing import print_json, print_table, progress, use_utf8
 from kernelbook.errors import InputError
 
 
@@ -68,7 +67,7 @@ def lab(arguments: tuple[str, ...]) -> None:
     folder = Path(name).expanduser()
     for path in copy_out(folder):
         progress(f"kept your {path}; move it away to get a fresh copy")
-    open_lab(folder, rest)
+    sys.exit(open_lab(folder, rest))
 
 
 @app.command()
@@ -191,8 +190,7 @@ for _command in (models.estimate, models.calibrate, logs.read, logs.compare):
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows may lack a sign that a log has
+    use_utf8()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()
