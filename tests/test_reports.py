@@ -1,19 +1,26 @@
+import html
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
+import hypothesis
 import nbformat
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 import kernelbook as kb
-from kernelbook.reports import records
+from kernelbook.reports import folder, pages, records
 from kernelbook.reports.notebooks import find
+from kernelbook.reports.parameters import read_parameters
 
 EARLIER = {
     ".html": '<meta name="generator" content="kernelbook">',
@@ -50,6 +57,18 @@ def assert_untouched(out):
     assert [path.read_text() == EARLIER[path.suffix] for path in out.iterdir()] == [True] * 4
 
 
+def assert_only_the_index_changed(out, cause):
+    assert cause in html.unescape((out / "index.html").read_text().split("<body>")[1])
+    assert [path.name for path in out.iterdir() if path.read_text() != EARLIER[path.suffix]] == ["index.html"]
+    assert len(list(out.iterdir())) == 4
+
+
+def listed(out):
+    """The names of the index's reports, and of its failures."""
+    page = (out / "index.html").read_text()
+    return re.findall(r'<h2><a href="(\w+)\.html"', page), re.findall(r"<h2>Failed: (\w+)", page)
+
+
 def test_parameters_get_their_types_and_text_stays_text(command, notebook, out, monkeypatch):
     monkeypatch.setenv("PATH", "")
     shutil.copy(Path(__file__).parent / "stored" / "report-format-1.json", out / "older.json")
@@ -83,7 +102,8 @@ def test_a_failure_names_its_cell_and_leaves_the_earlier_report(command, noteboo
     assert code == exit_code
     assert cause in err
     assert 'toy at code cell 3 under "Risky part" (`exec(then)`)' in err
-    assert_untouched(out)
+    assert_only_the_index_changed(out, cause)
+    assert '<a href="toy.html">The report of an earlier run</a>' in (out / "index.html").read_text()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
@@ -97,6 +117,105 @@ def test_so_does_an_interruption(notebook, out, how):
     assert "interrupted toy at code cell 3" in done.stderr
     assert "Traceback" not in done.stderr
     assert_untouched(out)
+
+
+def test_a_command_keeps_what_another_wrote_meanwhile_until_a_failure_is_mended(command, notebook, tmp_path):
+    """The second command runs from within the first one's notebook, so the two are sure to overlap."""
+    out = tmp_path / "out"
+    nbformat.write(new_notebook(cells=[new_markdown_cell("# Good")]), tmp_path / "good.ipynb")
+    nbformat.write(new_notebook(cells=[new_code_cell("1 / 0")]), tmp_path / "bad.ipynb")
+    assert command("report", tmp_path / "bad.ipynb", "--out", out)[0] == 1
+    assert (listed(out), [path.name for path in out.iterdir()]) == (([], ["bad"]), ["index.html"])
+    (tmp_path / "bad.ipynb").rename(tmp_path / "worse.ipynb")
+    (tmp_path / "good.ipynb").rename(tmp_path / "bad.ipynb")
+    second = [sys.executable, "-m", "kernelbook", "report", "bad.ipynb", "worse.ipynb", "--out", "out"]
+    then = f"import subprocess; subprocess.run({second}, cwd={str(tmp_path)!r})"
+    assert command("report", notebook, "--out", out, "-p", "then", then)[0] == 0
+    assert listed(out) == (["bad", "toy"], ["worse"])
+    assert len(list(out.iterdir())) == 7
+
+
+@hypothesis.settings(max_examples=8)
+@given(st.lists(st.text(), min_size=2, max_size=4))
+def test_writers_at_the_same_time_lose_nothing_and_leave_no_lock(tmp_path_factory, errors):
+    out = tmp_path_factory.mktemp("out")
+    failures = {f"n{n}": pages.Failure(error, {"label": error}) for n, error in enumerate(errors)}
+    with ThreadPoolExecutor(len(failures)) as pool:
+        list(pool.map(partial(folder.add_failure, out), failures, failures.values()))
+    assert pages.listed_failures((out / "index.html").read_text()) == failures
+    assert [path.name for path in out.iterdir()] == ["index.html"]
+
+
+def test_what_papermill_and_nbconvert_would_take(command, tmp_path, monkeypatch):
+    temporary = tmp_path / ("long" * 30)
+    temporary.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    monkeypatch.setenv("SECRET", "hunter2")
+    parameters = "%precision 3\nimport os\nn = 4 * 1024\nm = n // 2\nkey = os.environ['SECRET']\nlimit = 1e999"
+    pictures = '![a](attachment:my%20a.png) <img src="attachment:b.png"> ![c](attachment:lost.png)'
+    cells = [
+        new_code_cell(parameters, metadata={"tags": ["parameters"]}),
+        new_markdown_cell(pictures, attachments={"my a.png": {"image/png": "AAAA"}, "b.png": {"image/gif": "BBBB"}}),
+        new_code_cell("1 / 0", metadata={"tags": ["raises-exception"]}),
+        new_code_cell("print('the sum is', n + m)"),
+    ]
+    nbformat.write(new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    out = tmp_path / "out"
+    code, _, err = command("report", tmp_path / "mine.ipynb", "--out", out, "-p", "m", "4")
+    assert code == 0, err
+    page = (out / "mine.html").read_text()
+    shown = ['src="data:image/png;base64,AAAA"', 'src="data:image/gif;base64,BBBB"', "missing picture: lost.png"]
+    assert [text for text in [*shown, "ZeroDivisionError", "the sum is 4100"] if text not in page] == []
+    recorded = json.loads((out / "mine.json").read_text())["parameters"]
+    assert recorded == {"n": 4096, "m": 4, "key": "os.environ['SECRET']", "limit": "inf"}
+    assert not any("hunter2" in path.read_text() for path in out.iterdir())
+    sources = [cell.source for cell in nbformat.read(out / "mine.ipynb", 4).cells]
+    assert sources[:1] + sources[2:] == [cell.source for cell in cells]
+
+
+NUMBERS = st.sampled_from(["3", "1024", "0.5", "k", "2 ** 3", "2 ** -3", "int('7')"])
+ARITHMETIC = st.recursive(
+    NUMBERS,
+    lambda parts: (
+        st.builds("({}) {} ({})".format, parts, st.sampled_from("+-*"), parts)
+        | st.builds("({}) {} ({})".format, parts, st.sampled_from(["/", "//", "%"]), NUMBERS)
+    ),
+    max_leaves=5,
+)
+
+
+@given(ARITHMETIC)
+def test_a_value_gets_the_type_that_the_kernel_would_give_its_default(expression):
+    value = read_parameters(f"k = 2\nn = {expression}")["n"].value("8")
+    assert (value, type(value)) == (8, type(eval(expression, {"k": 2})))
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "value"),
+    [
+        ("n = 'a' + name()", "007", "007"),
+        ("n = f'{k}'", "1", "1"),
+        ("n = [2**i for i in range(3)]", "[1]", [1]),
+        ("n = k > 1", "no", False),
+        ("n: float = size()", "2", 2.0),
+        ("k, n = 1, 2 * 2", "2", 2),
+        ("k = n = 1", "2", 2),
+        *[("n = exit()", str(value), value) for value in (2, 2.5, True, [1], "a.txt", "nan")],
+    ],
+)
+def test_other_expressions_are_typed_and_never_run(source, text, value):
+    assert repr(read_parameters(source)["n"].value(text)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("n = 4 * 1024", "n must be a whole number, not 'many'"), ("k = 1\nn = = 2", "is not Python, in line 2")],
+)
+def test_a_bad_value_or_cell_is_refused_before_any_work(command, tmp_path, source, cause):
+    cell = new_code_cell(source, metadata={"tags": ["parameters"]})
+    nbformat.write(new_notebook(cells=[cell]), tmp_path / "mine.ipynb")
+    code, _, err = command("report", tmp_path / "mine.ipynb", "--out", tmp_path / "out", "-p", "n", "many")
+    assert (code, cause in err, (tmp_path / "out").exists()) == (2, True, False)
 
 
 def test_nothing_of_the_users_is_overwritten(command, notebook, tmp_path):
@@ -118,7 +237,7 @@ def test_bad_parameters_of_notebook_01(command, out, name, value, cause):
     code, _, err = command("report", "01", "--out", out, "-p", name, value)
     assert code == 2
     assert cause in err
-    assert_untouched(out)
+    assert_only_the_index_changed(out, cause)
 
 
 @pytest.mark.parametrize(("kind", "width", "tokens"), [("Q8_0", 64, 20), ("F16", 72, 1)])

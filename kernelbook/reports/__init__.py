@@ -1,6 +1,5 @@
 """Notebooks run as reports: each becomes an .ipynb, an .html and a .json, listed in an index.html."""
 
-import json
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import nbformat
 
 from kernelbook import files
 from kernelbook.errors import InputError, require_count, unknown
@@ -51,8 +48,9 @@ def _jobs(names: Sequence[str], axes: grids.Axes) -> dict[str, Job]:
 class _Batch:
     def __init__(self, jobs: dict[str, Job], out: Path, progress: Callable[[str], None]) -> None:
         self.jobs, self.out, self.progress = jobs, out, progress
-        self.turns, self.interrupted, self.writing = Turns(), threading.Event(), threading.Lock()
-        self.entries = folder.earlier(out)
+        self.turns = Turns()
+        self.interrupted = threading.Event()
+        self.writing = threading.Lock()
         self.outcomes: dict[str, Stopped | None] = {}
 
     def run(self, name: str) -> None:
@@ -72,31 +70,20 @@ class _Batch:
         job = self.jobs[name]
         computed = executed.metadata.papermill["default_parameters"]
         record = records.collect(executed, job.notebook.defaults | computed | job.parameters)
-        executed.metadata[folder.MARK] = records.FORMAT
         with self.writing:
-            entries = self.entries | {name: record | {"figure": records.main_figure(executed)}}
-            texts = {
-                self.out / f"{name}.ipynb": nbformat.writes(executed),
-                self.out / f"{name}.html": pages.report(executed, record, {*entries, *self.jobs}),
-                self.out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
-                self.out / "index.html": pages.index(entries),
-            }
-            files.write_texts(texts)
-            self.entries = entries
+            folder.add_report(self.out, name, executed, record, self.jobs)
             self._count(name, None)
 
     def _fail(self, name: str, error: Stopped) -> None:
-        """A report that is run alone leaves the folder as it was. Among others, the index says that it failed."""
+        """The index says that it failed, unless the user stopped it."""
         with self.writing:
             self._count(name, error)
-            if len(self.jobs) > 1 and not self.interrupted.is_set():
-                failed = {
-                    "error": str(error),
-                    "parameters": self.jobs[name].parameters,
-                    "earlier": name in self.entries,
-                }
-                self.entries[name] = failed
-                files.write_texts({self.out / "index.html": pages.index(self.entries)})
+            if self.interrupted.is_set():
+                return
+            try:
+                folder.add_failure(self.out, name, pages.Failure(str(error), self.jobs[name].parameters))
+            except InputError as unwritten:  # it must not hide the first error
+                self.progress(f"warning: the index does not show this failure: {unwritten}")
 
     def _count(self, name: str, error: Stopped | None) -> None:
         self.outcomes[name] = error

@@ -1,13 +1,19 @@
 """The folder that reports are written into."""
 
+import json
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import nbformat
+from filelock import FileLock
+
+from kernelbook import files
 from kernelbook.errors import InputError
-from kernelbook.reports import records
+from kernelbook.reports import pages, records
 
 MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
 
@@ -42,10 +48,54 @@ def _is_report(path: Path) -> bool:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def earlier(out: Path) -> dict[str, dict[str, Any]]:
-    """The records of the reports already in `out`, each with its main figure, so that the index keeps them."""
+def stored(out: Path) -> dict[str, dict[str, Any]]:
+    """The records of the reports in `out`, each with its main figure."""
     found = {}
     for path in out.glob("*.json"):
-        if path.with_suffix(".html").is_file() and (record := records.read(path)):
+        record = records.read(path) if path.with_suffix(".html").is_file() else None
+        if record:
             found[path.stem] = record | {"figure": records.stored_figure(path.with_suffix(".ipynb"))}
     return found
+
+
+def add_report(out: Path, name: str, executed: Any, record: dict[str, Any], planned: Collection[str]) -> None:
+    """Write a report's three files and the index. It may link to the `planned` reports, and to those that are there."""
+    executed.metadata[MARK] = records.FORMAT
+    texts = {
+        out / f"{name}.ipynb": nbformat.writes(executed),
+        out / f"{name}.html": pages.report(executed, record, {*stored(out), *planned}),
+        out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
+    }
+    entry = record | {"figure": records.main_figure(executed)}
+    with _locked(out):
+        failures = _failures(out)
+        failures.pop(name, None)
+        texts[out / "index.html"] = pages.index(stored(out) | {name: entry}, failures)
+        files.write_texts(texts)
+
+
+def add_failure(out: Path, name: str, failure: pages.Failure) -> None:
+    """The index shows it until a report of that name is written. An earlier one's files are kept."""
+    with _locked(out):
+        files.write_texts({out / "index.html": pages.index(stored(out), _failures(out) | {name: failure})})
+
+
+def _failures(out: Path) -> dict[str, pages.Failure]:
+    index = out / "index.html"
+    return pages.listed_failures(index.read_text("utf-8", "replace")) if index.is_file() else {}
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    """Against other threads and other commands, from reading the folder until its index is written."""
+    path = out / ".index.lock"
+    try:
+        with FileLock(path):
+            try:
+                yield
+            finally:
+                # filelock tries again if the file that it locked is gone. On Windows it removes the file itself.
+                with suppress(OSError):
+                    path.unlink()
+    except OSError as error:
+        raise InputError(f"cannot write into {out}: {error.strerror}") from None

@@ -1,11 +1,12 @@
 """A report and the index as HTML pages that load nothing from a network."""
 
+import json
 import re
 from collections.abc import Collection
 from copy import deepcopy
-from html import escape
+from html import escape, unescape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import latex2mathml.converter
@@ -22,6 +23,11 @@ _HIDDEN = {
     "remove_cell_tags": {"parameters", "injected-parameters"},
     "remove_input_tags": {"hide-input"},
 }
+
+
+class Failure(NamedTuple):
+    error: str
+    parameters: dict[str, Any]
 
 
 class _Renderer(IPythonRenderer):
@@ -84,5 +90,18 @@ def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> st
     return _TEMPLATES.get_template("report.html").render(record, body=body, colours=colours)
 
 
-def index(records: dict[str, dict[str, Any]]) -> str:
-    return _TEMPLATES.get_template("index.html").render(title="kernelbook reports", reports=sorted(records.items()))
+def index(records: dict[str, dict[str, Any]], failures: dict[str, Failure]) -> str:
+    """The page also holds its failures as data, since no other file does."""
+    return _TEMPLATES.get_template("index.html").render(
+        title="kernelbook reports", reports=records, failures=failures, failures_as_json=json.dumps(failures)
+    )
+
+
+def listed_failures(page: str) -> dict[str, Failure]:
+    """Those of an index."""
+    found = re.search(r'<meta name="failures" content="([^"]*)">', page)
+    try:
+        listed = json.loads(unescape(found[1])) if found else {}
+        return {name: Failure(str(error), dict(parameters)) for name, (error, parameters) in listed.items()}
+    except (ValueError, TypeError, AttributeError):  # the page was edited
+        return {}
