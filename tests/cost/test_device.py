@@ -20,6 +20,7 @@ def test_stored_files_still_open(path):
     assert kb.explain(kb.plan("MUL_MAT(m=512,n=64,k=512)", path)).seconds > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*mine.toml")  # of the é in the comment; tests/test_files.py has those warnings
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_files_as_editors_save_them(tmp_path, et, encoding, newline):
