@@ -12,10 +12,14 @@ from pathlib import Path
 
 import hypothesis
 import nbformat
+import papermill
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpecManager
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from papermill.engines import papermill_engines
 
 import kernelbook as kb
 from kernelbook.reports import folder, pages, records
@@ -51,6 +55,30 @@ def out(tmp_path):
     for name in ("toy.html", "toy.ipynb", "toy.json", "index.html"):
         (tmp_path / "out" / name).write_text(EARLIER[Path(name).suffix])
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    manager = KernelManager(
+        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+        client_class="jupyter_client.asynchronous.AsyncKernelClient",
+    )
+    manager.start_kernel()
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def warm_kernel(kernel, monkeypatch):
+    """Reports run in one kernel, which forgets its variables but keeps its imports, fits and compiled functions."""
+    execute = papermill_engines.execute_notebook_with_engine
+
+    def in_that_kernel(engine, node, **options):
+        start = f"%reset -f\n__import__('os').chdir({str(Path.cwd())!r})"
+        node.cells.insert(0, new_code_cell(start, metadata={"tags": [], "papermill": {}}))
+        return execute(engine, node, km=kernel, **options)
+
+    monkeypatch.setattr(papermill_engines, "execute_notebook_with_engine", in_that_kernel)
 
 
 def assert_untouched(out):
@@ -233,6 +261,7 @@ def test_nothing_of_the_users_is_overwritten(command, notebook, tmp_path):
     ("name", "value", "cause"),
     [("model", "lama-3.2-1b", "Did you mean 'llama-3.2-1b'"), ("rounds", "0", "rounds must be a whole number")],
 )
+@pytest.mark.usefixtures("warm_kernel")
 def test_bad_parameters_of_notebook_01(command, out, name, value, cause):
     code, _, err = command("report", "01", "--out", out, "-p", name, value)
     assert code == 2
@@ -241,6 +270,7 @@ def test_bad_parameters_of_notebook_01(command, out, name, value, cause):
 
 
 @pytest.mark.parametrize(("kind", "width", "tokens"), [("Q8_0", 64, 20), ("F16", 72, 1)])
+@pytest.mark.usefixtures("warm_kernel")
 def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, tokens):
     """The second model's shapes are of no use to the matrix engine."""
     path, _ = write_gguf("my <i>_$1$*.gguf", kind, width, architecture="<u>new")
@@ -258,6 +288,7 @@ def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, 
     )
 
 
+@pytest.mark.usefixtures("warm_kernel")
 def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_path):
     path, _ = write_gguf("my <i>_$1$*.gguf", "Q5_0", 256)
     settings = {"model": path, "device": "S24U", "quant": "q8_0", "tokens": 40, "ubatch": 64, "acceptance": 0.5}
@@ -286,6 +317,7 @@ def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_p
         ),
     ],
 )
+@pytest.mark.usefixtures("warm_kernel")
 def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, settings, expected):
     settings |= {"rounds": 1, "seed": 3}
     code, _, err = command("report", name, "--out", tmp_path, *(x for pair in settings.items() for x in ("-p", *pair)))
@@ -296,13 +328,13 @@ def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, s
     assert not re.search(r'output_stderr"|src="http|<script|<link', page)
 
 
+@pytest.mark.usefixtures("warm_kernel")
 def test_plain_papermill_runs_notebook_06_from_any_folder_away_from_its_defaults(tmp_path):
     (tmp_path / "log.md").write_text("| test | t/s |\n| pp64 | 300.00 |\n| pp256 | 500.00 |\n| tg8 | 20.00 |\n")
     shutil.copy(Path(__file__).parent / "models" / "configs" / "qwen3-4b.json", tmp_path / "config.json")
     settings = {"model": ".", "device": "gfx1151", "quant": "Q8_0", "n_prompt": 96, "n_gen": 7, "depth": 300}
     settings |= {"ubatch": 32, "kv_type": "q8_0", "variant": "before", "log": "log.md", "seed": 2}
-    arguments = [str(x) for pair in settings.items() for x in ("-p", *pair)]
-    subprocess.run([sys.executable, "-m", "papermill", find("06"), "out.ipynb", *arguments], cwd=tmp_path, check=True)
+    papermill.execute_notebook(find("06"), tmp_path / "out.ipynb", settings, cwd=tmp_path, progress_bar=False)
     modelled = records.collect(nbformat.read(tmp_path / "out.ipynb", 4), {})["modelled"]
     device = kb.calibrate(tmp_path / "log.md", tmp_path, "gfx1151", "Q8_0", variant="before").device
     expected = kb.estimate(tmp_path, device, "Q8_0", 96, 7, 300, 32, None, "before", kv_type="q8_0")
