@@ -7,8 +7,8 @@ from typing import Any
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Workload
-from kernelbook.designs import plan
-from kernelbook.designs.base import Habits
+from kernelbook.designs import fallback, plan
+from kernelbook.designs.base import Habits, Plan
 from kernelbook.designs.explanation import packed
 from kernelbook.errors import require_count
 from kernelbook.models.layers import CacheTypes, LayerOps, Node, product_node, small
@@ -119,5 +119,12 @@ def _pass(
 def workload(
     calls: Mapping[Op, float], device: Device, variant: str, design: str | None = None, **overrides: Any
 ) -> Workload:
-    """The calls, one after another. `overrides` are the design's, and apply to every op."""
-    return Workload([(packed(plan(op, device, design, variant, **overrides)), n) for op, n in calls.items()])
+    """The calls, one after another. `overrides` are the design's, and apply to every op that it models."""
+
+    def planned(op: Op) -> Plan:
+        # A kernel that is named would be refused for the ops that fall back.
+        is_foreign = "kernel" in overrides and plan(op, device, design, variant).kernel == fallback.KERNEL
+        own = {name: value for name, value in overrides.items() if not (is_foreign and name == "kernel")}
+        return plan(op, device, design, variant, **own)
+
+    return Workload([(packed(planned(op)), count) for op, count in calls.items()])
