@@ -47,7 +47,7 @@ def _loaded(path: Path, text: str) -> Device:
     try:
         design = design_of(loaded)
         needs = {**FIGURES, **(TIMING if design.figures else {}), **design.figures}
-        optional = {**TIMING, **(fallback.FIGURES if design.falls_back else {})}
+        optional = {**TIMING, **design.optional, **(fallback.FIGURES if design.falls_back else {})}
         loaded.require(needs, {name: measures for name, measures in optional.items() if name not in needs})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

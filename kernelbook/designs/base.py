@@ -164,3 +164,4 @@ class Design(NamedTuple):
     habits: Habits = Habits()
     falls_back: bool = False  # on `fallback`, for the ops that it does not model
     roofline: Callable[[Device], Roofline] = Roofline.of
+    optional: Mapping[str, str] = {}  # figures that device files of an earlier release lack

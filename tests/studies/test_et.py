@@ -18,7 +18,7 @@ def prefill_error(observations, et):
 
 def test_the_left_out_error_on_the_ten_prefill_cells():
     score = book.scores().loc["et"]
-    assert (score["cells"], score["fitted"]) == (10, 5)
+    assert (score["cells"], score["fitted"]) == (10, 6)
     assert score["mean_error"] <= 0.08
     assert score["roofline_error"] > 5
     assert score["naive_error"] == pytest.approx(0.04, abs=0.005)
@@ -35,7 +35,7 @@ def test_the_left_out_speedups_have_the_right_sign_and_the_dip():
     assert speedup[700] < speedup[[512, 900]].min()
 
 
-def test_the_other_rule_for_l3_scores_as_the_docs_say(et, monkeypatch, request):
+def test_the_error_without_the_rule_for_l3_that_hindsight_chose(et, monkeypatch, request):
     def all_or_nothing(first, count, pieces, size, l3_size):
         return min(count, max(pieces - first, 0) if size <= l3_size else pieces)
 
@@ -43,7 +43,29 @@ def test_the_other_rule_for_l3_scores_as_the_docs_say(et, monkeypatch, request):
         monkeypatch.setattr(module, "missing_l3", all_or_nothing)
     packed.cache_clear()
     request.addfinalizer(packed.cache_clear)
-    assert f"{prefill_error(published.observations(et), et):.1%}" == "10.2%"
+    assert f"{prefill_error(published.observations(et), et):.1%}" == "3.0%"
+
+
+@pytest.mark.parametrize(("slip", "error"), [(True, "4.5%"), (False, "2.1%")])
+def test_the_error_without_the_rate_of_rereads_that_hindsight_added(et, slip, error):
+    """Without the slip, decode runs the chunked kernel."""
+    figures = {name: figure for name, figure in et.figures.items() if name != "reread_bandwidth"}
+    device = et.model_copy(update={"figures": figures})
+    *prefill, before, after = published.observations(device)
+    before = before._replace(workload=book.Case(device=device).workload(1, "before", published.DECODE_DEPTH, slip=slip))
+    assert f"{prefill_error([*prefill, before, after], device):.1%}" == error
+
+
+def test_each_prefill_speedup_is_within_a_tenth_of_the_published_one():
+    table = book.comparison()
+    fitted = book.rates(book.Case(), table.index)["speedup"]
+    assert (fitted - table["speedup"]).abs().max() < 0.1
+    assert (table["speedup_left_out"] - table["speedup"]).drop(1).abs().max() < 0.1
+
+
+def test_a_kernel_can_be_named_for_a_whole_prompt():
+    case = book.Case()
+    assert book.rate(case, 100, kernel="serial") == book.rate(case, 100, "before")
 
 
 def test_the_three_way_rule_beats_both_published_builds():

@@ -4,4 +4,4 @@ from kernelbook.designs.base import Design
 from kernelbook.designs.et import dispatch, hardware
 from kernelbook.designs.et.overrides import Overrides
 
-DESIGN = Design(hardware.FIGURES, Overrides, dispatch.plan, falls_back=True)
+DESIGN = Design(hardware.FIGURES, Overrides, dispatch.plan, falls_back=True, optional=hardware.OPTIONAL_FIGURES)

@@ -18,6 +18,8 @@ class _Round(NamedTuple):
     tokens: int  # in the first minion's group, which is never the smaller
     fresh: float  # bytes that the whole chip reads from DRAM, for one panel on every minion
     from_l3: int  # the same from L3; minions of one shire that share a strip read it once
+    first_reads: int  # the bytes of it that nothing has read before
+    rereads: int  # the bytes that all the other minions load
 
     @property
     def latency(self) -> str:
@@ -31,7 +33,9 @@ def _rounds(plan: "GemmPlan") -> list[_Round]:
         fresh = missing_l3(units.start, len(units), plan.strips, plan.op.weight_bytes, l3_size)
         in_one_shire = len({unit % plan.strips for unit in units[::shires]})
         tokens = min(group, plan.op.tokens - units.start // plan.strips * group)
-        rounds.append(_Round(tokens, fresh * size, min(len(units), in_one_shire * shires) * size))
+        from_l3 = min(len(units), in_one_shire * shires)
+        unread = min(len(units), max(plan.strips - units.start, 0))
+        rounds.append(_Round(tokens, fresh * size, from_l3 * size, unread * size, (len(units) - unread) * size))
     return rounds
 
 
@@ -46,14 +50,21 @@ def _finish(plan: "GemmPlan", p: Pipeline, sums: list[Range], at: tuple[int, ...
     p.add("store", "hart 0", {"tile_load_l2": 1}, reads=sums, at=at)
 
 
+def _tile_traffic(plan: "GemmPlan", cost: _Round) -> Work:
+    """Nothing in the old kernel keeps the minions in step, so those that need the same tile each load it."""
+    traffic = {"dram_bandwidth": cost.fresh, "l3_bandwidth": cost.from_l3}
+    if "reread_bandwidth" not in plan.device.figures:  # its tile_bandwidth was fitted to every miss of L3
+        return traffic | {"tile_bandwidth": cost.fresh}
+    return traffic | {"tile_bandwidth": cost.first_reads, "reread_bandwidth": cost.rereads}
+
+
 def serial(plan: "GemmPlan", p: Pipeline) -> None:
     """Before: load a tile of each operand, wait, multiply, wait. Hart 1 does nothing."""
     sums, rounds = [plan.buffer("sums").whole()], _rounds(plan)
     tiles = [plan.buffer("activation 0").whole(), plan.buffer("panel").whole()]
     for round in p.rounds(rounds):
-        tokens, fresh, from_l3 = rounds[round]
-        latency, product = {"tile_load_dram" if fresh else "tile_load_l3": 1}, _product(tokens)
-        traffic = from_dram(fresh, "tile_bandwidth") | {"l3_bandwidth": from_l3}
+        latency = {"tile_load_dram" if rounds[round].fresh else "tile_load_l3": 1}
+        traffic, product = _tile_traffic(plan, rounds[round]), _product(rounds[round].tokens)
         last = p.add("clear", "hart 0", writes=sums)
         for panel in range(plan.panels):
             at = round, 0, panel

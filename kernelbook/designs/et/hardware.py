@@ -15,6 +15,7 @@ FIGURES = {
     **dict.fromkeys(["tensor_row", "tensor_start", "instruction", "chunked_block", "panel_transpose"], "time"),
     **dict.fromkeys(["barrier", "counter", "global_store"], "time"),
 }
+OPTIONAL_FIGURES = {"reread_bandwidth": "bandwidth"}
 
 
 def from_dram(size: float, pattern: str) -> dict[str, float]:

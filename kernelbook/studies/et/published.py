@@ -20,7 +20,14 @@ from kernelbook.studies.validation import KINDS, Validation, left_out_line, meas
 DEVICE, MODEL = "et-soc-1", "llama-3.2-1b"
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
-FITTED = ("panel_transpose", "tile_bandwidth", "row_bandwidth", "small_op_bandwidth", "attention_rate")
+FITTED = (
+    "panel_transpose",
+    "tile_bandwidth",
+    "reread_bandwidth",
+    "row_bandwidth",
+    "small_op_bandwidth",
+    "attention_rate",
+)
 
 
 def cells() -> pd.DataFrame:

@@ -15,7 +15,7 @@ from kernelbook.studies.validation import measurements
 # Whatever is not listed is the work of the tensor and vector units, with the loads that feed them.
 _CAUSES = {
     "hart 1 preparing weights": ["panel_transpose"],
-    "weights from DRAM": ["tile_bandwidth", "row_bandwidth", "dram_bandwidth"],
+    "weights from DRAM": ["tile_bandwidth", "reread_bandwidth", "row_bandwidth", "dram_bandwidth"],
     "attention and small ops": ["attention_rate", "attention_bandwidth", "small_op_bandwidth"],
     "launches": ["launch"],
 }
@@ -55,7 +55,7 @@ def causes(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
     for tokens in prompts:
         for variant in VARIANTS:
             owed = pd.Series(case.workload(tokens, variant).seconds_by_figure(case.device), case.device.timed)
-            row = {cause: owed[figures].sum() for cause, figures in _CAUSES.items()}
+            row = {cause: owed.filter(figures).sum() for cause, figures in _CAUSES.items()}
             rows[tokens, variant] = row | {_REST: owed.sum() - sum(row.values())}
     return pd.DataFrame.from_dict(rows, "index").rename_axis(["tokens", "variant"])
 

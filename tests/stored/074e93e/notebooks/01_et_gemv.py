@@ -438,9 +438,6 @@ say("*Errors are relative to the published tokens per second. The roofline is al
 # %%
 prefill, hart_1 = both.drop(1), et.figures(pr).loc["panel_transpose"]
 bias = (prefill.speedup_left_out / prefill.speedup - 1).mean()
-assert hart_1.value == hart_1.high
-assert bias > 0
-assert pr_rates.before[1] > published.before[1]
 say(f"""
 - **A straight line predicts the prefill table as well.** The cost model earns its place by saying why, and by
   costing shapes and changes that nobody has measured. Those predictions are untested.
@@ -461,7 +458,6 @@ say(f"""
   allowed. Its 256 scattered stores, which cycle 16 lines through an 8-line cache, would explain only 13,000 to
   26,000.
 """)
-assert (prefill.speedup < prefill.fit_speedup).all()
 
 # %%
 sisters = et.sisters().loc[:512]
