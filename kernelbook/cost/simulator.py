@@ -18,6 +18,7 @@ from kernelbook.cost.steps import Pipeline, Work
 
 # Each size costs a compilation, and a large one costs memory traffic in every call.
 _SMALL, _LARGE = 512, 6144
+_FOLDS = 20  # rows of costs; a fit has one for each measurement that it leaves out
 
 
 @jax.tree_util.register_dataclass
@@ -147,7 +148,10 @@ _gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, c
 
 
 def schedule(pipeline: Pipeline, figures: Sequence[str], costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's start and end, counted from the end of the overhead."""
+    """Each step's start and end, counted from the end of the overhead.
+
+    Where laps are left out, they count as part of the steps that come just before them.
+    """
     packed, graph = _packed(pipeline, figures)
     times = _compiled_times(packed, costs[:, None])[:, 0]
     return times[packed.after[graph.ends]].max(axis=1), times[graph.ends]
@@ -163,4 +167,7 @@ def seconds_by_figure(packed: Packed, costs: np.ndarray) -> np.ndarray:
 
     Doubling every cost doubles the time, so these add up to it.
     """
-    return _gradient(packed, np.atleast_2d(costs).T).T.reshape(costs.shape) * costs
+    rows = np.atleast_2d(costs)
+    count = 1 if len(rows) == 1 else _padded(len(rows), _FOLDS)
+    slopes = _gradient(packed, np.resize(rows, (count, rows.shape[1])).T).T
+    return slopes[: len(rows)].reshape(costs.shape) * costs
