@@ -26,6 +26,12 @@ def round_up(a: Any, multiple: int) -> Any:
     return ceil_div(a, multiple) * multiple
 
 
+def pieces(length: int, size: int) -> list[int]:
+    """The lengths that `length` is cut into. Only the last may be short."""
+    whole, rest = divmod(length, size)
+    return [size] * whole + [rest] * (rest > 0)
+
+
 def row_bytes(type_name: str, k: int) -> int:
     values, size = BLOCKS[type_name]
     if k % values:

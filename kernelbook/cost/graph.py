@@ -8,14 +8,13 @@ Every chain in the graph is then a chain of the whole pipeline. Time is never su
 can make an op faster, and no engine can work for longer than the op takes.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from kernelbook.cost.steps import Pipeline, Repeat
 
 MOST_WAITS = 4
 ZERO = 0  # the time at which all starts, which is also the duration of a step that costs nothing
-
-_Ends = dict[int, int]  # for each step that a chain has reached, the time at which it ends
 
 
 class Graph:
@@ -29,17 +28,18 @@ class Graph:
         self._steps = pipeline.steps
         self._durations = durations
         self._first = first
-        self._repeats = {repeat.first: repeat for repeat in pipeline.repeats}
-        self._cycles: dict[Repeat, dict[int, int]] = {}
+        # By step, the loops whose missing laps come just after it, each with the time of a lap through some steps.
+        self._laps: dict[int, list[tuple[Repeat, dict[int, int]]]] = defaultdict(list)
+        for repeat in pipeline.repeats:  # a loop comes after those within it
+            if repeat.rounds:
+                self._laps[repeat.first - 1].append((repeat, self._cycles(repeat)))
+            else:
+                last = repeat.stop - 1
+                self._laps[last].append((repeat, {last: self._walk(repeat.first, repeat.stop)[last]}))
 
-        reached: _Ends = {}
-        self.ends = []  # of each step
-        for number, step in enumerate(self._steps):
-            if number in self._repeats:
-                self._add_laps(self._repeats[number], reached)
-            reached[number] = self._time([reached[earlier] for earlier in step.after], durations[number])
-            self.ends.append(reached[number])
-        last_steps = [reached[number] for number in pipeline.last_on.values()]
+        ends = self._walk(0, len(self._steps))
+        self.ends = list(ends.values())  # of each step
+        last_steps = [ends[number] for number in pipeline.last_on.values()]
         self.end = self._time(last_steps, ZERO, count=0)  # no other time has that count, so this one comes last
 
     def _time(self, waits: list[int], adds: int, count: int = 1) -> int:
@@ -50,33 +50,31 @@ class Graph:
         time = adds, count, *waits, *[ZERO] * (MOST_WAITS - len(waits))
         return self.times.setdefault(time, self._first + len(self.times))
 
-    def _add_laps(self, repeat: Repeat, reached: _Ends) -> None:
-        if repeat not in self._cycles:
-            self._cycles[repeat] = self._cycles_of(repeat)
-        for number, cycle in self._cycles[repeat].items():
-            if number in reached:
-                reached[number] = self._time([reached[number]], cycle, repeat.times)
+    def _walk(self, first: int, stop: int, source: int | None = None) -> dict[int, int]:
+        """When each of the steps first..stop ends, counted from their start.
 
-    def _cycles_of(self, repeat: Repeat) -> dict[int, int]:
+        With a `source`, only the chains that start at the end of that step count.
+        """
+        ends = {} if source is None else {source: ZERO}
+        for number in range(first, stop):
+            waits = [ends[earlier] for earlier in self._steps[number].after if earlier in ends]
+            if waits or source is None:
+                ends[number] = self._time(waits, self._durations[number])
+            for repeat, laps in self._laps.get(number, ()):
+                for passed in laps.keys() & ends.keys():
+                    ends[passed] = self._time([ends[passed]], laps[passed], repeat.times)
+        return ends
+
+    def _cycles(self, repeat: Repeat) -> dict[int, int]:
         """For each step that the last lap waits for in the lap before it, the longest cycle through that step."""
         lap = repeat.stop - repeat.first
+        period = lap // repeat.rounds
         waits = {earlier for step in self._steps[repeat.first : repeat.stop] for earlier in step.after}
         # All the rounds of a lap are alike, so a step has the cycle of its twin in the last of them.
         twins = {
-            number: repeat.first - repeat.period + (number - repeat.first) % repeat.period
-            for number in sorted(waits)
+            number: repeat.first - period + (number - repeat.first) % period
+            for number in waits
             if repeat.first - lap <= number < repeat.first
         }
-        cycles = {twin: self._longest_chain(twin, twin + lap, repeat) for twin in sorted(set(twins.values()))}
+        cycles = {twin: self._walk(twin + 1, twin + lap + 1, source=twin)[twin + lap] for twin in set(twins.values())}
         return {number: cycles[twin] for number, twin in twins.items()}
-
-    def _longest_chain(self, source: int, target: int, within: Repeat) -> int:
-        """From the end of one step to the end of a later one on its engine. Inner loops get their laps."""
-        reached = {source: ZERO}
-        for number in range(source + 1, target + 1):
-            if number in self._repeats and number != within.first:
-                self._add_laps(self._repeats[number], reached)
-            waits = [reached[earlier] for earlier in self._steps[number].after if earlier in reached]
-            if waits:
-                reached[number] = self._time(waits, self._durations[number])
-        return reached[target]

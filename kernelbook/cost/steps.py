@@ -51,12 +51,12 @@ class Step(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Steps first..stop are one lap of a loop in steady state. Just before it, `times` more were left out."""
+    """Steps first..stop are one lap of a loop in steady state, and stand for `times` more that were left out."""
 
     first: int
     stop: int
     times: int
-    period: int  # the steps in one round
+    rounds: int  # in the lap, if they overlap those of the lap before it; 0 for a round that overlaps nothing
 
 
 @dataclass
@@ -106,29 +106,35 @@ class Pipeline:
 
         A step may wait for one that is up to `looks_back` rounds earlier, and so many rounds make a lap. Once two
         laps of a kind are alike, the further ones are left out, and the simulator makes up for them.
+
+        `looks_back=0` says that the rounds do not overlap: a round's last step follows all of its others, and the
+        next round follows that step. One round of each kind is then enough.
         """
+        lap = max(looks_back, 1)
         start = 0
         for _, run in groupby(kinds):
             stop = start + sum(1 for _ in run)
             firsts: list[int] = []  # the first step of each round
             for number in range(start, stop):
-                laps_left, odd_rounds = divmod(stop - number, looks_back)
-                if not self.whole and not odd_rounds and self._settled(firsts, 2 * looks_back):
-                    period = len(self.steps) - firsts[-1]
-                    if period:
-                        self.repeats.append(Repeat(firsts[-looks_back], len(self.steps), laps_left, period))
+                laps_left, odd_rounds = divmod(stop - number, lap)
+                if not self.whole and not odd_rounds and self._settled(firsts, looks_back):
+                    if firsts[-lap] < len(self.steps):
+                        self.repeats.append(Repeat(firsts[-lap], len(self.steps), laps_left, looks_back))
                     break
                 firsts.append(len(self.steps))
                 yield number
             start = stop
 
-    def _settled(self, firsts: list[int], count: int) -> bool:
-        """Whether the last `count` rounds put the same work on the same engines.
+    def _settled(self, firsts: list[int], looks_back: int) -> bool:
+        """Whether the rounds of the last two laps put the same work on the same engines.
 
         One more round must come before them, so that a delay from before the loop has reached every engine.
         """
+        count = 2 * looks_back
         if len(firsts) <= count:
             return False
+        if not looks_back:
+            return True
         period = len(self.steps) - firsts[-1]
         costs = [(step.engine, step.work, step.traffic) for step in self.steps[firsts[-count] :]]
         return len(costs) == count * period and costs[period:] == costs[: len(costs) - period]

@@ -56,7 +56,7 @@ def test_any_unit_of_the_right_kind(edited_device, et):
         ("range = [730, 1345]\n", "range = [1, 2]\n", "outside its range"),
         ('design = "et"', 'design = "ett"', "Did you mean 'et'"),
         ("format = 1", "format = 2", "has format 2.*upgrade"),
-        ("covariance = [", "covariance = [[1.0],", "must be 8 x 8"),
+        ("covariance = [", "covariance = [[1.0],", "must be 9 x 9"),
     ],
 )
 def test_bad_files(edited_device, old, new, cause):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelbook.cost.steps import Buffer, Pipeline, Range, Work
 from kernelbook.designs.et.hardware import LINE, TILE_BYTES, from_dram, missing_l3
-from kernelbook.shapes import ceil_div
+from kernelbook.shapes import ceil_div, pieces
 
 if TYPE_CHECKING:
     from kernelbook.designs.et.gemm_plan import GemmPlan
@@ -66,7 +66,7 @@ def serial(plan: "GemmPlan", p: Pipeline) -> None:
         latency = {"tile_load_dram" if rounds[round].fresh else "tile_load_l3": 1}
         traffic, product = _tile_traffic(plan, rounds[round]), _product(rounds[round].tokens)
         last = p.add("clear", "hart 0", writes=sums)
-        for panel in range(plan.panels):
+        for panel in p.rounds([0] * plan.panels, looks_back=0):
             at = round, 0, panel
             load = p.add("load tiles", "load unit", latency, traffic=traffic, writes=tiles, after=[last], at=at)
             last = p.add("multiply", "hart 0", product, reads=tiles + sums, writes=sums, after=[load])
@@ -80,6 +80,7 @@ def pipelined(plan: "GemmPlan", p: Pipeline) -> None:
     consumed: list[int] = []  # for each window so far, the step at which hart 0 gave its buffer back
     p.add("barrier", "hart 0", {"barrier": 1}, after=[p.add("counter", "hart 1", {"counter": 2})])
     for round in p.rounds(rounds, looks_back=ceil_div(o.buffer_depth, len(windows))):
+        tiles = pieces(rounds[round].tokens, LINE)
         fetched = _prefetch(plan, p, rounds[round], windows[0])
         if plan.group == 1:  # a lone tile's loads run on from one window to the next
             _load_activation(plan, p, (round, 0, 0), is_first=True)
@@ -90,8 +91,8 @@ def pipelined(plan: "GemmPlan", p: Pipeline) -> None:
             fetching = _prefetch(plan, p, rounds[round], upcoming)
             ready = _produce(p, round, rounds[round], panels, buffer, fetched)
             p.add("counter", "hart 0", {"counter": 1}, after=[ready] if o.wait_ready else [])
-            for tile, first in enumerate(range(0, rounds[round].tokens, LINE)):
-                consume(plan, p, (round, tile), min(LINE, rounds[round].tokens - first), panels, buffer)
+            for tile in p.rounds(tiles, looks_back=0):
+                consume(plan, p, (round, tile), tiles[tile], panels, buffer)
             consumed.append(p.add("counter", "hart 0", {"counter": 1}))
             fetched = fetching
 

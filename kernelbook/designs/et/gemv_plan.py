@@ -73,10 +73,8 @@ class GemvPlan(Plan):
 def plan(op: MulMat, device: Device, variant: str, kernel: str, reason: str, o: Overrides) -> GemvPlan:
     minions, striped = device.size("shires") * device.size("minions_per_shire"), kernel == "striped"
     stage = striped and (op.activation_bytes <= MOST_STAGED if o.stage is None else o.stage)
-    if striped:
-        buffers = [Buffer("sums", "registers", 0, 4 * LANES * F32)]
-    else:
-        buffers = [Buffer("sums", "registers", 0, F32)]
+    sums = 4 * LANES if striped else 1  # four vectors, or one number
+    buffers = [Buffer("sums", "registers", 0, sums * F32)]
     if stage:
         buffers.append(Buffer("activation", "the shire's scratchpad", 0, op.activation_bytes))
     return GemvPlan(

@@ -10,10 +10,10 @@ from kernelbook.designs.hexagon import layouts, solvers
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR, VTCM
 from kernelbook.designs.hexagon.layouts import MASK_SLOTS, Attending, Layout
 from kernelbook.designs.hexagon.overrides import Overrides
-from kernelbook.designs.hexagon.program import Caller, HexagonPlan, pieces
+from kernelbook.designs.hexagon.program import Caller, HexagonPlan
 from kernelbook.designs.hexagon.solvers import Block
 from kernelbook.display import Section
-from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces, round_up
 
 SOFTMAX_ROWS = 64  # that a thread takes at once
 
@@ -56,9 +56,9 @@ class HmxAttention(HexagonPlan):
         masks_stay = ceil_div(op.kv, self.block.keys) <= MASK_SLOTS  # then the first KV head fetches them for all
         caller.lock()
         caller.compute("set scales", writes=[steps.scales])
-        for sequence in pipeline.rounds([0] * op.sequences):
-            for block in pipeline.rounds(blocks):
-                for head in pipeline.rounds([head > 0 for head in range(op.kv_heads)]):
+        for sequence in caller.in_turn([0] * op.sequences):
+            for block in caller.in_turn(blocks):
+                for head in caller.in_turn([head > 0 for head in range(op.kv_heads)]):
                     at = At(sequence, block * self.block.tokens, blocks[block], head)
                     steps.head(at, fetch_masks=op.mask and not (head and masks_stay))
 

@@ -13,10 +13,10 @@ from kernelbook.designs.hexagon.hardware import QUANTISED, SCALE_BYTES, SIDE, VE
 from kernelbook.designs.hexagon.jobs import ProductPlan
 from kernelbook.designs.hexagon.layouts import Chunk, Layout, Product
 from kernelbook.designs.hexagon.overrides import Overrides
-from kernelbook.designs.hexagon.program import Caller, pieces
+from kernelbook.designs.hexagon.program import Caller
 from kernelbook.display import Section
 from kernelbook.errors import InputError
-from kernelbook.shapes import F16, F32, MulMat, MulMatId, ceil_div, round_up, row_bytes
+from kernelbook.shapes import F16, F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
 
 _PIPELINED_ABOVE = 32  # tokens
 
@@ -78,7 +78,7 @@ class HmxProduct(ProductPlan):
         caller, jobs = Caller(self, pipeline), self.jobs
         if isinstance(self.op, MulMat):
             caller.lock()
-        for job in pipeline.rounds(jobs):
+        for job in caller.in_turn(jobs):
             if not jobs[job]:
                 continue
             if isinstance(self.op, MulMatId):
@@ -86,7 +86,7 @@ class HmxProduct(ProductPlan):
             steps = Steps(self, caller, *self.tiling(jobs[job]))
             blocks = pieces(jobs[job], steps.chunk.tokens)
             caller.compute("set scales", writes=[steps.scales])
-            for block in pipeline.rounds(blocks):
+            for block in caller.in_turn(blocks):
                 at = At(job, block * steps.chunk.tokens, blocks[block])
                 steps.stage(at) if steps.chunk.threads else steps.gather(at)
                 steps.chunks(at)

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from kernelbook.cost.steps import Pipeline, Range, Step
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR
 from kernelbook.designs.hexagon.layouts import KEY_BLOCK
-from kernelbook.designs.hexagon.program import Caller, HexagonPlan, pieces
-from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
+from kernelbook.designs.hexagon.program import Caller, HexagonPlan
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces, round_up
 
 # Vector operations for one key, counted in the kernel: for each vector of K and of V, and half a paired reduction.
 _PER_VECTOR, _PER_KEY = 6, 8.5
@@ -60,7 +60,7 @@ class HvxAttention(HexagonPlan):
             return caller.fetch("fetch keys", size, 2 * lengths[j] + op.mask, slots[slot], at)
 
         caller.fork(active[0])
-        for row in pipeline.rounds(active):
+        for row in caller.in_turn(active):
             fetched = caller.fetch("fetch Q", active[row] * op.dk * F32, 1, q, (row,))
             blocks = caller.stream(lengths, 2, partial(fetch, row))
             caller.wait(fetched)

@@ -10,8 +10,8 @@ from kernelbook.designs.hexagon import layouts
 from kernelbook.designs.hexagon.hardware import QUANTISED, SIDE, VECTOR, raw_row
 from kernelbook.designs.hexagon.jobs import ProductPlan
 from kernelbook.designs.hexagon.layouts import Layout
-from kernelbook.designs.hexagon.program import Caller, pieces
-from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, round_up, row_bytes
+from kernelbook.designs.hexagon.program import Caller
+from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
 
 
 class Shape(NamedTuple):
@@ -94,7 +94,7 @@ class HvxProduct(ProductPlan):
         caller.fork(self.threads)
         if isinstance(self.op, MulMatId):
             steps.prepare()
-        for job in pipeline.rounds(jobs):
+        for job in caller.in_turn(jobs):
             if jobs[job]:
                 rings = [steps.ring(job, part) for part in range(len(shape.parts))]
                 if isinstance(self.op, MulMat) and shape.staged:
@@ -141,7 +141,7 @@ class Steps:
         plan, counts = self.plan, pieces(self.shape.inputs, self.plan.threads)
         scratch = plan.per_thread(plan.buffer("scratch"), 0, self.op.k * F32) if self.shape.quantised else ()
         kind, figure = ("quantise", "quantise_vector") if self.shape.quantised else ("convert", "convert_vector")
-        for round in self.caller.pipeline.rounds(counts):
+        for round in self.caller.in_turn(counts):
             count, at = counts[round], (round * plan.threads, counts[round])
             work = dict.fromkeys(["load_vector", figure], ceil_div(count * self.op.k, SIDE * plan.threads))
             self.caller.compute(kind, work, dram=count * self.op.k * F32, writes=[*scratch, *self.inputs], at=at)

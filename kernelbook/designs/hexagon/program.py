@@ -75,6 +75,11 @@ class Caller:
             after = [self.pipeline.add("wake", "HMX thread", handover, after=after)]
         return self.pipeline.add(kind, "HMX", {"peak_rate": tiles * TILE_FLOPS}, after=after, **step)
 
+    def in_turn(self, kinds: Sequence[Hashable]) -> Iterator[int]:
+        """The rounds of a loop in which each waits for all that it starts, unless an override takes a wait away."""
+        is_waited_for = self.options.wait_dma and self.options.wait_hmx
+        return self.pipeline.rounds(kinds, looks_back=0 if is_waited_for else 1)
+
     def stream(
         self, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int, int], int]
     ) -> Iterator[tuple[int, int]]:
@@ -92,9 +97,3 @@ class Caller:
                 yield item, slot
 
         return arrivals()
-
-
-def pieces(length: int, size: int) -> list[int]:
-    """The lengths that `length` is cut into. Only the last may be short."""
-    whole, rest = divmod(length, size)
-    return [size] * whole + [rest] * (rest > 0)

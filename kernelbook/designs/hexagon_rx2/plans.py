@@ -16,12 +16,12 @@ from kernelbook.designs.hexagon import overrides as later
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR, VTCM
 from kernelbook.designs.hexagon.hvx_attention import HvxAttention
 from kernelbook.designs.hexagon.others import Minor, OnCpu
-from kernelbook.designs.hexagon.program import Caller, HexagonPlan, pieces
+from kernelbook.designs.hexagon.program import Caller, HexagonPlan
 from kernelbook.designs.hexagon_rx2 import loops
 from kernelbook.designs.hexagon_rx2.dots import Version
 from kernelbook.designs.hexagon_rx2.hvx import Hvx
 from kernelbook.errors import InputError
-from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, ceil_div, round_up, row_bytes
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, ceil_div, pieces, round_up, row_bytes
 
 TYPES = ("q4_0", "q8_0", "mxfp4")
 _DEPTH = 8  # pairs of rows that a thread fetches ahead
