@@ -8,8 +8,8 @@ import numpy as np
 
 from kernelbook.errors import InputError, unknown
 from kernelbook.ops import flash_attn, mul_mat_id
-from kernelbook.ops.arguments import as_array
-from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_weight, quantize
+from kernelbook.ops.arguments import as_array, require_range
+from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_weight, converted
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
 
 
@@ -49,7 +49,7 @@ def _weight(value: Any, type: str, name: str = "the weight") -> Weight:
         raise InputError(f"a plan for {type} can be costed but not run: kb.run takes {', '.join(TYPES)}")
     if isinstance(value, Weight) and value.type != type and not {value.type, type} & set(DTYPES):
         raise InputError(f"the plan is for {type}, and {name} is {value.type}")
-    return quantize(as_weight(value, name), type)
+    return converted(as_weight(value, name), type, name)
 
 
 def _require_shapes(wanted: dict[str, tuple[int, ...]], *given: tuple[int, ...]) -> None:
@@ -60,6 +60,11 @@ def _require_shapes(wanted: dict[str, tuple[int, ...]], *given: tuple[int, ...])
             raise InputError(f"the plan is for {shapes}, not {' and '.join(map(str, given))}")
 
 
+def _require_activation_range(op: MulMat | MulMatId, x: Any) -> None:
+    if op.activation_type in DTYPES:
+        require_range("the activation", x, DTYPES[op.activation_type])
+
+
 def _product(op: MulMat, arrays: tuple[Any, ...]) -> tuple[Weight, Any]:
     if len(arrays) != 2:
         raise InputError(f"MUL_MAT takes a weight and an activation, not {len(arrays)} arrays")
@@ -68,6 +73,7 @@ def _product(op: MulMat, arrays: tuple[Any, ...]) -> tuple[Weight, Any]:
     if op.slices == 1:
         shared = slices = ()
     _require_shapes({"weight": (*shared, op.rows, op.k), "activation": (*slices, op.tokens, op.k)}, w.shape, x.shape)
+    _require_activation_range(op, x)
     return _weight(w, op.weight_type), x
 
 
@@ -77,6 +83,7 @@ def _experts(op: MulMatId, arrays: tuple[Any, ...]) -> tuple[Weight, Any, np.nda
     w, x, ids = mul_mat_id.checked(*arrays)
     wanted = {"weight": (op.experts, op.rows, op.k), "activation": (op.tokens, op.inputs // op.tokens, op.k)}
     _require_shapes(wanted | {"array of ids": (op.tokens, op.used)}, w.shape, x.shape, ids.shape)
+    _require_activation_range(op, x)
     return _weight(w, op.weight_type), x, ids
 
 
@@ -95,4 +102,9 @@ def _attention(op: FlashAttn, arrays: tuple[Any, ...], options: dict[str, Any]) 
     _require_shapes({name: leading + shape for name, shape in wanted.items()}, a.q.shape, a.k.shape, a.v.shape)
     if a.mask is not None and not op.mask:
         raise InputError("the plan is for mask=0, and has no room for a mask")
+    # Every device's attention narrows these. An infinite score could hide a key, and leave no trace in the result.
+    require_range("q", a.q, np.float16)
+    require_range("scale", np.asarray(a.scale), np.float16)
+    if a.mask is not None:
+        require_range("mask", a.mask, np.float16, logits=True)
     return a._replace(k=_weight(a.k, op.key_type, "k"), v=_weight(a.v, op.value_type, "v"))

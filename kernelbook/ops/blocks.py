@@ -66,6 +66,12 @@ def code_bytes(type: str) -> int:
     return GROUP * 4 * _fields(type)[1][0]
 
 
+def scale_bytes(type: str) -> int:
+    """Those at the start of one of ggml's blocks."""
+    count, unit = _fields(type)[0]
+    return count * unit
+
+
 def interleave(raw: UInt8[np.ndarray, "... rows bytes"], type: str) -> list[UInt8[np.ndarray, "... groups bytes"]]:
     """The scales and the codes of rows in ggml's layout. Rows of zeros fill the last group."""
     *leading, rows, size = raw.shape

@@ -1,5 +1,6 @@
 """`kb.flash_attn_ext`: attention in blocks, with a running softmax, so that memory does not grow with the context."""
 
+import sys
 from functools import partial
 from math import log2
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError
-from kernelbook.ops.arguments import as_array
+from kernelbook.ops.arguments import as_array, as_numbers
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
 from kernelbook.ops.weights import DTYPES, Weight, as_weight, rows_of
 
 TOKEN_BLOCK, KEY_BLOCK = 128, 512
 _EXACT = jax.lax.Precision.HIGHEST
+# A soft cap beyond these does what they do, but dividing by it would leave f32's range.
+_LOWEST_CAP, _HIGHEST_CAP = 1e-30, 1e30
 
 
 class _Settings(NamedTuple):
@@ -50,22 +53,31 @@ def checked(
 ) -> tuple[Any, ...]:
     """The same arguments as arrays, weights and numbers."""
     q = as_array("q", q)
-    k, v = (a if isinstance(a, Weight) else as_array(name, a) for name, a in (("k", k), ("v", v)))
-    mask, sinks = (a if a is None else as_array(name, a) for name, a in (("mask", mask), ("sinks", sinks)))
+    k, v = (a if isinstance(a, Weight) else as_numbers(name, a) for name, a in (("k", k), ("v", v)))
+    mask, sinks = (a if a is None else as_array(name, a, logits=True) for name, a in (("mask", mask), ("sinks", sinks)))
     _check_operands(q.shape, k.shape, v.shape)
     if mask is not None:
         _check_mask(mask, q.shape, k.shape[-2])
     if sinks is not None and sinks.shape != (q.shape[-3],):
         raise InputError(f"sinks has one value for each of {q.shape[-3]} heads, not shape {sinks.shape}")
-    for name, value in (("max_bias", max_bias), ("logit_softcap", logit_softcap)):
-        if not isinstance(value, int | float | np.number) or not 0 <= float(value) < np.inf:
-            raise InputError(f"{name} must be a plain number of at least 0, not {value!r}")
+    max_bias = _plain_number("max_bias", max_bias)
+    softcap = _plain_number("logit_softcap", logit_softcap)
+    if softcap:
+        softcap = min(max(softcap, _LOWEST_CAP), _HIGHEST_CAP)
     if max_bias and mask is None:
         raise InputError("max_bias needs a mask: ALiBi scales the mask, which holds the distances")
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_array("scale", scale)
     if np.ndim(scale):
         raise InputError(f"scale is one number, not an array of shape {np.shape(scale)}")
-    return q, as_weight(k), as_weight(v), mask, sinks, scale, float(max_bias), float(logit_softcap)
+    return q, as_weight(k, "k"), as_weight(v, "v"), mask, sinks, scale, max_bias, softcap
+
+
+def _plain_number(name: str, value: Any) -> float:
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise InputError(f"{name} is too large for a float")
+    if not isinstance(value, int | float | np.integer | np.floating) or not 0 <= float(value) < np.inf:
+        raise InputError(f"{name} must be a plain number of at least 0, not {value!r}")
+    return float(value)
 
 
 def _check_operands(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError
-from kernelbook.ops.arguments import as_array
+from kernelbook.ops.arguments import as_array, as_numbers, holds_integers
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
 from kernelbook.ops.mul_mat import mul_mat
 from kernelbook.ops.weights import Weight, as_weight
@@ -26,7 +26,7 @@ def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax
 
 
 def checked(w: Any, x: Any, ids: Any) -> tuple[Weight, Any, Any]:
-    w, x, ids = as_weight(w), as_array("the activation", x), as_array("ids", ids)
+    w, x, ids = as_weight(w), as_array("the activation", x), as_numbers("ids", ids)
     if (len(w.shape), x.ndim, ids.ndim) != (3, 3, 2):
         wanted = "(experts, rows, k), (tokens, 1 or used, k) and (tokens, used)"
         raise InputError(f"mul_mat_id takes shapes {wanted}, not {w.shape}, {x.shape} and {ids.shape}")
@@ -34,12 +34,13 @@ def checked(w: Any, x: Any, ids: Any) -> tuple[Weight, Any, Any]:
         raise InputError(f"the experts {w.shape} have k={w.shape[2]}, but the activation {x.shape} has k={x.shape[2]}")
     if len(x) != len(ids) or x.shape[1] not in (1, ids.shape[1]):
         raise InputError(f"for ids of shape {ids.shape}, the activation is (tokens, 1 or used, k), not {x.shape}")
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
+    if not holds_integers(ids):
         raise InputError(f"ids must be integers, not {ids.dtype}")
     if not isinstance(ids, jax.core.Tracer):
         ids = np.asarray(ids)
         for token, slot in np.argwhere((ids < 0) | (ids >= w.shape[0]))[:1]:
             raise InputError(f"ids[{token}, {slot}] is {ids[token, slot]}, but there are {w.shape[0]} experts")
+        ids = ids.astype(np.int32, copy=False)
     return w, x, ids
 
 

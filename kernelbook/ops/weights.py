@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError, choose
-from kernelbook.ops.arguments import as_array
-from kernelbook.ops.blocks import BLOCK, DECODERS, GROUP, code_bytes, deinterleave, interleave
+from kernelbook.ops.arguments import as_array, as_numbers, copy_rounded, require_range
+from kernelbook.ops.blocks import BLOCK, DECODERS, GROUP, code_bytes, deinterleave, interleave, scale_bytes
 from kernelbook.shapes import ceil_div, row_bytes
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
@@ -47,27 +47,42 @@ class Weight:
 
 def quantize(array: Any, type: str) -> Weight:
     """`array`, of shape (..., rows, k), as a weight of type f32, f16, bf16, q4_0, q4_1, q8_0 or mxfp4."""
-    type = choose("weight type", type, TYPES)
+    return converted(array, choose("weight type", type, TYPES), "the weight")
+
+
+def converted(array: Any, type: str, name: str) -> Weight:
+    """`quantize`, for an argument that messages call `name`."""
     if isinstance(array, Weight):
-        return array if array.type == type else replace(quantize(dequantize(array), type), note=array.note)
-    array = as_array("the weight", array)
+        return array if array.type == type else replace(converted(dequantize(array), type, name), note=array.note)
+    array = as_numbers(name, array)
     if array.ndim < 2:
         raise InputError(f"a weight has shape (..., rows, k), not {array.shape}")
     if type in DECODERS:
-        return from_bytes(_encode(array, type), type, array.shape)
+        return from_bytes(_encode(array, type, name), type, array.shape)
     if isinstance(array, jax.Array):
+        require_range(name, array, DTYPES[type])
         return Weight(array.astype(DTYPES[type]), type)
-    return Weight(_adopt(array, DTYPES[type]), type)
+    return Weight(_adopt(array, DTYPES[type], name), type)
 
 
-def _encode(array: Any, type: str) -> np.ndarray:
+def _encode(array: Any, type: str, name: str) -> np.ndarray:
     row_bytes(type, array.shape[-1])
     if isinstance(array, jax.core.Tracer):
         raise InputError(f"quantize to {type} takes a concrete array: call it once, outside jit and vmap")
-    values = np.asarray(array, np.float32)
+    values = np.asarray(as_array(name, array), np.float32)
     if not np.isfinite(values).all():
-        raise InputError(f"{type} cannot hold NaN or infinity, and the weight has some")
-    return gguf.quantize(values, gguf.GGMLQuantizationType[type.upper()]) if values.size else np.empty(0, np.uint8)
+        raise InputError(f"{type} cannot hold NaN or infinity, and {name} has some")
+    if not values.size:
+        return np.empty(0, np.uint8)
+    with np.errstate(all="ignore"):  # the scales are looked at below
+        blocks = gguf.quantize(values, gguf.GGMLQuantizationType[type.upper()]).reshape(-1, row_bytes(type, BLOCK))
+    if type == "mxfp4":
+        # The exponent of a block that rounds to zeros can wrap round to 255, which would make them NaN.
+        blocks[blocks[:, 0] == 255, 0] = 0
+    elif not np.isfinite(blocks[:, : scale_bytes(type)].view(np.float16)).all():
+        largest = np.abs(values).max()
+        raise InputError(f"{name} has values of up to {largest:.5g}, which {type} cannot hold: its scales are float16")
+    return blocks
 
 
 def from_bytes(raw: np.ndarray, type: str, shape: tuple[int, ...]) -> Weight:
@@ -91,12 +106,12 @@ def reshaped(w: Weight, leading: tuple[int, ...]) -> Weight:
     return jax.tree.map(lambda part: part.reshape(*leading, *part.shape[-2:]), w)
 
 
-def _adopt(array: np.ndarray, dtype: Any) -> jax.Array:
+def _adopt(array: np.ndarray, dtype: Any, name: str = "the weight") -> jax.Array:
     """A copy. JAX adopts aligned NumPy memory as it is, and NumPy, unlike JAX, asks the system for huge pages."""
     size = array.size * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
-    copy[...] = array
+    copy_rounded(name, array, copy)
     return jax.device_put(copy)
 
 
@@ -106,8 +121,8 @@ def as_weight(w: Any, name: str = "the weight") -> Weight:
         if w.type in DECODERS and (w.data.ndim < 2 or w.data.shape[-2] != ceil_div(w.rows, GROUP)):
             raise InputError(f"{name} is {w.type}, whose rows are interleaved: slice or vmap only its leading axes")
         return w
-    w = as_array(name, w)
-    return quantize(w, next((type for type, dtype in DTYPES.items() if w.dtype == dtype), "f32"))
+    w = as_numbers(name, w)
+    return converted(w, next((type for type, dtype in DTYPES.items() if w.dtype == dtype), "f32"), name)
 
 
 def dequantize(w: Any) -> jax.Array:
