@@ -1,6 +1,7 @@
 """What only the tuned path can get wrong."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import pytest
 import kernelbook as kb
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import bridge, dots, ffi, peaks, untuned
+from kernelbook.ops.cpu.kernel_cache import cache_folder
 from kernelbook.ops.cpu.routing import Product
 from kernelbook.ops.cpu.vector import target
 
@@ -58,16 +60,19 @@ def test_other_instruction_sets_pass_the_same_suite(name):
         assert python(str(HERE / "guarded.py"), **settings).strip() == "passed"
 
 
-def test_a_second_process_loads_the_cache_and_an_unwritable_cache_is_no_error(tmp_path):
+def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
+    """`test_kernel_cache.py` has the other faults, on a kernel that is quicker to compile."""
     program = (
         "import kernelbook as kb; from kernelbook.ops.cpu import bridge;"
-        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots _kernel float32 1'].cache_hits)"
+        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots _kernel float32 1'].cache_hits,"
+        "bridge._compiled['kernelbook'][0].cache_hits)"
     )
-    assert [python("-c", program, KERNELBOOK_CACHE=str(tmp_path)) for _ in range(2)] == ["6.0 0\n", "6.0 1\n"]
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    assert python("-c", program, KERNELBOOK_CACHE=str(tmp_path), **generic) == "6.0 0\n"  # another CPU's code is no use
-    (tmp_path / "file").touch()
-    assert python("-c", program, KERNELBOOK_CACHE=str(tmp_path / "file")) == "6.0 0\n"
+    python("-c", program)
+    own = shutil.copytree(cache_folder(), tmp_path / cache_folder().name, ignore=shutil.ignore_patterns("*.part"))
+    with open(own / "helper.nbc", "r+b") as file:
+        file.seek(1024)
+        file.write(bytes(4096))
+    assert [python("-c", program, KERNELBOOK_CACHE=str(tmp_path)) for _ in range(2)] == ["6.0 1 0\n", "6.0 1 1\n"]
 
 
 def test_tuning_leaves_the_bits_alone():

@@ -1,11 +1,7 @@
-"""What C has and Numba lacks: raw pointers, atomics, indirect calls, and a cache that sees every edit."""
+"""What C has and Numba lacks: raw pointers, atomics and indirect calls."""
 
-import hashlib
-import os
 import re
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -13,9 +9,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from kernelbook import files
+from kernelbook.ops.cpu.kernel_cache import KernelCache, cache_folder
 
 _I64 = ir.IntType(64)
 
@@ -93,18 +90,6 @@ def symbol(typing: Any, name: Any) -> Any:
     return types.int64(name), build
 
 
-@cache
-def cache_folder() -> Path | None:
-    """Numba sees edits to a function's own file only, so the folder is named after all of them."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    folder = files.cache_root() / hashlib.sha256(sources).hexdigest()[:16]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
-
-
 def _entry(a: int, b: int, c: int) -> int:
     return body(a, b, c)  # type: ignore[name-defined]  # noqa: F821
 
@@ -115,10 +100,8 @@ def compile_c(name: str, body: Callable[[int, int, int], int]) -> Any:
     Numba cannot cache a closure over other kernels, so `body` reaches it as a global, and `name` must identify it.
     """
     function = FunctionType(_entry.__code__, {"__name__": __name__, "body": body})
-    function.__qualname__ = re.sub(r"\W+", "_", name)  # Numba names its symbols and cache files after this
-    folder, usual = cache_folder(), numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        return numba.cfunc(types.int64(*[types.int64] * 3), cache=folder is not None, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = usual
+    function.__qualname__ = re.sub(r"\W+", "_", name)  # Numba names its symbols after this
+    compiled = CFunc(function, ((types.int64,) * 3, types.int64), locals={}, options=dict(_OPTIONS))
+    compiled._cache = KernelCache(cache_folder(), function.__qualname__)  # `numba.cfunc` has no argument for it
+    compiled.compile()
+    return compiled
