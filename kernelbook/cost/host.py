@@ -1,19 +1,22 @@
-"""This machine as a device: measured on first use, and then kept in the cache folder."""
+"""This machine as a device: measured on first use, and kept in the cache folder if it was quiet meanwhile."""
 
 import hashlib
 import json
+import os
 import tempfile
-import timeit
 import warnings
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from kernelbook import files, machine
+from kernelbook.cost import host_peaks
+from kernelbook.cost.host_peaks import ROUNDS, Measurement
 from kernelbook.errors import InputError
 
 HOST = "host"
-_ROUNDS = 9
-_READ_BYTES = 1 << 30  # far more than any cache holds
+# Names the folder of a measurement that is not cached. A report's kernels inherit it, and so do not measure again.
+_SPARE_FOLDER = "_KERNELBOOK_UNCACHED_HOST"
 _ATTENTION_TILE = """
 [figures.attention_tile]
 value = 64
@@ -25,7 +28,44 @@ source = "The tokens in a tile of ggml's CPU attention. Fewer go one at a time."
 
 
 def host_file() -> Path:
-    return files.cache_root() / f"host-{hashlib.sha256(_title().encode()).hexdigest()[:12]}.toml"
+    """A file without "quiet" in its name is from a version that also kept disturbed peaks, and is not used."""
+    return files.cache_root() / f"host-{_digest(_title().encode())}-quiet.toml"
+
+
+def measured_host(path: Path) -> Path:
+    """The device file to read for `path`, which is `host_file()`."""
+    spare_name = f"host-{_digest(os.fsencode(path))}.toml"
+    inherited = os.environ.get(_SPARE_FOLDER)
+    if inherited and _is_intact(Path(inherited, spare_name)):
+        return Path(inherited, spare_name)
+    if _is_intact(path):
+        return path
+    if os.path.exists(path):
+        warnings.warn(f"{path} is damaged or edited, so it is not used", stacklevel=2)
+    measurement = _measure()
+    text = _sealed(_device_text(measurement))
+    if not measurement.disturbance:
+        with suppress(OSError, InputError):  # the cache may be read-only
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_texts({path: text})
+            return path
+    spare = Path(_spare_folder().name, spare_name)
+    files.write_texts({spare: text})
+    os.environ[_SPARE_FOLDER] = str(spare.parent)
+    return spare
+
+
+def _measure() -> Measurement:
+    warnings.warn("measuring this machine: keep it quiet for a few seconds", stacklevel=3)
+    measurement = host_peaks.measure()
+    if measurement.disturbance:
+        warnings.warn(
+            f"this machine was busy while it was measured: {measurement.disturbance}. Its true peaks may be "
+            f"{measurement.doubt:.1f} times as high, so their ranges are that wide and they are not cached. "
+            "Run this again when it is quiet",
+            stacklevel=3,
+        )
+    return measurement
 
 
 @cache
@@ -34,52 +74,42 @@ def _title() -> str:
 
 
 @cache
-def _measure() -> str:
-    """A peak is the best of its rounds."""
-    import jax
-    import numpy as np
-    import psutil
-
-    from kernelbook.ops.cpu import bridge, peaks
-
-    if reason := bridge.refusal():
-        raise InputError(f"this machine cannot be measured, since {reason}: write a device file for it")
-    warnings.warn("measuring this machine, once: keep it quiet for a few seconds", stacklevel=2)
-    memory = psutil.virtual_memory()
-    with jax.default_device(jax.devices("cpu")[0]):
-        data = jax.device_put(np.ones(min(_READ_BYTES, memory.available // 4) // 256 * 64, np.float32))
-        calls = {
-            "dram_bandwidth": (partial(jax.jit(peaks.read), data, data[:1]), data.nbytes, "GB/s", "A plain read"),
-            "peak_rate": (
-                jax.jit(partial(peaks.multiply, False)),
-                peaks.operations(False),
-                "GFLOP/s",
-                "f32 multiply-adds",
-            ),
-            "matrix_rate": (jax.jit(partial(peaks.multiply, True)), peaks.operations(True), "GFLOP/s", "int8 dots"),
-        }
-        figures = {"dram_size": (memory.total / 2**30, "GiB", "As the system reports it")}
-        for name, (call, work, unit, source) in calls.items():
-            seconds = min(timeit.repeat(lambda call=call: call().block_until_ready(), number=1, repeat=_ROUNDS))  # type: ignore[misc]
-            figures[name] = work / seconds / 1e9, unit, f"{source} on every thread, the best of {_ROUNDS} rounds"
-    text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(_title())}\ndesign = "roofline"\n'
-    for name, (value, unit, source) in figures.items():
-        text += f'\n[figures.{name}]\nvalue = {value:.4g}\nunit = "{unit}"\nstatus = "measured"\nsource = "{source}."\n'
-    return text + _ATTENTION_TILE
-
-
-@cache
 def _spare_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory()
 
 
-def measured_host(path: Path) -> Path:
-    if not path.is_file():
-        text = _measure()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_texts({path: text})
-        except (OSError, InputError):  # the cache is read-only, so each process measures
-            path = Path(_spare_folder().name) / path.name
-            files.write_texts({path: text})
-    return path
+def _device_text(measurement: Measurement) -> str:
+    import psutil
+
+    title = f"{_title()}, measured while busy" if measurement.disturbance else _title()
+    text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(title)}\ndesign = "roofline"\n'
+    text += _parameter_text("dram_size", psutil.virtual_memory().total / 2**30, "GiB", "As the system reports it")
+    for peak, rates in measurement.rates.items():
+        source = f"{peak.method} on every thread, the best of {ROUNDS} rounds"
+        if measurement.disturbance:
+            source += f". The machine was busy: {measurement.disturbance}"
+        text += _parameter_text(peak.name, max(rates), peak.unit, source)
+        if measurement.disturbance:
+            text += f"range = [{min(rates):.4g}, {max(rates) * measurement.doubt:.4g}]\n"
+    return text + _ATTENTION_TILE
+
+
+def _parameter_text(name: str, value: float, unit: str, source: str) -> str:
+    return f'\n[figures.{name}]\nvalue = {value:.4g}\nunit = "{unit}"\nstatus = "measured"\nsource = "{source}."\n'
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _sealed(text: str) -> str:
+    """Damage can leave valid TOML, such as a lost digit or a lost last table, so only a checksum shows it."""
+    return f"# checksum {_digest(text.encode())}\n{text}"
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        text = path.read_text(encoding="utf-8")
+    except (OSError, UnicodeError):
+        return False
+    return text == _sealed(text.partition("\n")[2])
