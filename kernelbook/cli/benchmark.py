@@ -25,16 +25,25 @@ def _case_row(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def _has_gpu() -> bool:
+def _defaults_to_gpu() -> bool:
+    """Where there is a GPU that the kernels cannot use, the CPU's are timed instead."""
     import jax
 
-    return jax.default_backend() == "gpu"
+    if jax.default_backend() != "gpu":
+        return False
+    from kernelbook.studies.bench import run
+
+    reason = run.gpu_refusal()
+    if reason:
+        progress(f"warning: timing the CPU kernels, since the GPU kernels cannot run here: {reason}")
+        run.leave_gpu()
+    return not reason
 
 
 def main(
     filters: tuple[str, ...], rounds: int, plot: Path | None, only_list: bool, on_gpu: bool, as_json: bool
 ) -> None:
-    on_gpu = on_gpu or (not only_list and _has_gpu())
+    on_gpu = on_gpu or (not only_list and _defaults_to_gpu())
     cases = matching(filters, on_gpu)
     require_count("rounds", rounds)
     if plot and not (plot.suffix.lower() == ".png" and plot.parent.is_dir()):

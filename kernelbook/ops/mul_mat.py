@@ -11,6 +11,7 @@ from kernelbook.errors import InputError
 from kernelbook.ops import xla
 from kernelbook.ops.arguments import as_array
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
+from kernelbook.ops.gpu.support import backend_refusal
 from kernelbook.ops.weights import DTYPES, Weight, as_weight, reshaped
 
 
@@ -58,6 +59,9 @@ def _plain(w: Weight, x: jax.Array) -> jax.Array:
 
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
+        reason = backend_refusal()
+        if reason:
+            raise InputError(f'implementation="gpu" cannot run here: {reason}')
         from kernelbook.ops.gpu import products as on_gpu
 
         if refusal := on_gpu.refusal(w, x):

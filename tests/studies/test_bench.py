@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -38,6 +40,26 @@ def test_the_command(command, tmp_path):
     assert ("ggml" in result["peers"]) == bool(ggml_peer.library()) != bool(result["missing"])
     assert "[1/1]" in err
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+WITH_A_GPU_AND_NO_TRITON = """
+import sys, jax
+from kernelbook import cli
+sys.modules["jax.experimental.pallas.triton"] = None
+jax.config.update("jax_platforms", "")
+jax.devices()
+jax.default_backend = lambda: "cpu" if jax.config.jax_platforms == "cpu" else "gpu"
+cli.main()
+"""
+
+
+def test_beside_a_gpu_that_the_kernels_cannot_use_it_times_the_cpu():
+    """In a process of its own, because it resets JAX."""
+    arguments = ["bench", "tall-skinny n=512", "--rounds", "1", "--json"]
+    done = subprocess.run([sys.executable, "-c", WITH_A_GPU_AND_NO_TRITON, *arguments], capture_output=True, text=True)
+    assert "warning: timing the CPU kernels" in done.stderr
+    assert "Triton backend" in done.stderr
+    assert [result["case"] for result in json.loads(done.stdout)] == ["tall-skinny f32 32x2048 n=512"]
 
 
 def test_a_missing_peer_is_said_to_be_missing(command, monkeypatch):

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from jax.extend.backend import clear_backends
 
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops import reference, xla
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.cpu.vector import INSTRUCTION_SET
+from kernelbook.ops.gpu.support import backend_refusal
 from kernelbook.ops.weights import DTYPES
 from kernelbook.shapes import FlashAttn
 from kernelbook.studies.bench import ggml_peer
@@ -39,11 +41,26 @@ def machine() -> dict[str, Any]:
     }
 
 
-def gpu() -> dict[str, Any]:
-    """As `machine`. The peak is that of a large product in cuBLAS."""
+def gpu_refusal() -> str | None:
+    """Why the GPU kernels cannot run here, if they cannot."""
+    reason = backend_refusal()
+    if reason:
+        return reason
     from kernelbook.ops.gpu.products import platform_refusal
 
-    if reason := platform_refusal():
+    return platform_refusal()
+
+
+def leave_gpu() -> None:
+    """Make the CPU JAX's default for the rest of this process, as JAX_PLATFORMS=cpu would have."""
+    jax.config.update("jax_platforms", "cpu")
+    clear_backends()
+
+
+def gpu() -> dict[str, Any]:
+    """As `machine`. The peak is that of a large product in cuBLAS."""
+    reason = gpu_refusal()
+    if reason:
         raise InputError(f"the GPU kernels cannot run here: {reason}")
     square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.mul_mat)
     seconds = alternate({"f32": lambda: product(square, square).block_until_ready()}, 9)["low"]["f32"]
