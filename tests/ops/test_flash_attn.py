@@ -87,7 +87,7 @@ def test_decode(attend, sizes, masked, options):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_infinity_and_nan_come_through(attend, tokens):
+def test_infinity_and_nan_come_through(attend, usual_compiler, tokens):
     q, k, v = np.abs(uniform(4, tokens, 32)), uniform(4, 200, 32), uniform(4, 200, 48)
     q[0, 0, 0], k[1, 150, 0], k[2, 3, 0], v[3, 7, :2] = np.nan, np.inf, -np.inf, [np.inf, np.nan]
     with np.errstate(invalid="ignore"):
@@ -117,7 +117,7 @@ def test_a_quantised_cache():
 
 
 @pytest.mark.parametrize("heads", [2, 14])
-def test_hidden_rows_blocks_and_stale_cache(attend, heads):
+def test_hidden_rows_blocks_and_stale_cache(attend, usual_compiler, heads):
     q, k, v, mask = uniform(heads, 3, 32), uniform(1, 1300, 32), uniform(1, 1300, 48), np.zeros((3, 1300))
     mask[0], mask[1, :1100], mask[:, 1250:] = -np.inf, -np.inf, -np.inf
     mask[:, 1150] = -np.inf
@@ -136,11 +136,11 @@ def test_large_scores_and_empty_axes(attend):
     assert attend(uniform(1, 1, 4), uniform(1, 0, 4), uniform(1, 0, 2)).tolist() == [[[0, 0]]]
 
 
-def test_a_32k_context_runs(attend):
+def test_a_32k_context_runs(attend, usual_compiler):
     assert_right(attend, uniform(4, 40, 64), uniform(2, 32768, 64).astype(np.float16), uniform(2, 32768, 64) + 1)
 
 
-def test_memory_does_not_grow_with_the_context(attend):
+def test_memory_does_not_grow_with_the_context(attend, usual_compiler):
     def spare_bytes(tokens, kv):
         shapes = [((8, tokens, 64), np.float32), *[((2, kv, 64), np.float16)] * 2, ((tokens, kv), np.float16)]
         compiled = jax.jit(attend).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()

@@ -128,7 +128,7 @@ def test_any_bytes_are_a_weight(mul_mat, assert_right_in_blocks, type):
 
 
 @block_formats
-def test_nan_and_infinity_come_through_block_formats(mul_mat, type):
+def test_nan_and_infinity_come_through_block_formats(mul_mat, usual_compiler, type):
     w, x = kb.quantize(normal(37, 64), type), normal(9, 64)
     x[1, 3], x[4, 40], x[8, [0, 1]] = np.nan, np.inf, -np.inf
     with np.errstate(invalid="ignore"):
@@ -148,7 +148,7 @@ def test_block_formats_under_vmap_scan_and_grad(mul_mat, assert_right_in_blocks)
 
 
 @pytest.mark.parametrize("tokens", [1, 64])
-def test_a_block_format_is_never_expanded_whole(mul_mat, tokens):
+def test_a_block_format_is_never_expanded_whole(mul_mat, usual_compiler, tokens):
     w = from_bytes(np.zeros((32768, 1152), np.uint8), "q4_0", (32768, 2048))
     spare = jax.jit(mul_mat).lower(w, normal(tokens, 2048)).compile().memory_analysis().temp_size_in_bytes
     assert spare < 32768 * 2048 * 4 / 10
@@ -167,7 +167,7 @@ def test_plain_inputs_of_any_type_and_layout(mul_mat):
     assert mul_mat([[1, 2], [3, 4]], [[1, 1]]).tolist() == [[3, 7]]
 
 
-def test_every_f16_value_is_widened_exactly(mul_mat):
+def test_every_f16_value_is_widened_exactly(mul_mat, usual_compiler):
     w = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[:, None]
     np.testing.assert_array_equal(mul_mat(w, np.ones((1, 1)))[0], w[:, 0].astype(np.float32))
 
@@ -203,8 +203,8 @@ def test_calls_from_several_threads(mul_mat, assert_right_in_blocks):
     w, blocks, xs = kb.quantize(normal(1500, 320), "f32"), kb.quantize(normal(4000, 320), "q8_0"), normal(200, 1, 320)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: [np.asarray(mul_mat(own, x)) for own in (w, blocks)], xs))
-    assert_right(np.stack([result[0] for result in results]), w, xs)
-    assert_right_in_blocks(np.stack([result[1] for result in results]), blocks, xs)
+    assert_right(np.concatenate([result[0] for result in results]), w, xs[:, 0])
+    assert_right_in_blocks(np.concatenate([result[1] for result in results]), blocks, xs[:, 0])
 
 
 def test_a_weight_keeps_its_own_copy():

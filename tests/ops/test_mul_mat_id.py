@@ -55,7 +55,7 @@ def test_an_id_out_of_range_raises_or_gives_nan(as_int8, bad, implementation, ty
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
-def test_narrow_ids_vmap_grad_and_no_tokens():
+def test_narrow_ids_vmap_grad_and_no_tokens(usual_compiler):
     w, x, ids = operands(experts=256)
     both = jax.vmap(kb.mul_mat_id, (None, 0, 0))(w, np.stack([x, -x]), np.stack([ids, ids]).astype(np.uint8))
     np.testing.assert_allclose(both[1], -reference.mul_mat_id(w, x, ids), atol=1e-4)

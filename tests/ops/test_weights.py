@@ -8,7 +8,7 @@ import kernelbook as kb
 pytestmark = pytest.mark.parametrize("type", ["q4_0", "q4_1", "q8_0", "mxfp4"])
 
 
-def test_bytes_and_values_agree_with_the_gguf_package(type):
+def test_bytes_and_values_agree_with_the_gguf_package(usual_compiler, type):
     random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[type.upper()]
     array = (random.standard_normal((3, 20, 96)) * np.logspace(-7, 3, 20)[:, None]).astype(np.float32)
     array[0, 0], array[1, 5, 7] = 0, 300
