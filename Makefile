@@ -26,6 +26,11 @@ test-lab: $(READY)
 test-wheel:
 	PYTHON=$(PYTHON) tools/check_wheel.sh
 
+# Python 3.11 stops at an older JAX than later ones get. Needs micromamba, or an interpreter in NEWEST.
+.PHONY: test-wheel-newest
+test-wheel-newest:
+	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/studies/test_bench.py' tools/check_wheel.sh
+
 bench: $(PEERS)
 	mkdir -p reports
 	$(BIN)/kernelbook bench --plot reports/bench.png
