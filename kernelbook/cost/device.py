@@ -160,6 +160,14 @@ class Device(_Table):
         """The figures that set times and leave the plan alone. Vectors over figures are in this order."""
         return tuple(sorted(name for name, figure in self.figures.items() if UNITS[figure.unit].power))
 
+    def headroom(self) -> float:
+        """How many times faster it may be, if its peaks were measured while it was busy and no fit has mended that."""
+        if self.fit.figures:
+            return 1
+        peaks = [figure for figure in self.figures.values() if figure.status == "measured" and not figure.follows]
+        factors = [peak.range[1] / peak.value for peak in peaks if peak.range and UNITS[peak.unit].power < 0]
+        return max(factors, default=1)
+
     def log_values(self) -> np.ndarray:
         return np.log([self.figures[name].base for name in self.timed])
 

@@ -107,7 +107,9 @@ def _with_error(value: float, samples: np.ndarray, device: Device, kind: str) ->
 
 
 def time_of(workload: Workload, device: Device, kind: str = "all") -> Interval:
-    return _with_error(workload.seconds(device), workload.samples(device), device, kind)
+    time = _with_error(workload.seconds(device), workload.samples(device), device, kind)
+    # A load slows every peak at once, which independent draws of the parameters do not show.
+    return time._replace(low=time.low / device.headroom())
 
 
 def along(path: np.ndarray, device: Device, kind: str) -> Interval:

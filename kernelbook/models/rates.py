@@ -75,6 +75,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
     time = time_of(work, device, _error_kind(setup, PHASES[kind], ops))
     rough = [one for one in ops if one.plan.kernel in ROUGH_KERNELS]
     memory, roofline = setup.memory(depth + tokens), tokens / roofline_seconds(ops)
+    ceiling = roofline * device.headroom()
     own_design = design_of(device, setup.design) is design_of(device)
     return Rate(
         f"{kind}{tokens}" + f" @ d{depth}" * bool(depth),
@@ -84,7 +85,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         depth,
         tokens_per_s=tokens / time.value,
         low=tokens / time.high,
-        high=min(tokens / time.low, roofline if tokens / time.value < roofline else inf),  # a what-if may pass it
+        high=min(tokens / time.low, ceiling if tokens / time.value < roofline else inf),  # a what-if may pass it
         roofline_tokens_per_s=roofline,
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
         validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import kernelbook as kb
 from kernelbook.cost import host, host_peaks
 from kernelbook.designs import load_device
 
@@ -130,6 +131,15 @@ def test_the_command_warns_on_stderr(fresh, command):
     assert code == 0
     assert "warning: this machine was busy" in err
     assert "range = [10, 30]" in out
+
+
+def test_an_estimate_on_a_busy_machine_covers_the_quiet_one(fresh):
+    def rates(taken):
+        fresh().load(taken)
+        return kb.estimate("llama-3.2-1b", loaded()[0], "Q4_0", 32, 1)
+
+    for busy, quiet in zip(rates(0.85), rates(0), strict=True):
+        assert busy.low < quiet.tokens_per_s < busy.high
 
 
 @given(where=st.floats(0, 1, exclude_max=True), put=st.sampled_from([None, b"\0" * 64, b"\xff", b"7"]))
