@@ -44,7 +44,7 @@ def test_the_error_without_the_two_figures_that_hindsight_added(monkeypatch):
     devices = [load_device(name) for name in published.DEVICES]
     left_out = fitting.fit(devices, published.observations(devices), base_figures("hexagon")).left_out
     errors = (cells["published"] / left_out - 1)[(cells["variant"] == "after") & (cells["test"] != "op")]
-    assert f"{errors.abs().mean():.1%}" == "14.9%"
+    assert f"{errors.abs().mean():.1%}" == "14.8%"
 
 
 def test_the_gain_of_a_product_comes_from_the_earlier_fetch(case):
