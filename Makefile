@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := $(VENV)/.peers
 
-.PHONY: report lab test test-slow test-lab test-wheel bench lint notebooks refit targets
+.PHONY: report lab test test-slow test-lab test-wheel test-wheel-newest bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
@@ -27,7 +27,6 @@ test-wheel:
 	PYTHON=$(PYTHON) tools/check_wheel.sh
 
 # Python 3.11 stops at an older JAX than later ones get. Needs micromamba, or an interpreter in NEWEST.
-.PHONY: test-wheel-newest
 test-wheel-newest:
 	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/studies/test_bench.py' tools/check_wheel.sh
 

@@ -1,9 +1,11 @@
-from functools import partial
+from contextlib import suppress
 
 import gguf
+import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from jax._src import compiler
 
 from kernelbook import cli
 from kernelbook.cost.device_files import device_file
@@ -13,6 +15,42 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Most of the tests' time would go on optimising XLA programs that run once. A JAX that lacks an option does without.
+QUICK_COMPILING = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+@pytest.fixture(scope="session")
+def quick_options():
+    known = {}
+    for name, value in QUICK_COMPILING.items():
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0, compiler_options={name: value})()
+            known[name] = value
+    return known
+
+
+@pytest.fixture
+def usual_compiler():
+    """A test that takes this has its programs compiled as a user's are."""
+
+
+@pytest.fixture(autouse=True)
+def quick_compiler(request, monkeypatch, quick_options):
+    if "usual_compiler" in request.fixturenames:
+        return
+    usual = compiler.get_compile_options
+
+    def quick(*arguments, env_options_overrides=None, **options):
+        return usual(*arguments, env_options_overrides=quick_options | (env_options_overrides or {}), **options)
+
+    monkeypatch.setattr(compiler, "get_compile_options", quick)
+    flags = [f"--{name}={str(value).lower()}" for name, value in quick_options.items()]
+    monkeypatch.setenv("XLA_FLAGS", " ".join(flags), prepend=" ")  # for the processes that a test starts
 
 
 @pytest.fixture(scope="session")
@@ -97,15 +135,3 @@ def as_int8():
         return (np.rint(blocks * (np.float32(127) / top)).astype(np.float64) * top / 127).reshape(np.shape(x))
 
     return rounded
-
-
-@pytest.fixture
-def pallas():
-    """Without a GPU, implementation="gpu" runs in Pallas's interpreter."""
-    from kernelbook.ops.gpu import products
-
-    with pytest.MonkeyPatch.context() as patch:
-        if products.platform_refusal():
-            patch.setattr(products, "platform_refusal", lambda: None)
-            patch.setattr(products, "mul_mat", partial(products.mul_mat, interpret=True))
-        yield
