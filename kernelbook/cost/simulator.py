@@ -30,7 +30,8 @@ class Packed:
     """
 
     work: np.ndarray  # (durations, figures)
-    traffic: np.ndarray  # (durations, figures)
+    traffic: np.ndarray  # (durations, resources): a step uses few of them
+    resource: np.ndarray  # (durations, resources): the figure of each
     after: np.ndarray  # (times, waits)
     adds: np.ndarray  # (times,)
     count: np.ndarray  # (times,)
@@ -55,11 +56,16 @@ def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     rows: dict[tuple[Any, Any], int] = {((), ()): 0}
     costs = ((tuple(step.work.items()), tuple(step.traffic.items())) for step in pipeline.steps)
     durations = [rows.setdefault(cost, len(rows)) for cost in costs]
-    work, traffic = np.zeros((2, _padded(len(rows), 32), len(figures)))
+    work = np.zeros((_padded(len(rows), 32), len(figures)))
+    traffic = np.zeros((len(work), _padded(max(len(shared) for _, shared in rows), 5)))
+    resource = np.zeros(traffic.shape, np.int32)
     for (own, shared), row in rows.items():
         work[row] = vector(dict(own))
-        traffic[row] = vector(dict(shared))
-    load = np.bincount(durations, pipeline.counts(), len(traffic)) @ traffic + vector(pipeline.background)
+        for place, (name, amount) in enumerate(shared):
+            traffic[row, place] = amount
+            resource[row, place] = figures.index(name)
+    moved = np.bincount(durations, pipeline.counts(), len(traffic))[:, None] * traffic
+    load = np.bincount(resource.ravel(), moved.ravel(), len(figures)) + vector(pipeline.background)
 
     graph = Graph(pipeline, durations, first=len(work))
     size = _SMALL if graph.end < _SMALL else _padded(graph.end + 1, _LARGE)
@@ -69,6 +75,7 @@ def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     packed = Packed(
         work=work,
         traffic=traffic,
+        resource=resource,
         after=after.astype(np.int32),
         adds=adds.astype(np.int32),
         count=count.astype(float),
@@ -122,7 +129,7 @@ _times.defvjp(_forward, _backward)
 
 
 def _durations(packed: Packed, costs: jax.Array) -> jax.Array:
-    return jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs).max(axis=1))
+    return jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs[packed.resource]).max(axis=1))
 
 
 def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
@@ -137,7 +144,7 @@ def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.nda
 
     def call(packed: Packed, costs: np.ndarray) -> Any:
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            return jax.device_get(compiled(packed, costs))
+            return np.asarray(compiled(packed, costs))
 
     return call
 
