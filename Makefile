@@ -12,12 +12,17 @@ report: $(READY)
 lab: $(READY)
 	$(BIN)/kernelbook lab notebooks
 
+# The tests' processes and the notebooks' kernels share what XLA compiles. A size limit makes JAX lock the folder.
+test test-slow: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.pytest_cache/xla
+test test-slow: export JAX_COMPILATION_CACHE_MAX_SIZE = 500000000
+test test-slow: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0.2
+
 test: $(PEERS)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
 
 test-slow: $(PEERS)
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 # Needs Chromium on the PATH, or in CHROMIUM.
 test-lab: $(READY)

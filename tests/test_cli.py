@@ -61,6 +61,7 @@ def test_explain_on_a_phone_says_what_runs_what_fits_and_what_stalls(command):
     ]  # fmt: skip
 
 
+@pytest.mark.xdist_group("fits")
 def test_validate(command):
     scores = json.loads(command("validate", "--json")[1])
     assert {"et", "hexagon-vtcm", "hexagon-vtcm-speedup"} <= {score["study"] for score in scores}

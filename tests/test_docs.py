@@ -69,6 +69,7 @@ def test_following_the_guide_adds_a_design(tmp_path):
     subprocess.run([sys.executable, "-c", notebook], cwd=tmp_path, check=True)
 
 
+@pytest.mark.xdist_group("fits")
 def test_the_accuracy_table_is_what_validate_gives():
     assert markdown() in (ROOT / "docs/accuracy.md").read_text(), "run `make refit`"
     known = {f"| {score['mean_error']:.1%} | {score['naive_error']:.1%} |" for score in scorecard()}

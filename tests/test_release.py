@@ -36,7 +36,7 @@ def test_names_signatures_and_flags(path):
 @pytest.mark.parametrize(
     ("call", "facts"),
     [
-        pytest.param(call, facts, id=call)
+        pytest.param(call, facts, id=call, marks=[pytest.mark.xdist_group("fits")] if "validate" in call else [])
         for path in sorted(STORED.glob("*/results.json"))
         for call, facts in read(path).items()
     ],
@@ -47,6 +47,7 @@ def test_attributes_columns_and_json_fields(call, facts, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("fits")
 @pytest.mark.parametrize("path", stored("notebooks/*.py"))
 def test_the_code_of_a_notebook_runs_and_gets_its_columns(path):
     facts = read(path.with_suffix(".json"))

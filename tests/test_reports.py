@@ -81,6 +81,11 @@ def warm_kernel(kernel, monkeypatch):
     monkeypatch.setattr(papermill_engines, "execute_notebook_with_engine", in_that_kernel)
 
 
+def whole_notebook(test):
+    """Such a test takes as long as a report. One process runs them all, so that they share its warm kernel."""
+    return pytest.mark.slow(pytest.mark.xdist_group("warm kernel")(test))
+
+
 def assert_untouched(out):
     assert [path.read_text() == EARLIER[path.suffix] for path in out.iterdir()] == [True] * 4
 
@@ -270,6 +275,7 @@ def test_bad_parameters_of_notebook_01(command, out, name, value, cause):
 
 
 @pytest.mark.parametrize(("kind", "width", "tokens"), [("Q8_0", 64, 20), ("F16", 72, 1)])
+@whole_notebook
 @pytest.mark.usefixtures("warm_kernel")
 def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, tokens):
     """The second model's shapes are of no use to the matrix engine."""
@@ -288,6 +294,7 @@ def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, 
     )
 
 
+@whole_notebook
 @pytest.mark.usefixtures("warm_kernel")
 def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_path):
     path, _ = write_gguf("my <i>_$1$*.gguf", "Q5_0", 256)
@@ -317,6 +324,7 @@ def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_p
         ),
     ],
 )
+@whole_notebook
 @pytest.mark.usefixtures("warm_kernel")
 def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, settings, expected):
     settings |= {"rounds": 1, "seed": 3}
@@ -328,6 +336,7 @@ def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, s
     assert not re.search(r'output_stderr"|src="http|<script|<link', page)
 
 
+@whole_notebook
 @pytest.mark.usefixtures("warm_kernel")
 def test_plain_papermill_runs_notebook_06_from_any_folder_away_from_its_defaults(tmp_path):
     (tmp_path / "log.md").write_text("| test | t/s |\n| pp64 | 300.00 |\n| pp256 | 500.00 |\n| tg8 | 20.00 |\n")

@@ -140,7 +140,8 @@ def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
 
 def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.ndarray], Any]:
     """Thousands of small sums need the digits, and a loop this narrow is slow on a GPU."""
-    compiled = jax.jit(function)
+    # It runs thousands of times, so it is worth optimising even where XLA_FLAGS ask for quick compiling.
+    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
 
     def call(packed: Packed, costs: np.ndarray) -> Any:
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):

@@ -10,6 +10,8 @@ from kernelbook.studies.et import published
 from kernelbook.studies.timing import race
 from kernelbook.studies.validation import left_out_line
 
+pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
+
 
 def prefill_error(observations, et):
     measured = np.array([observation.seconds for observation in observations])

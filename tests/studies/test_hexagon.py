@@ -13,6 +13,8 @@ from kernelbook.studies.hexagon import published
 
 DOWN = "ffn_down (1,536 × 12,288)"
 
+pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
+
 
 @pytest.fixture(scope="module")
 def case():

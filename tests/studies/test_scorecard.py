@@ -5,6 +5,8 @@ from kernelbook import files
 from kernelbook.designs import load_device
 from kernelbook.studies.scorecard import fitted_devices, scorecard
 
+pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
+
 
 def test_the_shipped_figures_are_what_fitting_gives():
     assert {device.name for device in fitted_devices()} == set(files.bundled("data/devices", ".toml"))
