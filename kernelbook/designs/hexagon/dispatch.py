@@ -187,8 +187,8 @@ def _fused(op: MulMat, request: _Request) -> Plan:
             products[first : first + 2] = [pair]
             break
     largest = max(products, key=lambda product: product.local_bytes)
-    fields = request.fields(op, reason) | {"kernel": Unfused.kernel, "buffers": largest.buffers}
-    return Unfused(**fields, refused=refused, products=tuple(products))
+    apart = Unfused(**request.fields(op, reason), refused=refused, products=tuple(products))
+    return replace(apart, kernel="not-fused", buffers=largest.buffers)
 
 
 def vtcm_size(device: Device) -> int:

@@ -17,7 +17,7 @@ _PER_VECTOR, _PER_KEY = 6, 8.5
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class HvxAttention(HexagonPlan):
-    SWITCHES = ("workers_poll", "place", "wait_dma")
+    SWITCHES: ClassVar[tuple[str, ...]] = ("workers_poll", "place", "wait_dma")
 
     KEYS: ClassVar[int] = KEY_BLOCK
 

@@ -18,7 +18,6 @@ class Unfused(Plan):
     """Its buffers are those of the product that needs the most."""
 
     op: MulMat
-    kernel: str = "not-fused"
     products: tuple[Plan, ...]
 
     def sizes(self) -> dict[str, Any]:
