@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost import simulator
+from kernelbook.cost.checker import check
 from kernelbook.cost.steps import Pipeline
 from kernelbook.cost.workload import SAMPLES
 from kernelbook.designs.explanation import packed
@@ -35,6 +36,19 @@ def test_the_short_pipeline_takes_as_long_as_the_whole(design, data):
     short = plan.pipeline()
     assume(short.repeats and sum(short.counts()) < MOST_STEPS)
     assert_alike(short, plan.pipeline(whole=True), plan.device.timed, scattered(plan.device.costs(), 0))
+
+
+@pytest.mark.parametrize("design", random_plans.DESIGNS)
+@given(st.data())
+def test_the_short_pipeline_has_the_faults_of_the_whole(design, data):
+    plan = data.draw(random_plans.plans(design))
+    short = plan.pipeline()
+    assume(short.repeats and sum(short.counts()) < 1000)
+
+    def rules(pipeline):
+        return {finding.rule for finding in check(pipeline.steps, plan.buffers, dict(plan.capacities))}
+
+    assert rules(short) == rules(plan.pipeline(whole=True))
 
 
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
