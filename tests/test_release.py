@@ -49,6 +49,7 @@ def test_attributes_columns_and_json_fields(call, facts, tmp_path):
 @pytest.mark.slow
 @pytest.mark.xdist_group("fits")
 @pytest.mark.parametrize("path", stored("notebooks/*.py"))
+@pytest.mark.usefixtures("usual_compiler")  # they share their programs with the notebooks under nbval
 def test_the_code_of_a_notebook_runs_and_gets_its_columns(path):
     facts = read(path.with_suffix(".json"))
     assert lost(facts, interface.notebook_facts(path, interface.attributes_in(facts))) == []
