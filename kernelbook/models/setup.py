@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -41,6 +42,16 @@ class Priced(NamedTuple):
         return self.calls * self.share
 
 
+def _taken(op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Each override in turn is kept if the op takes it beside those before it."""
+    taken: tuple[Any, ...] = ()
+    for override in overrides:
+        with suppress(InputError):
+            plan_with(op, device, design, variant, dict([*taken, override]))
+            taken += (override,)
+    return taken
+
+
 @lru_cache(maxsize=2048)
 def planned(
     op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
@@ -48,8 +59,8 @@ def planned(
     try:
         plan = plan_with(op, device, design, variant, dict(overrides))
     except InputError as error:
-        if overrides:  # they are meant for other ops
-            return planned(op, device, design, variant, ())
+        if overrides:  # some are meant for other ops
+            return planned(op, device, design, variant, _taken(op, device, design, variant, overrides))
         if not (chosen := design_of(device, design)).falls_back:
             raise
         plan = fallback.FallbackPlan(

@@ -80,7 +80,7 @@ def _about_factors(factors: Mapping[str, float], kinds: Mapping[str, str]) -> li
 def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
     refusals = {}
     for one in ops:
-        if one.plan.stock is None and isinstance(one.plan.op, BIG_OPS):
+        if isinstance(one.plan.op, BIG_OPS):
             try:
                 plan_with(one.plan.op, setup.device, setup.design, setup.variant, dict(setup.overrides))
             except InputError as error:
@@ -88,7 +88,7 @@ def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
     notes = []
     if refusals:
         role, reason = next(iter(refusals.items()))
-        notes.append(f"These refuse the change and keep their plans: {', '.join(refusals)}. For {role}: {reason}.")
+        notes.append(f"These refuse an override, and go without it: {', '.join(refusals)}. For {role}: {reason}.")
     plans = dict.fromkeys(one.plan for one in ops)
     faults = ", ".join(sorted({finding.rule for plan in plans for finding in plan.check()}))
     if faults:

@@ -101,3 +101,17 @@ def test_two_spellings_of_one_name_are_refused():
         llama("gfx1151").what_if({"ffn_up": 2, "FFN_UP": 3})
     with pytest.raises(kb.InputError, match="clock is given twice"):
         llama("gfx1151").what_if(clock="2x", CLOCK="3x")
+
+
+@given(st.permutations([("block_keys", 64), ("kernel", "hmx-tiled"), ("prep_threads", 7)]))
+def test_an_op_that_refuses_one_override_keeps_the_others(overrides):
+    """Attention refuses the kernel, and the products refuse more threads than the phone has."""
+
+    def attention(estimate):
+        return next(op["seconds"] for op in estimate[0].ops if op["op"] == "attention")
+
+    stock = chained = kb.estimate("llama-3.2-1b", "s25+", "Q4_0", n_gen=0)
+    for name, value in overrides:
+        chained = chained.what_if(**{name: value})
+    assert attention(chained) == attention(stock.what_if(block_keys=64)) > attention(stock)
+    assert chained[0].tokens_per_s == stock.what_if(**dict(overrides))[0].tokens_per_s
