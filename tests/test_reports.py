@@ -251,6 +251,14 @@ def test_a_bad_value_or_cell_is_refused_before_any_work(command, tmp_path, sourc
     assert (code, cause in err, (tmp_path / "out").exists()) == (2, True, False)
 
 
+def test_a_report_that_is_run_again_keeps_and_lists_its_parameters(command, notebook, tmp_path):
+    assert command("report", notebook, "--out", tmp_path / "a", "-p", "count", 8)[0] == 0
+    assert command("report", tmp_path / "a" / "toy.ipynb", "--out", tmp_path / "b", "-p", "label", "new")[0] == 0
+    record = json.loads((tmp_path / "b" / "toy.json").read_text())
+    for values in (record["parameters"], record["modelled"]):
+        assert (values["count"], values["label"]) == (8, "new")
+
+
 def test_nothing_of_the_users_is_overwritten(command, notebook, tmp_path):
     assert "would overwrite the notebook" in command("report", notebook, "--out", tmp_path)[2]
     assert "cannot make the folder" in command("report", notebook, "--out", notebook)[2]

@@ -28,6 +28,21 @@ def find(name: str) -> Path:
     return files.locate("notebook", name, known, ".ipynb")
 
 
+def _tagged(node: nbformat.NotebookNode, tag: str) -> list[nbformat.NotebookNode]:
+    return [cell for cell in node.cells if tag in cell.metadata.get("tags", [])]
+
+
+def _keep_injected(node: nbformat.NotebookNode) -> None:
+    """The values that papermill gave an earlier run become defaults, so that the report lists what it runs with."""
+    for injected in _tagged(node, "injected-parameters"):
+        defaults = _tagged(node, "parameters")
+        if defaults:
+            defaults[0].source += f"\n{injected.source}"
+            node.cells.remove(injected)
+        else:
+            injected.metadata.tags = ["parameters"]
+
+
 @dataclass(frozen=True)
 class Notebook:
     path: Path
@@ -42,7 +57,8 @@ class Notebook:
             raise InputError(f"not a Jupyter notebook that can be run: {error}") from None
         try:
             node = nbformat.reads(json.dumps(content), as_version=4)
-            cells = [cell for cell in node.cells if "parameters" in cell.metadata.get("tags", [])]
+            _keep_injected(node)
+            cells = _tagged(node, "parameters")
         except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
             raise InputError(f"{path} is not a Jupyter notebook, or is cut off") from None
         try:
