@@ -88,7 +88,7 @@ def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
     notes = []
     if refusals:
         role, reason = next(iter(refusals.items()))
-        notes.append(f"These refuse an override, and go without it: {', '.join(refusals)}. For {role}: {reason}.")
+        notes.append(f"These refuse the change, and go without it: {', '.join(refusals)}. For {role}: {reason}.")
     plans = dict.fromkeys(one.plan for one in ops)
     faults = ", ".join(sorted({finding.rule for plan in plans for finding in plan.check()}))
     if faults:
