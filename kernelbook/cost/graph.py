@@ -10,6 +10,7 @@ can make an op faster, and no engine can work for longer than the op takes.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernelbook.cost.steps import Pipeline, Repeat
 
@@ -17,14 +18,19 @@ MOST_WAITS = 4
 ZERO = 0  # the time at which all starts, which is also the duration of a step that costs nothing
 
 
-class Graph:
-    """Times are numbered, and those below `first` are durations. `durations` has that of each step.
+class Time(NamedTuple):
+    """The latest of the times that it comes `after`, and then the time `adds`, in so many `copies`."""
 
-    Each further time is (adds, count, *waits): the latest of its waits, and then `count` times the time `adds`.
-    """
+    after: tuple[int, ...]
+    adds: int
+    copies: int
+
+
+class Graph:
+    """Times are numbered. Those below `first` are durations, and `durations` has the number of each step's."""
 
     def __init__(self, pipeline: Pipeline, durations: Sequence[int], first: int) -> None:
-        self.times: dict[tuple[int, ...], int] = {}
+        self.times: dict[Time, int] = {}  # in the order of their numbers
         self._steps = pipeline.steps
         self._durations = durations
         self._first = first
@@ -40,14 +46,14 @@ class Graph:
         ends = self._walk(0, len(self._steps))
         self.ends = list(ends.values())  # of each step
         last_steps = [ends[number] for number in pipeline.last_on.values()]
-        self.end = self._time(last_steps, ZERO, count=0)  # no other time has that count, so this one comes last
+        self.end = self._time(last_steps, ZERO)  # of the worker
 
-    def _time(self, waits: list[int], adds: int, count: int = 1) -> int:
+    def _time(self, waits: list[int], adds: int, copies: int = 1) -> int:
         """Equal times are made once, so that equal loops share their cycles."""
         while len(waits) > MOST_WAITS:
             waits = [self._time(waits[:MOST_WAITS], ZERO), *waits[MOST_WAITS:]]
-        waits.sort()
-        time = adds, count, *waits, *[ZERO] * (MOST_WAITS - len(waits))
+        padding = [ZERO] * (MOST_WAITS - len(waits))
+        time = Time((*sorted(waits), *padding), adds, copies)
         return self.times.setdefault(time, self._first + len(self.times))
 
     def _walk(self, first: int, stop: int, source: int | None = None) -> dict[int, int]:
@@ -62,7 +68,7 @@ class Graph:
                 ends[number] = self._time(waits, self._durations[number])
             for repeat, laps in self._laps.get(number, ()):
                 for passed in laps.keys() & ends.keys():
-                    ends[passed] = self._time([ends[passed]], laps[passed], repeat.times)
+                    ends[passed] = self._time([ends[passed]], laps[passed], repeat.left_out)
         return ends
 
     def _cycles(self, repeat: Repeat) -> dict[int, int]:

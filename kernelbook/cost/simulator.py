@@ -34,8 +34,8 @@ class Packed:
     resource: np.ndarray  # (durations, resources): the figure of each
     after: np.ndarray  # (times, waits)
     adds: np.ndarray  # (times,)
-    count: np.ndarray  # (times,)
-    end: int  # the time at which the worker ends, which is the last
+    copies: np.ndarray  # (times,)
+    end: int  # the time at which the worker ends; no step's time comes after it
     overhead: np.ndarray
     load: np.ndarray  # all the traffic on each shared resource
 
@@ -68,17 +68,22 @@ def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     load = np.bincount(resource.ravel(), moved.ravel(), len(figures)) + vector(pipeline.background)
 
     graph = Graph(pipeline, durations, first=len(work))
-    size = _SMALL if graph.end < _SMALL else _padded(graph.end + 1, _LARGE)
-    table = np.zeros((size, MOST_WAITS + 2), np.int64)
-    table[len(work) : graph.end + 1] = list(graph.times)
-    adds, count, after = table[:, 0], table[:, 1], table[:, 2:]
+    length = len(work) + len(graph.times)
+    size = _SMALL if length <= _SMALL else _padded(length, _LARGE)
+    after = np.zeros((size, MOST_WAITS), np.int32)
+    adds = np.zeros(size, np.int32)
+    copies = np.zeros(size)
+    placed = slice(len(work), length)
+    after[placed] = [time.after for time in graph.times]
+    adds[placed] = [time.adds for time in graph.times]
+    copies[placed] = [time.copies for time in graph.times]
     packed = Packed(
         work=work,
         traffic=traffic,
         resource=resource,
-        after=after.astype(np.int32),
-        adds=adds.astype(np.int32),
-        count=count.astype(float),
+        after=after,
+        adds=adds,
+        copies=copies,
         end=graph.end,
         overhead=vector(pipeline.overhead),
         load=load,
@@ -95,7 +100,7 @@ def _place(durations: jax.Array, packed: Packed) -> jax.Array:
 
     def place(time: jax.Array, times: jax.Array) -> jax.Array:
         start = reduce(jnp.maximum, times[packed.after[time]])
-        return times.at[time].set(start + packed.count[time] * times[packed.adds[time]])
+        return times.at[time].set(start + packed.copies[time] * times[packed.adds[time]])
 
     unplaced = jnp.zeros((len(packed.adds), durations.shape[1])).at[: len(durations)].set(durations)
     return jax.lax.fori_loop(len(durations), packed.end + 1, place, unplaced)
@@ -118,7 +123,7 @@ def _backward(saved: Any, weights: jax.Array) -> tuple[jax.Array, None]:
         time = packed.end - done
         waits = packed.after[time]
         held_up_by = jnp.arange(len(waits))[:, None] == times[waits].argmax(axis=0)
-        handed = jnp.concatenate([held_up_by * weights[time], packed.count[time] * weights[time][None]])
+        handed = jnp.concatenate([held_up_by * weights[time], packed.copies[time] * weights[time][None]])
         return weights.at[jnp.append(waits, packed.adds[time])].add(handed)
 
     return jax.lax.fori_loop(0, packed.end + 1 - durations, hand_back, weights)[:durations], None

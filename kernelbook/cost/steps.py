@@ -51,11 +51,11 @@ class Step(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Steps first..stop are one lap of a loop in steady state, and stand for `times` more that were left out."""
+    """Steps first..stop are one lap of a loop in steady state, and stand for more laps that were left out."""
 
     first: int
     stop: int
-    times: int
+    left_out: int  # laps
     rounds: int  # in the lap, if they overlap those of the lap before it; 0 for a round that overlaps nothing
 
 
@@ -104,7 +104,7 @@ class Pipeline:
     def rounds(self, kinds: Sequence[Hashable], looks_back: int = 1) -> Iterator[int]:
         """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
 
-        A step may wait for one that is up to `looks_back` rounds earlier, and so many rounds make a lap. Once two
+        A step may wait for one that is up to `looks_back` rounds earlier, and that many rounds make a lap. Once two
         laps of a kind are alike, the further ones are left out, and the simulator makes up for them.
 
         `looks_back=0` says that the rounds do not overlap: a round's last step follows all of its others, and the
@@ -142,8 +142,8 @@ class Pipeline:
     def counts(self) -> list[int]:
         """How many steps of the whole pipeline each step stands for."""
         counts = [1] * len(self.steps)
-        for first, stop, times, _ in self.repeats:
-            counts[first:stop] = [count * (1 + times) for count in counts[first:stop]]
+        for first, stop, left_out, _ in self.repeats:
+            counts[first:stop] = [count * (1 + left_out) for count in counts[first:stop]]
         return counts
 
     def legal_order(self, hurry: int | None = None, seed: int | None = None) -> Iterator[Step]:
