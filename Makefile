@@ -33,7 +33,7 @@ test-wheel:
 
 # Python 3.11 stops at an older JAX than later ones get. Needs micromamba, or an interpreter in NEWEST.
 test-wheel-newest:
-	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/studies/test_bench.py' tools/check_wheel.sh
+	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/bench' tools/check_wheel.sh
 
 bench: $(PEERS)
 	mkdir -p reports

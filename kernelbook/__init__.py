@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kernelbook.errors import InputError
 
 if TYPE_CHECKING:
+    from kernelbook.calibration.fit import calibrate
     from kernelbook.designs import plan, run
     from kernelbook.designs.explanation import explain
     from kernelbook.logs.entry import compare
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from kernelbook.ops.mul_mat import mul_mat
     from kernelbook.ops.mul_mat_id import mul_mat_id
     from kernelbook.ops.weights import dequantize, quantize
-    from kernelbook.studies.calibration import calibrate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
-    "calibrate": "studies.calibration",
+    "calibrate": "calibration.fit",
     "compare": "logs.entry",
     "dequantize": "ops.weights",
     "estimate": "models.estimation",

@@ -14,7 +14,7 @@ from kernelbook.cost.device import UNITS
 from kernelbook.designs import DESIGNS, fallback
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
-from kernelbook.studies.scorecard import markdown, scorecard
+from kernelbook.validation.scorecard import markdown, scorecard
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ import tomlkit
 
 from kernelbook import files
 from kernelbook.cost.device_files import base_file, device_file
-from kernelbook.studies.scorecard import fitted_devices, markdown
+from kernelbook.validation.scorecard import fitted_devices, markdown
 
 
 def read(path: Path) -> tomlkit.TOMLDocument:

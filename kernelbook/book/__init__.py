@@ -1,4 +1,4 @@
-"""What the notebooks import: computed prose, tables, source listings, figures, and a module for each study."""
+"""What the notebooks import: computed prose, tables, source listings, figures, and a package for each pull request."""
 
 from kernelbook.book import aie, et, hexagon, plots, rdna, runs, rx2
 from kernelbook.book.explorer import explore

@@ -130,7 +130,7 @@ def devices(device: str | None, as_json: bool) -> None:
 @options.as_json
 def validate(as_json: bool) -> None:
     """Score the cost models on left-out published measurements."""
-    from kernelbook.studies.scorecard import scorecard
+    from kernelbook.validation.scorecard import scorecard
 
     scores = scorecard()
     if as_json:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from kernelbook.bench.cases import matching
 from kernelbook.cli.printing import print_json, print_table, progress
 from kernelbook.display import duration
 from kernelbook.errors import InputError, require_count
-from kernelbook.studies.bench.cases import matching
 
 _PEERS = ("ggml", "ggml repacked", "BLAS", "XLA")
 
@@ -31,7 +31,7 @@ def _defaults_to_gpu() -> bool:
 
     if jax.default_backend() != "gpu":
         return False
-    from kernelbook.studies.bench import run
+    from kernelbook.bench import run
 
     reason = run.gpu_refusal()
     if reason:
@@ -52,7 +52,7 @@ def main(
         print_json([case.name for case in cases]) if as_json else print(*(case.name for case in cases), sep="\n")
         return
 
-    from kernelbook.studies.bench import run
+    from kernelbook.bench import run
 
     machine = run.gpu() if on_gpu else run.machine()
     if not (on_gpu or machine["builds"]["ggml"]):

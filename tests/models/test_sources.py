@@ -14,8 +14,8 @@ import kernelbook as kb
 from kernelbook.models import load_model
 from kernelbook.models.passes import prompt_ops
 from kernelbook.shapes import row_bytes
-from kernelbook.studies.validation import measurements
-from kernelbook.studies.whole_models import published_model
+from kernelbook.validation.scoring import measurements
+from kernelbook.validation.whole_models import published_model
 
 HERE = Path(__file__).parent
 SIZES = json.loads((HERE / "quantize-mib.json").read_text())  # from tools/against_llama_cpp.py

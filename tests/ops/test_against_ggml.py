@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
+from kernelbook.bench.ggml_peer import Graph
 from kernelbook.ops import reference
-from kernelbook.studies.bench.ggml_peer import Graph
 
 pytest.importorskip("ggml")
 LIMIT = 5e-4

@@ -12,10 +12,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
+from kernelbook.bench import contenders, run
+from kernelbook.bench.cases import Case
 from kernelbook.ops import reference
 from kernelbook.shapes import MulMat
-from kernelbook.studies.bench import contenders, run
-from kernelbook.studies.bench.cases import Case
 
 
 def normal(*shape):

@@ -1,0 +1,234 @@
+"""One case's operands, and each contender's way to compute it.
+
+Entering `jit` or a ggml graph costs more than a small op, so a contender makes a chain of calls, each after the last.
+"""
+
+import timeit
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import kernelbook as kb
+from kernelbook.bench import ggml_peer
+from kernelbook.bench.cases import Case
+from kernelbook.ops import reference
+from kernelbook.ops.cpu import bridge, peaks
+from kernelbook.ops.weights import Weight, from_bytes, stored_rows
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, ceil_div, round_up
+
+OURS = "kernelbook"
+_CHAIN_S, _LONGEST_CHAIN = 2e-3, 32
+_POOL = 509  # distinct rows in a weight: quantising them all would take most of the run
+
+
+class Contender(NamedTuple):
+    call: Callable[[], Any]  # gives the last result
+    calls: int
+
+
+class Race(NamedTuple):
+    contenders: dict[str, Contender]
+    expected: np.ndarray
+    streamed: tuple[
+        int, int, int
+    ]  # the bytes that a call must read, how many distinct such sets there are, and the calls
+
+
+def dram_bytes() -> int:
+    """A size that no cache holds much of."""
+    sizes = [
+        int(path.read_text().strip(" K\n")) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
+    ]
+    return min(max([384 << 20, *(8 * size for size in sizes)]), 2 << 30)
+
+
+def _chained(op: Callable[..., jax.Array], x: np.ndarray, others: Sequence[Any], calls: int) -> Contender:
+    """`op(x, other)` under one `jit`, cycling through `others`.
+
+    To keep the calls in order, one value of x is written again after each, plus 0 times a value of its result.
+    """
+    corner, value = (0,) * x.ndim, x.flat[0]
+
+    def chain(x: jax.Array, others: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        for number in range(calls):
+            y = op(x, others[number % len(others)])
+            x = x.at[corner].set(value + 0 * y[(0,) * y.ndim])
+        return x, y
+
+    compiled, held, others = jax.jit(chain, donate_argnums=0), [jnp.array(x)], jax.device_put(others)
+
+    def call() -> jax.Array:
+        held[0], y = compiled(held[0], others)  # x is donated, and so never copied
+        return y.block_until_ready()
+
+    return Contender(call, calls)
+
+
+def _looped(op: Callable[[Any], Any], others: Sequence[Any], calls: int) -> Contender:
+    return Contender(lambda: [op(others[number % len(others)]) for number in range(calls)][-1], calls)
+
+
+def _fastest(*ways: Contender) -> Contender:
+    """A peer gets the best of its ways to write the op."""
+    return min(ways, key=lambda way: min(timeit.repeat(way.call, number=1, repeat=3)) / way.calls)
+
+
+def _in_ggml(fill: Callable[[ggml_peer.Graph], None], calls: int, repacks: bool = True) -> dict[str, Contender]:
+    found = {}
+    for name in ["ggml", "ggml repacked"][: 1 + repacks] if ggml_peer.library() else ():
+        with suppress(ggml_peer.NoRepacking):
+            fill(graph := ggml_peer.Graph(bridge.cores(), name != "ggml"))
+            found[name] = Contender(graph, calls)
+    return found
+
+
+def _calls(op: MulMat | MulMatId | FlashAttn) -> int:
+    return int(min(max(_CHAIN_S / (op.flops / 4e11 + op.bytes / 4e10), 1), _LONGEST_CHAIN))
+
+
+@lru_cache(1)
+def _weights(
+    type: str, shape: tuple[int, ...], streamed: bool
+) -> tuple[list[Weight], list[Weight], np.ndarray, np.ndarray]:
+    """Copies in the type, and as f32 for the libraries; the distinct rows, and which of them each row is."""
+    random = np.random.default_rng(0)
+    pool = kb.quantize(random.standard_normal((_POOL, shape[-1]), np.float32), type)
+    values, picks = np.asarray(kb.dequantize(pool)), random.integers(0, _POOL, shape[:-1])
+
+    def copies(rows: np.ndarray, type: str) -> list[Weight]:
+        raw = rows[picks]
+        return [from_bytes(raw, type, shape) for _ in range(ceil_div(dram_bytes(), raw.nbytes) if streamed else 1)]
+
+    own = copies(stored_rows(pool), type)
+    return own, own if type == "f32" else copies(values.view(np.uint8), "f32"), values, picks
+
+
+def _product(op: MulMat, streamed: bool) -> Race:
+    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
+    x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
+    calls, wide_calls = (len(ws) if streamed else _calls(op) for ws in (own, wide))
+    arrays, matrices = [w.data for w in wide], [np.asarray(w.data) for w in wide]
+    wide_calls = wide_calls if streamed or op.weight_type == "f32" else ceil_div(wide_calls, 8)
+
+    def fill(graph: ggml_peer.Graph) -> None:
+        weights, inputs = [graph.tensor(w, weight=True) for w in own], graph.tensor(x)
+        for number in range(calls):
+            graph.add("mul_mat", weights[number % len(own)], inputs)
+
+    ways = [lambda w: x @ w.T, lambda w: (w @ x.T).T] + [lambda w: np.stack([w @ row for row in x])] * (
+        1 < op.tokens <= 4
+    )
+    contenders = {
+        OURS: _chained(lambda x, w: kb.mul_mat(w, x), x, own, calls),
+        **_in_ggml(fill, calls),
+        "BLAS": _fastest(*(_looped(way, matrices, wide_calls) for way in ways)),
+        "XLA": _fastest(
+            *(_chained(way, x, arrays, wide_calls) for way in (lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T))
+        ),
+    }
+    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
+
+
+def _experts(op: MulMatId) -> Race:
+    """With one token, each call of the chain takes other experts, as each step of decode does."""
+    (w,), (wide,), values, picks = _weights(op.weight_type, (op.experts, op.rows, op.k), False)
+    random, calls = np.random.default_rng(1), op.experts // op.touched
+    x = random.standard_normal((op.tokens, op.inputs // op.tokens, op.k), np.float32)
+    orders = random.random((op.tokens, op.experts)).argsort().astype(np.int32)
+    routes = [orders[:, number * op.used :][:, : op.used].copy() for number in range(calls)]
+    inputs, experts = np.broadcast_to(x, (op.tokens, op.used, op.k)), np.asarray(wide.data)
+
+    def fill(graph: ggml_peer.Graph) -> None:
+        weight, activation = graph.tensor(w, weight=True), graph.tensor(x)
+        for ids in routes:
+            graph.add("mul_mat_id", weight, activation, graph.tensor(ids))
+
+    def with_blas(ids: np.ndarray) -> np.ndarray:
+        y = np.empty((*ids.shape, op.rows), np.float32)
+        for expert in np.unique(ids):
+            y[ids == expert] = inputs[ids == expert] @ experts[expert].T
+        return y
+
+    def chained(w: Weight, implementation: str) -> Contender:
+        others = [(w, ids) for ids in routes]
+        return _chained(lambda x, o: kb.mul_mat_id(o[0], x, o[1], implementation=implementation), x, others, calls)
+
+    contenders = {OURS: chained(w, "auto"), **_in_ggml(fill, calls), "BLAS": _looped(with_blas, routes, calls)}
+    expected = np.take_along_axis(reference.mul_mat(values, inputs), picks[routes[-1]], axis=-1)
+    return Race(contenders | {"XLA": chained(wide, "xla")}, expected, (op.bytes, calls, calls))
+
+
+def _attention(op: FlashAttn) -> Race:
+    random, calls = np.random.default_rng(1), _calls(op)
+    q = 3 * random.standard_normal((op.heads, op.tokens, op.dk), np.float32)  # a real softmax is far from flat
+    k, v = (kb.quantize(random.standard_normal((op.kv_heads, op.kv, n), np.float32), "f16") for n in (op.dk, op.dv))
+    mask = np.where(np.tri(op.tokens, op.kv, op.kv - op.tokens), 0, -np.inf).astype(np.float16)
+    wide = kb.dequantize(k), kb.dequantize(v), jnp.asarray(mask, jnp.float32)
+
+    def fill(graph: ggml_peer.Graph) -> None:
+        operands = [graph.tensor(operand) for operand in (q, k, v, mask)]
+        for _ in range(calls):
+            graph.add("flash_attn_ext", *operands, op.dk**-0.5, 0, 0)
+
+    def unfused(xp: Any, q: Any, operands: Any) -> Any:
+        k, v, mask = operands
+        scores = (q.reshape(op.kv_heads, -1, op.dk) * op.dk**-0.5) @ k.swapaxes(1, 2)
+        scores = scores.reshape(op.heads, op.tokens, op.kv) + mask
+        weights = xp.exp(scores - scores.max(axis=-1, keepdims=True))
+        sums = (weights.reshape(op.kv_heads, -1, op.kv) @ v).reshape(op.heads, op.tokens, op.dv)
+        return (sums / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1)
+
+    def chained(implementation: str) -> Contender:
+        return _chained(lambda q, o: kb.flash_attn_ext(q, *o, implementation=implementation), q, [(k, v, mask)], calls)
+
+    contenders = {
+        OURS: chained("auto"),
+        **_in_ggml(fill, calls, repacks=False),
+        "BLAS": _looped(partial(unfused, np, q), [[np.asarray(operand) for operand in wide]], 1),
+        "XLA": _fastest(chained("xla"), _chained(partial(unfused, jnp), q, [wide], calls)),
+    }
+    return Race(contenders, reference.flash_attn_ext(q, *wide), (op.bytes, 1, calls))
+
+
+def _on_gpu(op: MulMat, streamed: bool) -> Race:
+    """XLA is held to full f32 precision, as the kernels are. It calls cuBLAS on the weight as f32."""
+    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
+    x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
+    calls = len(own) if streamed else _LONGEST_CHAIN
+
+    def chained(weights: list[Weight], implementation: str) -> Contender:
+        count = len(weights) if streamed else calls
+        return _chained(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, count)
+
+    contenders = {OURS: chained(own, "gpu"), "XLA": _fastest(chained(wide, "xla"), chained(own, "xla"))}
+    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
+
+
+def race_for(case: Case) -> Race:
+    if isinstance(case.op, MulMat):
+        if case.on_gpu:
+            return _on_gpu(case.op, case.row == "gpu-decode")
+        return _product(case.op, case.row == "decode-dram")
+    return _experts(case.op) if isinstance(case.op, MulMatId) else _attention(case.op)
+
+
+def reader(size: int, copies: int, calls: int, on_gpu: bool = False) -> Contender:
+    """It only reads as many bytes as a case does, from as large a set, and so from the same level of memory."""
+    ones = np.ones((1, round_up(size // F32, 64)), np.float32)
+    buffers = [kb.quantize(ones, "f32").data for _ in range(copies)]
+
+    def chain(buffers: list[jax.Array]) -> jax.Array:
+        sums = jnp.zeros(1)
+        for number in range(calls):
+            data = buffers[number % copies][0]
+            sums = jnp.maximum(data, sums[0]).min(keepdims=True) if on_gpu else peaks.read(data, sums)
+        return sums
+
+    compiled = jax.jit(chain)
+    return Contender(lambda: compiled(buffers).block_until_ready(), calls)

@@ -1,0 +1,50 @@
+"""The published rates and build times beside the model's."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from kernelbook.designs.base import VARIANTS
+from kernelbook.validation.aie import gemv, validate
+from kernelbook.validation.scoring import measurements
+
+BUILT = 448, 64  # the matrix whose builds were timed
+
+
+def comparison(device: str = "npu2") -> pd.DataFrame:
+    """The published shapes and tiles, with flops, bytes, and GB/s: the median, low and high of five, and left_out."""
+    cells = validate().cells.query(f"device == '{device}'")
+    shown = ["rows", "k", "batches", "columns", "tile_in", "tile_out", "flops", "bytes", "median", "low", "high"]
+    return cells[shown].assign(left_out=cells["bytes"] / cells["left_out"] / 1e9)
+
+
+def scores() -> pd.DataFrame:
+    """The rows of `kernelbook validate` for this study, by name."""
+    return pd.DataFrame(validate().scores()).set_index("study")
+
+
+def builds() -> pd.DataFrame:
+    """The four published build times: batches, variant, seconds, and the plan's descriptors."""
+    table = measurements("aie-builds")[["batches", "variant", "seconds"]]
+    return table.assign(
+        descriptors=[gemv("npu2", *BUILT, n, variant).descriptor_count for n, variant, _ in table.to_numpy()]
+    )
+
+
+def build_law(fixed: float | None = None) -> tuple[float, float, float]:
+    """(fixed, factor, power): seconds = fixed + factor x descriptors ** power, through the two unrolled builds.
+
+    Unless it is given, the fixed cost is the mean of the two coalesced builds. No point is left to test this on.
+    """
+    table = builds()
+    unrolled, fixed = table[table["variant"] == "before"], fixed or table["seconds"][table["variant"] == "after"].mean()
+    power, logarithm = np.polyfit(np.log(unrolled["descriptors"]), np.log(unrolled["seconds"] - fixed), 1)
+    return fixed, float(np.exp(logarithm)), float(power)
+
+
+def build_costs(batches: Iterable[int]) -> pd.DataFrame:
+    """By batches, for the matrix that was built: descriptors before and after, and _seconds by `build_law`."""
+    (fixed, factor, power), index = build_law(), pd.Index(batches, name="batches")
+    counts = pd.DataFrame({v: [gemv("npu2", *BUILT, n, v).descriptor_count for n in index] for v in VARIANTS}, index)
+    return counts.join((fixed + factor * counts**power).add_suffix("_seconds"))

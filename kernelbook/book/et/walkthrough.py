@@ -1,0 +1,71 @@
+"""The tables that walk through the ET design, and the check of its kernels."""
+
+from typing import Any
+
+import pandas as pd
+
+from kernelbook.book.et.case import Case
+from kernelbook.designs import run
+from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
+from kernelbook.designs.et.gemm_plan import GemmPlan
+from kernelbook.errors import InputError
+from kernelbook.models.pricing import seconds_of
+from kernelbook.ops import reference
+from kernelbook.ops.cpu import dots
+from kernelbook.ops.weights import dequantize
+from kernelbook.shapes import MulMat, ceil_div
+
+# The code that the notebook shows, under names that outlive its place in the package.
+SOURCES: dict[str, list[Any]] = {
+    "dispatch": [dispatch.choose_kernel],
+    "row dot": [gemv_kernel.accumulate, gemv_kernel.sum_lanes],
+    "serial": [gemm_steps.serial, gemm_kernel.multiply],
+    "pipelined": [gemm_steps.pipelined, gemm_steps.consume],
+    "cpu": [dots.row_dots],
+}
+
+
+def products(case: Case, tokens: int) -> pd.DataFrame:
+    """The matrix products of a prompt: rows, k, tokens, calls, and the weight bytes and FLOP of all the calls."""
+    names = {shape: name for name, shape in case.shapes.items()} | {case.model.head[1:3]: "output"}
+    rows = [
+        (names.get((op.rows, op.k), "other"), op.rows, op.k, op.tokens, n, n * op.weight_bytes, n * op.flops)
+        for op, n in case.ops(tokens).items()
+        if isinstance(op, MulMat)
+    ]
+    return pd.DataFrame(rows, columns=["matrix", "rows", "k", "tokens", "calls", "bytes", "flops"])
+
+
+def splits(case: Case) -> pd.DataFrame:
+    """By shape, for each matrix kernel: its parts of k, and modelled ms at `tokens` and at `ubatch` (_full)."""
+    rows = {}
+    for name in case.tiled:
+        row: dict[str, float] = {}
+        for kernel in ("serial", "pipelined"):
+            few, full = (case.plan(name, tokens, kernel=kernel) for tokens in (case.tokens, case.ubatch))
+            assert isinstance(few, GemmPlan)
+            row[f"{kernel}_parts"], row["windows"] = few.k_split, ceil_div(few.panels, few.window)
+            row[kernel], row[f"{kernel}_full"] = (seconds_of(plan) * 1e3 for plan in (few, full))
+        rows[name] = row
+    return pd.DataFrame.from_dict(rows, "index")
+
+
+def check(case: Case) -> pd.DataFrame:
+    """Each kernel on each shape of the first layer: its error against float64, and the checker's findings."""
+    rows = []
+    for name in case.shapes:
+        w = case.weight(name)
+        runs = {1: ["chunked", "striped"]}
+        if name in case.tiled:
+            runs.setdefault(case.tokens, []).extend(["serial", "pipelined"])
+        for tokens, kernels in runs.items():
+            x = case.activation(name, tokens)
+            expected = reference.mul_mat(dequantize(w), x)
+            for kernel in kernels:
+                plan = case.plan(name, tokens, kernel=kernel)
+                findings = plan.check()
+                for rule, message in findings:
+                    if rule == "out-of-bounds":
+                        raise InputError(f"the {kernel} kernel does not fit {case.device.name}: {message}")
+                rows.append((name, kernel, reference.relative_error(run(plan, w, x), expected), len(findings)))
+    return pd.DataFrame(rows, columns=["matrix", "kernel", "error", "findings"])

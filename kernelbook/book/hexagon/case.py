@@ -1,0 +1,96 @@
+"""What notebook 02 is about: one model on one Hexagon device, with a name for each of its big ops."""
+
+import os
+from functools import cached_property
+
+from kernelbook.book.case import BaseCase
+from kernelbook.designs import DeviceLike
+from kernelbook.designs.hexagon.hardware import SIDE
+from kernelbook.errors import choose
+from kernelbook.models.layers import product
+from kernelbook.models.passes import attended
+from kernelbook.models.shapes import Layer, Matrix
+from kernelbook.ops.blocks import DECODERS
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.validation import hexagon as published
+
+_SUPER_BLOCK = 256
+BigOp = MulMat | MulMatId | FlashAttn
+
+
+class Case(BaseCase):
+    """The defaults are one of the pull request's cases. With `quant="auto"`, other types than its four become Q4_0."""
+
+    DESIGN = "hexagon-vtcm"
+    TYPES: tuple[str, ...] = tuple(DECODERS)
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "gemma-4-e2b",
+        device: DeviceLike = "s26+",
+        *,
+        quant: str = "auto",
+        tokens: int = 741,
+        ubatch: int = published.UBATCH,
+        seed: int = 0,
+        rounds: int = 5,
+    ) -> None:
+        quant = choose("quant", quant, ["auto", *self.TYPES])
+        super().__init__(model, device, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
+
+        def type_of(matrix: Matrix) -> str:
+            left_as_floats = matrix.k % SIDE or matrix.role.startswith("ffn_gate_inp")
+            if left_as_floats or (matrix.role == "output" and matrix.type != "f32"):
+                return matrix.type
+            if matrix.role == "output" and matrix.k % _SUPER_BLOCK == 0:
+                return "q6_k"  # as llama-quantize makes it
+            return quant if quant != "auto" else matrix.type if matrix.type in self.TYPES else "q4_0"
+
+        self.model = self.stored.retyped(type_of)
+
+    @cached_property
+    def parts(self) -> dict[str, Matrix | Layer]:
+        """By name: the first matrix of each shape and type, and the first layer with each kind of attention."""
+        alike: dict[BigOp, list[Matrix]] = {}
+        for matrix in self.model.matrices[:-1]:
+            alike.setdefault(product(matrix, 1), []).append(matrix)
+        found: dict[str, Matrix | Layer] = {}
+        for first, *others in alike.values():
+            roles = ", ".join(dict.fromkeys(matrix.role for matrix in (first, *others)))
+            name = f"{roles} ({first.rows:,} × {first.k:,})"
+            found[f"{name} in {first.type.upper()}" if name in found else name] = first
+        for layer in self.model.layers:
+            if all(matrix.role != "ssm_out" for matrix in layer.matrices):
+                found.setdefault(f"attention ({'window, ' * bool(layer.window)}heads of {layer.dk})", layer)
+        return found
+
+    def op(self, name: str, tokens: int, depth: int = 0) -> BigOp:
+        part = self.parts[choose("op", name, self.parts)]
+        if isinstance(part, Matrix):
+            return product(part, tokens)
+        kv = attended(part, depth + tokens, self.ubatch)
+        return FlashAttn(part.heads, part.kv_heads, tokens, kv, part.dk, part.dv, sinks=part.sinks)
+
+    def heaviest(self, kind: str, count: int = 1) -> list[str]:
+        """The names of the "product", "experts" or "attention" ops that have the most arithmetic in a prompt."""
+        kinds = {"product": MulMat, "experts": MulMatId, "attention": FlashAttn}
+        wanted, calls = kinds[choose("kind", kind, kinds)], self.ops(self.tokens)
+        ops = {name: op for name in self.parts if isinstance(op := self.op(name, self.tokens), wanted)}
+        return sorted(ops, key=lambda name: -calls[ops[name]] * ops[name].flops)[:count]
+
+    @property
+    def is_published(self) -> bool:
+        """Whether the pull request has rates for just this model and device."""
+        pairs = published.cells()[published.PAIR].to_numpy().tolist()
+        if [self.device.name, self.name] not in pairs:
+            return False
+        pr = Case(self.name, self.device.name)
+        return (self.model, self.device, self.ubatch) == (pr.model, pr.device, pr.ubatch)
+
+    @property
+    def origin(self) -> str:
+        """Where the weights come from, and what was assumed of the model, in sentences."""
+        *layers, (old_head, head) = zip(self.stored.matrices, self.model.matrices, strict=True)
+        changes = sorted({(old.type.upper(), new.type.upper()) for old, new in layers if old != new})
+        sentences = [f"Its {old} matrices are taken as {new}." for old, new in changes]
+        return self._origin(*sentences, *[f"Its output head is taken as {head.type.upper()}."] * (head != old_head))

@@ -1,0 +1,112 @@
+"""Whole-model rates on Hexagon, modelled and published."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from kernelbook.book.case import rates
+from kernelbook.book.hexagon.case import Case
+from kernelbook.designs import hexagon, plan
+from kernelbook.designs.base import VARIANTS, Plan
+from kernelbook.errors import InputError
+from kernelbook.models.passes import prompt_ops, workload
+from kernelbook.models.pricing import seconds_of
+from kernelbook.models.shapes import Model
+from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence
+from kernelbook.validation import hexagon as published
+from kernelbook.validation.scoring import measurements
+
+_CAUSES = ("matrix products", "attention", "linear attention", "small ops", "the CPU: output head and queueing")
+_CELL = [*published.PAIR, "test"]
+
+
+def scores() -> pd.DataFrame:
+    """The rows of `kernelbook validate` for this study, by name."""
+    return pd.DataFrame(published.validate().scores()).set_index("study")
+
+
+def comparison() -> pd.DataFrame:
+    """By (device, model, test): published before, after and speedup, and after_left_out and speedup_left_out.
+
+    `rerun` is false where the baseline repeats an earlier pull request's result.
+    """
+    cells = published.validate().cells.set_index(_CELL)
+    after, speedups = (cells[cells["study"] == study] for study in ("hexagon-vtcm", "hexagon-vtcm-speedup"))
+    before = published.cells().query("variant == 'before'").set_index(_CELL)
+    columns = {
+        "tokens": after["tokens"],
+        "before": before["tokens_per_s"],
+        "after": after["tokens_per_s"],
+        "after_left_out": after["tokens"] / after["left_out"],
+        "speedup": speedups["published"],
+        "speedup_left_out": speedups["left_out"],
+        "rerun": ~before["note"].str.contains("repeats"),
+    }
+    return pd.DataFrame(columns, after.index)
+
+
+def _cause(made: Plan) -> str:
+    if made.kernel == "cpu" or isinstance(made.op, HostWork):
+        return _CAUSES[4]
+    return _CAUSES[{MulMat: 0, MulMatId: 0, FlashAttn: 1, Recurrence: 2}.get(type(made.op), 3)]
+
+
+def causes(case: Case, tokens: int, depth: int = 0) -> pd.DataFrame:
+    """By variant: the modelled seconds of a prompt that each kind of op takes."""
+    rows: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_CAUSES, 0.0))
+    for op, count in case.ops(tokens, depth).items():
+        for variant in VARIANTS:
+            made = plan(op, case.device, case.DESIGN, variant)
+            rows[variant][_cause(made)] += count * seconds_of(made)
+    return pd.DataFrame.from_dict(rows, "index").rename_axis("variant")
+
+
+def contexts(case: Case, depths: Iterable[int]) -> pd.DataFrame:
+    """By (depth, tokens), for a full micro-batch and for decode: the columns of `rates`, and attention's `share`."""
+    tables = {}
+    for depth in depths:
+        table = rates(case, dict.fromkeys([case.ubatch, 1]), depth)
+        owed = [causes(case, tokens, depth).loc["after"] for tokens in table.index]
+        tables[depth] = table.assign(share=[seconds["attention"] / seconds.sum() for seconds in owed])
+    return pd.concat(tables, names=["depth"])
+
+
+def slowdowns() -> pd.DataFrame:
+    """By (device, model, test): the rate at a context of 4,096 over that at 512, published and modelled.
+
+    The published rates are Qualcomm AI Hub's, of other builds, and were never fitted. We take a prompt to fill
+    the context, and decode to follow it.
+    """
+    rows = {}
+    for (device, model, test), pair in measurements(published.FAMILY).query("use == 'context'").groupby(_CELL):
+        case, (short, long) = Case(str(model), str(device)), pair["depth"].astype(int)
+        modelled = [rates(case, [n]) if test == "pp" else rates(case, [1], n) for n in (short, long)]
+        measured = pair["tokens_per_s"].to_numpy()
+        rows[device, model, test] = measured[1] / measured[0], modelled[1]["after"].item() / modelled[0]["after"].item()
+    return pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=_CELL), ["published", "modelled"])
+
+
+def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.DataFrame:
+    """By (variant, drafted tokens): seconds to `draft` and to `verify` them, and the tokens that are `kept` on average.
+
+    The drafter is a multi-token head: the model's last layer and its output matrix. Each drafted token is
+    accepted with probability `acceptance`, if all before it were.
+    """
+
+    def seconds(model: Model, tokens: int, variant: str) -> float:
+        habits = hexagon.DESIGN.habits
+        calls = prompt_ops(model, tokens, ubatch=case.ubatch, depth=case.tokens, habits=habits, all_logits=True)
+        return workload(calls, case.device, variant).seconds(case.device)
+
+    if isinstance(acceptance, bool) or not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
+        raise InputError(f"acceptance must be a number from 0 to 1, not {acceptance!r}")
+    drafter, rows = replace(case.model, layers=case.model.layers[-1:]), {}
+    for count in drafts:
+        kept = np.sum(acceptance ** np.arange(count + 1))
+        for variant in VARIANTS:
+            rows[variant, count] = count * seconds(drafter, 1, variant), seconds(case.model, count + 1, variant), kept
+    index = pd.MultiIndex.from_tuples(rows, names=["variant", "drafted"])
+    return pd.DataFrame(rows.values(), index, ["draft", "verify", "kept"]).sort_index()

@@ -1,0 +1,12 @@
+"""The study of the tall-skinny GEMM, as notebook 03 uses it."""
+
+from kernelbook.book.case import figures, what_if
+from kernelbook.book.rdna.case import TALL, Case
+from kernelbook.book.rdna.host import timings
+from kernelbook.book.rdna.published import comparison, scores
+from kernelbook.book.rdna.walkthrough import SOURCES, check, lane_states, launches, op_times, savings, widening
+
+__all__ = [
+    "SOURCES", "TALL", "Case", "check", "comparison", "figures", "lane_states", "launches", "op_times", "savings",
+    "scores", "timings", "what_if", "widening",
+]  # fmt: skip

@@ -1,0 +1,27 @@
+"""The pull request's shape on this machine's CPU: the tuned kernel against the library GEMMs."""
+
+import pandas as pd
+
+from kernelbook.bench import run
+from kernelbook.bench.cases import Case as Benchmark
+from kernelbook.bench.contenders import OURS
+from kernelbook.book.rdna.case import TALL, Case
+from kernelbook.shapes import MulMat
+
+
+def timings(case: Case) -> tuple[pd.DataFrame, dict[str, float]]:
+    """By (tokens, contender): seconds measured here with their quartiles, flops and bytes. And the machine's roofline.
+
+    That has its f32 `peak` in FLOP per second, and the `bandwidth` of a plain read of the largest case's bytes.
+    """
+    rates = run.machine()["peaks"]
+    rows: dict[tuple[int, str], tuple[float, ...]] = {}
+    for tokens in sorted({max(case.tokens, 16), 4096}):
+        op: MulMat = case.op(TALL, tokens)
+        result = run.measure(Benchmark("tall-skinny", op), case.rounds, rates)
+        times = {OURS: (result["seconds"], result["low"], result["high"])}
+        times |= {name: (seconds, *result["spreads"][name]) for name, seconds in result["peers"].items()}
+        rows |= {(tokens, name): (*own, name != OURS, op.flops, op.bytes) for name, own in times.items()}
+    index = pd.MultiIndex.from_tuples(rows, names=["tokens", "contender"])
+    table = pd.DataFrame(rows.values(), index, ["seconds", "low", "high", "peer", "flops", "bytes"])
+    return table, {"peak": rates["f32"], "bandwidth": result["read_bandwidth"]}

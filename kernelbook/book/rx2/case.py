@@ -1,0 +1,36 @@
+"""What notebook 05 is about: one dense model on one Hexagon device, with the backend of January 2026."""
+
+import os
+
+from kernelbook.book.hexagon import case
+from kernelbook.designs import DeviceLike
+from kernelbook.designs.hexagon_rx2.plans import TYPES
+from kernelbook.errors import InputError
+from kernelbook.validation import rx2 as published
+
+
+class Case(case.Case):
+    """The defaults are the pull request's own case, with llama.cpp's usual prompt and micro-batch."""
+
+    DESIGN = "hexagon-rx2"
+    TYPES = TYPES
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = published.MODEL,
+        device: DeviceLike = published.DEVICE,
+        *,
+        quant: str = "auto",
+        tokens: int = published.PROMPT,
+        ubatch: int = published.UBATCH,
+        seed: int = 0,
+        rounds: int = 15,
+    ) -> None:
+        super().__init__(model, device, quant=quant, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
+        if any(matrix.experts for matrix in self.model.matrices):
+            raise InputError(f"{self.name} has experts, and this study is of dense models")
+
+    @property
+    def is_published(self) -> bool:
+        pr = Case()
+        return (self.model, self.device, self.ubatch) == (pr.model, pr.device, pr.ubatch)

@@ -1,0 +1,42 @@
+"""The pull request's idea, timed on this machine's CPU: more dots for each sum across lanes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from kernelbook.bench.timing import race
+from kernelbook.book.rx2.case import Case
+from kernelbook.errors import InputError
+from kernelbook.ops import reference
+from kernelbook.ops.cpu import bridge
+from kernelbook.ops.cpu.attention import attend
+from kernelbook.ops.cpu.vector import LANES
+
+HEADS, KEYS, SIZE, SEQUENCES = 4, 480, 64, 64
+
+
+def timings(case: Case) -> pd.DataFrame:
+    """By (tokens, contender): seconds measured here with their quartiles, and `ratio`, the single sum's over each.
+
+    Each head has its own keys, so that the kernels differ in nothing else. Many sequences share those, in cache.
+    """
+    if reason := bridge.refusal():
+        raise InputError(f"the tuned kernels cannot be timed: {reason}")
+    random = np.random.default_rng(case.seed)
+    q = random.standard_normal((SEQUENCES, HEADS, 1, SIZE), np.float32)
+    k, v = random.standard_normal((2, 1, HEADS, KEYS, SIZE)).astype(np.float16)
+    constants: dict[str, Any] = {"slopes": np.ones(HEADS, np.float32), "numbers": np.array([SIZE**-0.5, 0], "f4")}
+
+    def contender(together: int) -> Callable[[], Any]:
+        compiled = jax.jit(partial(attend, mask=None, sinks=None, together=together, **constants))
+        operands = jax.device_put((q, k, v))
+        return lambda: compiled(*operands).block_until_ready()
+
+    contenders = {f"{n} key{'s' * (n > 1)} for each sum": contender(n) for n in sorted({1, 2, 4, LANES})}
+    table = race(contenders, reference.flash_attn_ext(q, k, v), case.rounds)
+    table = table.assign(peer=table.index == table.index[0], ratio=table["seconds"].iloc[0] / table["seconds"])
+    return pd.concat({1: table}, names=["tokens", "contender"])

@@ -1,0 +1,1 @@
+"""Fitting a device's uncertain parameters to a user's own log."""

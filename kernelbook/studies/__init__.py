@@ -1,1 +1,0 @@
-"""Models against measurements: one study for each pull request, the scorecard, and timings made here."""

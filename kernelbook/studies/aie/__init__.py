@@ -1,1 +1,0 @@
-"""The study of the batched GEMV on AMD's NPUs."""

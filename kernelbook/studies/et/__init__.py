@@ -1,1 +1,0 @@
-"""The ET-SoC-1 study: its validation, and everything that notebook 01 computes."""

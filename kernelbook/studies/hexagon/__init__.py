@@ -1,1 +1,0 @@
-"""The Hexagon VTCM study: its validation, and everything that notebook 02 computes."""

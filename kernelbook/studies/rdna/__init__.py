@@ -1,1 +1,0 @@
-"""The study of the tall-skinny GEMM on RDNA3.5."""

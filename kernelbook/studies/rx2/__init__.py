@@ -1,1 +1,0 @@
-"""The study of Hexagon's dual-row dot."""

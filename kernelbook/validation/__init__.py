@@ -1,0 +1,1 @@
+"""The cost models against published measurements: a module for each pull request, and the scorecard."""

@@ -1,0 +1,113 @@
+"""The Hexagon cost model against the pull request's whole-model rates, and a few published op timings."""
+
+from collections import Counter
+from functools import cache
+
+import pandas as pd
+
+from kernelbook.cost import fitting
+from kernelbook.cost.device import Device
+from kernelbook.cost.device_files import base_figures
+from kernelbook.cost.roofline import Roofline
+from kernelbook.cost.workload import Workload
+from kernelbook.designs import hexagon, load_device
+from kernelbook.designs.base import VARIANTS
+from kernelbook.models import load_model
+from kernelbook.models.layers import row_wise
+from kernelbook.models.passes import generation_ops, prompt_ops, workload
+from kernelbook.models.setup import covers
+from kernelbook.models.shapes import Model
+from kernelbook.shapes import Op
+from kernelbook.spelling import parse_op
+from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline
+
+FAMILY = "hexagon"
+DEVICES = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
+UBATCH = 1024  # the pull request does not say; this takes each prompt in one pass
+PAIR = ["device", "model"]
+# The profile's small ops are means over 34 passes of one token and one of 35.
+_PROFILED = {1: 34 / 35, 35: 1 / 35}
+_SMALL_OPS = {"RMS_NORM": (2048, 1, False), "SWIGLU": (8192, 2, True)}
+
+
+def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATCH) -> Counter[Op]:
+    count = prompt_ops if test == "pp" else generation_ops
+    return count(model, tokens, ubatch=ubatch, depth=depth, habits=hexagon.DESIGN.habits)
+
+
+def _profiled(name: str) -> dict[Op, float]:
+    if name in _SMALL_OPS:
+        return {row_wise(tokens, *_SMALL_OPS[name]): share for tokens, share in _PROFILED.items()}
+    return {parse_op(name): 1}
+
+
+@cache
+def cells() -> pd.DataFrame:
+    """Every fitted row, with its ops (`calls`) and its `published` seconds."""
+    rates = measurements(FAMILY).query("use == 'fit'").astype({"tokens": int})
+    models = {name: load_model(name) for name in rates["model"].unique()}
+    rates["calls"] = [ops_of(models[r["model"]], r["test"], r["tokens"], r["depth"]) for r in rates.to_dict("records")]
+    rates["published"] = rates["tokens"] / rates["tokens_per_s"]
+    ops = measurements(f"{FAMILY}-ops").query("use == 'fit'").rename(columns={"op": "model"})
+    ops = ops.assign(test="op", calls=ops["model"].map(_profiled), published=ops["us"] / 1e6)
+    return pd.concat([rates, ops], ignore_index=True)
+
+
+def _workload(calls: dict[Op, float], device: Device, variant: str) -> Workload:
+    """A build that may be on either side of the pull request counts as half of each."""
+    sides = [variant] if variant in VARIANTS else VARIANTS
+    halves = {op: count / len(sides) for op, count in calls.items()}
+    return Workload([call for side in sides for call in workload(halves, device, side).calls])
+
+
+def observations(devices: list[Device]) -> list[fitting.Observation]:
+    """All the rows of a device and model are left out together: both phases, before and after."""
+    found = []
+    for row in cells().to_dict("records"):
+        number, kind = DEVICES.index(row["device"]), KINDS.get(row["test"], "op")
+        work = _workload(row["calls"], devices[number], row["variant"])
+        tested = frozenset() if kind == "op" else covers(load_model(row["model"]), kind)
+        found.append(
+            fitting.Observation(
+                work, row["published"], (row["device"], row["model"]), kind, number, tested, row["variant"]
+            )
+        )
+    return found
+
+
+def rooflines() -> list[float]:
+    return [
+        sum(count * Roofline.of(load_device(device)).seconds(op) for op, count in calls.items())
+        for device, calls in zip(cells()["device"], cells()["calls"], strict=True)
+    ]
+
+
+def _with_naive(after: pd.DataFrame) -> pd.DataFrame:
+    """The best of three rules that know nothing of the kernels. Each treats prefill and decode apart."""
+    rules = {
+        f"the roofline times a factor for each {' and '.join(by)}": pd.concat(
+            scaled_roofline(phase, by, PAIR) for _, phase in after.groupby("test")
+        )
+        for by in (["test"], ["model"], PAIR)
+    }
+    best = min(rules, key=lambda rule: (after["published"] / rules[rule] - 1).abs().mean())
+    return after.assign(study="hexagon-vtcm", naive=rules[best], naive_rule=best)
+
+
+@cache
+def validate() -> Validation:
+    devices, table = [load_device(name) for name in DEVICES], cells().copy()
+    fitted = fitting.fit(devices, observations(devices), shared=base_figures(FAMILY))
+    table = table.assign(left_out=fitted.left_out, inside=fitted.inside, roofline=rooflines())
+    ops, rates = table[table["test"] == "op"], table[table["test"] != "op"]
+    before, after = (rates[rates["variant"] == side].set_index([*PAIR, "test"]) for side in VARIANTS)
+    times = ["published", "left_out", "roofline"]
+    speedups = (before[times] / after[times].loc[before.index]).reset_index()
+    studies = [
+        _with_naive(after.reset_index()),
+        speedups.assign(study="hexagon-vtcm-speedup", naive=1.0, naive_rule="no change"),
+        ops.assign(
+            study="hexagon-ops", naive=scaled_roofline(ops, ["test"], PAIR), naive_rule="the roofline times a factor"
+        ),
+    ]
+    return Validation(fitted.devices, fitted.unknowns, pd.concat(studies, ignore_index=True))

@@ -1,0 +1,101 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kernelbook as kb
+from kernelbook.bench import cases, contenders, ggml_peer, run
+from kernelbook.bench.cases import Case
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+
+RATES = {"f32": 1e11, "int8": 4e11}
+
+
+def test_a_filter_takes_whole_words(command):
+    assert command("bench", "--list", "PREFILL q4_0 n=32", "tall-skinny n=64")[1].splitlines() == [
+        "prefill q4_0 2048x2048 n=32",
+        "prefill q4_0 2048x8192 n=32",
+        "tall-skinny f32 32x2048 n=64",
+    ]
+    assert {case.row for case in cases.CASES} == set(cases.TARGETS)
+    for arguments, cause in [
+        (["prefil"], "no case has"),
+        (["--rounds", 0], "at least 1"),
+        (["--plot", "no/a.png"], "exists"),
+    ]:
+        code, _, err = command("bench", *arguments)
+        assert code == 2
+        assert cause in err
+
+
+def test_the_command(command, tmp_path):
+    code, out, err = command(
+        "bench", "decode-cache q4_0 512x2048 n=1", "--rounds", 1, "--json", "--plot", tmp_path / "a.png"
+    )
+    (result,) = json.loads(out)
+    assert (code, result["case"]) == (0, "decode-cache q4_0 512x2048 n=1")
+    assert result["ratio"] == pytest.approx(min(result["peers"].values()) / result["seconds"])
+    assert ("ggml" in result["peers"]) == bool(ggml_peer.library()) != bool(result["missing"])
+    assert "[1/1]" in err
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+WITH_A_GPU_AND_NO_TRITON = """
+import sys, jax
+from kernelbook import cli
+sys.modules["jax.experimental.pallas.triton"] = None
+jax.config.update("jax_platforms", "")
+jax.devices()
+jax.default_backend = lambda: "cpu" if jax.config.jax_platforms == "cpu" else "gpu"
+cli.main()
+"""
+
+
+def test_beside_a_gpu_that_the_kernels_cannot_use_it_times_the_cpu():
+    """In a process of its own, because it resets JAX."""
+    arguments = ["bench", "tall-skinny n=512", "--rounds", "1", "--json"]
+    done = subprocess.run([sys.executable, "-c", WITH_A_GPU_AND_NO_TRITON, *arguments], capture_output=True, text=True)
+    assert "warning: timing the CPU kernels" in done.stderr
+    assert "Triton backend" in done.stderr
+    assert [result["case"] for result in json.loads(done.stdout)] == ["tall-skinny f32 32x2048 n=512"]
+
+
+def test_a_missing_peer_is_said_to_be_missing(command, monkeypatch):
+    monkeypatch.setattr(ggml_peer, "library", lambda: None)
+    _, out, err = command("bench", "tall-skinny n=512", "--rounds", 1)
+    assert "ggml is missing" in err
+    assert "ggml: missing" in out
+    assert "missing" in next(line for line in out.splitlines() if "n=512" in line)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("decode-dram", MulMat(64, 256, 2, "mxfp4")),
+        Case("experts", MulMatId(32, 64, 1, 8, 2, False, "q4_0")),
+        Case("attention", FlashAttn(8, 2, 40, 40, 64, 64)),
+    ],
+)
+def test_every_contender_computes_the_same_op(case, monkeypatch):
+    monkeypatch.setattr(contenders, "dram_bytes", lambda: 1 << 15)
+    monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
+    errors = run.measure(case, 1, RATES)["nmse"]
+    assert {"kernelbook", "BLAS", "XLA"} <= set(errors)
+    assert max(errors.values()) < 5e-4
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    monkeypatch.setattr(kb, "mul_mat", lambda w, x: 1.03 * x @ w.data.T)
+    with pytest.raises(ArithmeticError, match="kernelbook is wrong"):
+        run.measure(Case("tall-skinny", MulMat(32, 64, 64)), 1, RATES)
+
+
+def test_rows_are_summed_up_by_geometric_means():
+    results = [
+        {"row": row, "ratio": ratio, "roofline_share": 0.5}
+        for row, ratio in [("prefill", 1), ("prefill", 4), ("experts", 2)]
+    ]
+    table = run.summary(results)
+    np.testing.assert_allclose(table[["ratio", "least", "target"]], [[2, 1, 1.2], [2, 2, 1.3], [2, 1, 1.25]])
