@@ -15,8 +15,8 @@ from kernelbook.designs.base import VARIANTS, Plan
 from kernelbook.errors import require_count
 from kernelbook.models import load_model
 from kernelbook.models.gguf_file import load_weight
-from kernelbook.models.passes import BATCH, prompt_ops, workload
-from kernelbook.models.pricing import seconds_of, work_of
+from kernelbook.models.passes import BATCH, prompt_ops
+from kernelbook.models.pricing import price, seconds_of, work_of, workload
 from kernelbook.models.shapes import Matrix
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import Op
@@ -59,9 +59,8 @@ class BaseCase(ABC):
         return prompt_ops(self.model, tokens, ubatch=self.ubatch, depth=depth, habits=self.habits)
 
     def workload(self, tokens: int, variant: str, depth: int = 0, /, **overrides: Any) -> Workload:
-        return workload(
-            self.ops(tokens, depth), self.device, variant, self.DESIGN, **self._overrides(variant, overrides)
-        )
+        own = self._overrides(variant, overrides)
+        return workload(price(self.ops(tokens, depth), self.device, variant, self.DESIGN, **own))
 
     def values(self, matrix: Matrix) -> Weight:
         """The file's own, or random numbers for a preset, in the type of `matrix`."""

@@ -12,8 +12,9 @@ from kernelbook.logs.costing import counts_of, op_of, priced_op, prompts_in
 from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.rows import Call, Log, Row, Test, names_in
 from kernelbook.logs.settings import USED, setup_for
+from kernelbook.models.pricing import Priced
 from kernelbook.models.rates import PHASES
-from kernelbook.models.setup import Priced, Setup, covers
+from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import ceil_div
 
 _MOST_CELLS = 300

@@ -22,7 +22,8 @@ from kernelbook.logs.settings import ignored_settings
 from kernelbook.logs.source import Source
 from kernelbook.models import ModelLike
 from kernelbook.models.notes import idle_choices
-from kernelbook.models.setup import Setup, workload
+from kernelbook.models.pricing import workload
+from kernelbook.models.setup import Setup
 
 _MOST_FOLDS = 16
 _MOST_CAVEATS = 3  # notes on ignored settings that each fitted figure carries into the device file

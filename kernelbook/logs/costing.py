@@ -12,8 +12,8 @@ from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Row
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.notes import past_context
+from kernelbook.models.pricing import Priced, planned
 from kernelbook.models.quants import QUANTS, mix_name
-from kernelbook.models.setup import Priced, planned
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import MulMat, Op
 from kernelbook.spelling import parse_op

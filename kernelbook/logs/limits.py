@@ -16,7 +16,8 @@ from kernelbook.logs.rows import Call, Row
 from kernelbook.logs.settings import ignored_settings, setup_for
 from kernelbook.models import ModelLike
 from kernelbook.models.passes import BATCH, ops_of
-from kernelbook.models.setup import BIG_OPS, Setup, workload
+from kernelbook.models.pricing import BIG_OPS, workload
+from kernelbook.models.setup import Setup
 from kernelbook.shapes import MulMat, Op
 
 CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"

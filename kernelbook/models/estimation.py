@@ -16,8 +16,9 @@ from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.layers import CacheTypes
 from kernelbook.models.notes import idle_choices, past_context
+from kernelbook.models.pricing import workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
-from kernelbook.models.setup import KV_TYPES, Setup, covers, workload
+from kernelbook.models.setup import KV_TYPES, Setup, covers
 from kernelbook.models.what_if import what_if
 from kernelbook.text import Document, Table, plain
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from math import isclose
 
-from kernelbook.cost.workload import Workload
 from kernelbook.designs import design_of, fallback
-from kernelbook.models.setup import BIG_OPS, ROUGH_KERNELS, Priced, planned
+from kernelbook.models.pricing import BIG_OPS, Priced, planned, seconds_of
+from kernelbook.models.setup import ROUGH_KERNELS
 from kernelbook.models.shapes import Model
 
 _LISTED = 5  # tests that a note names
@@ -23,9 +23,8 @@ def past_context(model: Model, lengths: Mapping[str, int]) -> list[str]:
 
 
 def _is_as_fast_after(one: Priced, design: str | None, overrides: tuple[tuple[str, object], ...]) -> bool:
-    device = one.plan.device
-    _, after = planned(one.plan.op, device, design, "after", overrides)
-    return isclose(Workload([(one.packed, 1)]).seconds(device), Workload([(after, 1)]).seconds(device))
+    after, _ = planned(one.plan.op, one.plan.device, design, "after", overrides)
+    return isclose(seconds_of(one.plan), seconds_of(after))
 
 
 def idle_choices(

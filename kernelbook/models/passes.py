@@ -5,11 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from kernelbook.cost.device import Device
-from kernelbook.cost.workload import Workload
-from kernelbook.designs import fallback, plan
-from kernelbook.designs.base import Habits, Plan
-from kernelbook.designs.explanation import packed
+from kernelbook.designs.base import Habits
 from kernelbook.errors import require_count
 from kernelbook.models.layers import CacheTypes, LayerOps, Node, product_node, small
 from kernelbook.models.shapes import Layer, Model
@@ -114,17 +110,3 @@ def _pass(
         mapped = model.bytes - model.head.bytes - sum(table.bytes for table in model.tables) - model.vector_bytes
         calls[Node(HostWork(calls.total(), mapped), ("host",))] += 1
     return calls
-
-
-def workload(
-    calls: Mapping[Op, float], device: Device, variant: str, design: str | None = None, **overrides: Any
-) -> Workload:
-    """The calls, one after another. `overrides` are the design's, and apply to every op that it models."""
-
-    def planned(op: Op) -> Plan:
-        # A kernel that is named would be refused for the ops that fall back.
-        is_foreign = "kernel" in overrides and plan(op, device, design, variant).kernel == fallback.KERNEL
-        own = {name: value for name, value in overrides.items() if not (is_foreign and name == "kernel")}
-        return plan(op, device, design, variant, **own)
-
-    return Workload([(packed(planned(op)), count) for op, count in calls.items()])

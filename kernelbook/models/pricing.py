@@ -1,13 +1,99 @@
-"""From plans to seconds."""
+"""The one road from ops to seconds: each op is planned, and the `Priced` calls make a `Workload` that is timed."""
 
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kernelbook.cost.device import Device
+from kernelbook.cost.simulator import Packed
 from kernelbook.cost.workload import Workload
+from kernelbook.designs import design_of, fallback, plan_with
 from kernelbook.designs.base import Plan
 from kernelbook.designs.explanation import packed
+from kernelbook.errors import InputError
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
+
+BIG_OPS = MulMat | MulMatId | FlashAttn
+
+
+class Priced(NamedTuple):
+    """The calls of one op in one role."""
+
+    plan: Plan
+    packed: Packed
+    calls: float
+    role: str = ""
+    share: float = 1  # of each call: a fused product has several roles
+    faster: float = 1  # than the plan, in a what-if
+
+    @property
+    def whole_calls(self) -> float:
+        """Its shares of all its calls, added up."""
+        return self.calls * self.share
+
+
+def _taken(op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Each override in turn is kept if the op takes it beside those before it."""
+    taken: tuple[Any, ...] = ()
+    for override in overrides:
+        with suppress(InputError):
+            plan_with(op, device, design, variant, dict([*taken, override]))
+            taken += (override,)
+    return taken
+
+
+@lru_cache(maxsize=2048)
+def planned(
+    op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
+) -> tuple[Plan, Packed]:
+    """For a user's model, which must get an answer: an op does without the overrides that it refuses."""
+    try:
+        plan = plan_with(op, device, design, variant, dict(overrides))
+    except InputError as error:
+        if overrides:  # some are meant for other ops
+            return planned(op, device, design, variant, _taken(op, device, design, variant, overrides))
+        if not (chosen := design_of(device, design)).falls_back:
+            raise
+        plan = fallback.FallbackPlan(
+            op=op, device=device, variant=variant, reason=str(error), roofline=chosen.roofline(device)
+        )
+    return plan, packed(plan)
+
+
+def price(
+    calls: Mapping[Op, float], device: Device, variant: str, design: str | None = None, **overrides: Any
+) -> list[Priced]:
+    """For an experiment on a design: every op that the design models must take the overrides, or this raises."""
+    ops = []
+    for op, count in calls.items():
+        own = dict(overrides)
+        if "kernel" in own and plan_with(op, device, design, variant, {}).kernel == fallback.KERNEL:
+            del own["kernel"]  # it would be refused for an op that the design does not model
+        plan = plan_with(op, device, design, variant, own)
+        ops.append(Priced(plan, packed(plan), count))
+    return ops
+
+
+def workload(ops: Iterable[Priced]) -> Workload:
+    """The calls, one after another."""
+    calls: dict[Packed, float] = {}
+    for one in ops:
+        calls[one.packed] = calls.get(one.packed, 0) + one.whole_calls / one.faster
+    return Workload(list(calls.items()))
 
 
 def work_of(plan: Plan) -> Workload:
-    return Workload([(packed(plan), 1)])
+    """One call of a plan."""
+    return workload([Priced(plan, packed(plan), calls=1)])
 
 
 def seconds_of(plan: Plan) -> float:
+    """The time of one call, on the plan's own device."""
     return work_of(plan).seconds(plan.device)
+
+
+def roofline_seconds(ops: list[Priced]) -> float:
+    """Of the products and attention. The small ops could all be fused away."""
+    big = [one for one in ops if isinstance(one.plan.op, BIG_OPS)]
+    return sum(one.whole_calls * one.plan.roofline.seconds(one.plan.op) for one in big)

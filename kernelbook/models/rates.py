@@ -7,7 +7,8 @@ from typing import Any
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
 from kernelbook.designs import design_of, fallback
-from kernelbook.models.setup import ROUGH_KERNELS, Priced, Setup, covers, roofline_seconds, workload
+from kernelbook.models.pricing import Priced, roofline_seconds, workload
+from kernelbook.models.setup import ROUGH_KERNELS, Setup, covers
 from kernelbook.shapes import MulMat, MulMatId
 
 PHASES = {"pp": "prefill", "tg": "decode"}

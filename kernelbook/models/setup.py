@@ -2,84 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelbook.cost.device import Device
-from kernelbook.cost.simulator import Packed
-from kernelbook.cost.workload import Workload
-from kernelbook.designs import design_of, fallback, plan_with
-from kernelbook.designs.base import Plan
-from kernelbook.designs.explanation import packed
+from kernelbook.designs import design_of, fallback
 from kernelbook.errors import InputError, require_count
 from kernelbook.models.layers import CacheTypes, Node
 from kernelbook.models.passes import BATCH, attended, generation_nodes, prompt_nodes
+from kernelbook.models.pricing import Priced, planned
 from kernelbook.models.shapes import Model
-from kernelbook.shapes import BLOCKS, F32, FlashAttn, MulMat, MulMatId, Op, row_bytes
+from kernelbook.shapes import BLOCKS, F32, row_bytes
 
-BIG_OPS = MulMat | MulMatId | FlashAttn
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 ROUGH_KERNELS = (fallback.KERNEL, "cpu")  # of the ops that no design models
 MOST_TOKENS = 1 << 20
 _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
-
-
-class Priced(NamedTuple):
-    """The calls of one op in one role."""
-
-    plan: Plan
-    packed: Packed
-    calls: float
-    role: str = ""
-    share: float = 1  # of each call: a fused product has several roles
-    faster: float = 1  # than the plan, in a what-if
-
-    @property
-    def whole_calls(self) -> float:
-        """Its shares of all its calls, added up."""
-        return self.calls * self.share
-
-
-def _taken(op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Each override in turn is kept if the op takes it beside those before it."""
-    taken: tuple[Any, ...] = ()
-    for override in overrides:
-        with suppress(InputError):
-            plan_with(op, device, design, variant, dict([*taken, override]))
-            taken += (override,)
-    return taken
-
-
-@lru_cache(maxsize=2048)
-def planned(
-    op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
-) -> tuple[Plan, Packed]:
-    try:
-        plan = plan_with(op, device, design, variant, dict(overrides))
-    except InputError as error:
-        if overrides:  # some are meant for other ops
-            return planned(op, device, design, variant, _taken(op, device, design, variant, overrides))
-        if not (chosen := design_of(device, design)).falls_back:
-            raise
-        plan = fallback.FallbackPlan(
-            op=op, device=device, variant=variant, reason=str(error), roofline=chosen.roofline(device)
-        )
-    return plan, packed(plan)
-
-
-def workload(ops: list[Priced]) -> Workload:
-    calls: dict[Packed, float] = {}
-    for one in ops:
-        calls[one.packed] = calls.get(one.packed, 0) + one.whole_calls / one.faster
-    return Workload(list(calls.items()))
-
-
-def roofline_seconds(ops: list[Priced]) -> float:
-    """Of the products and attention. The small ops could all be fused away."""
-    big = [one for one in ops if isinstance(one.plan.op, BIG_OPS)]
-    return sum(one.whole_calls * one.plan.roofline.seconds(one.plan.op) for one in big)
 
 
 def covers(model: Model, phase: str) -> frozenset[str]:

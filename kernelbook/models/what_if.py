@@ -10,8 +10,9 @@ from kernelbook.cost.workload import speedup
 from kernelbook.designs import design_of, plan_with
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.models.notes import idle_choices
+from kernelbook.models.pricing import BIG_OPS, Priced, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
-from kernelbook.models.setup import BIG_OPS, Priced, Setup, workload
+from kernelbook.models.setup import Setup
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 _KINDS: dict[type, str] = {MulMat: "MUL_MAT", MulMatId: "MUL_MAT_ID", FlashAttn: "FLASH_ATTN_EXT"}

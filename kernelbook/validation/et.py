@@ -11,7 +11,8 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
 from kernelbook.designs import load_device
 from kernelbook.models import load_model
-from kernelbook.models.passes import micro_batches, prompt_ops, workload
+from kernelbook.models.passes import micro_batches, prompt_ops
+from kernelbook.models.pricing import price, workload
 from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
@@ -47,7 +48,7 @@ def observations(device: Device) -> list[fitting.Observation]:
     model = load_model(MODEL)
     return [
         fitting.Observation(
-            workload(ops_of(model, test, tokens), device, variant),
+            workload(price(ops_of(model, test, tokens), device, variant)),
             seconds,
             (test, tokens),
             KINDS[test],

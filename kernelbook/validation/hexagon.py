@@ -14,7 +14,8 @@ from kernelbook.designs import hexagon, load_device
 from kernelbook.designs.base import VARIANTS
 from kernelbook.models import load_model
 from kernelbook.models.layers import row_wise
-from kernelbook.models.passes import generation_ops, prompt_ops, workload
+from kernelbook.models.passes import generation_ops, prompt_ops
+from kernelbook.models.pricing import price, workload
 from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
@@ -57,7 +58,7 @@ def _workload(calls: dict[Op, float], device: Device, variant: str) -> Workload:
     """A build that may be on either side of the pull request counts as half of each."""
     sides = [variant] if variant in VARIANTS else VARIANTS
     halves = {op: count / len(sides) for op, count in calls.items()}
-    return Workload([call for side in sides for call in workload(halves, device, side).calls])
+    return workload(one for side in sides for one in price(halves, device, side))
 
 
 def observations(devices: list[Device]) -> list[fitting.Observation]:

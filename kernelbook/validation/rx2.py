@@ -7,7 +7,8 @@ import pandas as pd
 from kernelbook.designs import load_device
 from kernelbook.designs.hexagon_rx2 import DESIGN
 from kernelbook.models import load_model
-from kernelbook.models.passes import prompt_ops, workload
+from kernelbook.models.passes import prompt_ops
+from kernelbook.models.pricing import price, workload
 from kernelbook.validation.scoring import Validation, measurements
 
 DEVICE = "8gen2"
@@ -28,7 +29,7 @@ def validate() -> Validation:
         tokens, depth = (PROMPT, 0) if test == "pp" else (1, PROMPT)
         ops = prompt_ops(model, tokens, ubatch=UBATCH, depth=depth, habits=DESIGN.habits)
         roofline = sum(count * DESIGN.roofline(device).seconds(op) for op, count in ops.items())
-        rows.append((tokens / rate, workload(ops, device, variant, _DESIGN).seconds(device), roofline))
+        rows.append((tokens / rate, workload(price(ops, device, variant, _DESIGN)).seconds(device), roofline))
     cells = cells.join(pd.DataFrame(rows, columns=["published", "left_out", "roofline"]))
     other_side = cells.groupby("test")["published"].transform(lambda pair: pair.to_numpy()[::-1])
     return Validation([], 0, cells.assign(study="hexagon-rx2", naive=other_side, naive_rule="no change"))

@@ -15,8 +15,9 @@ from kernelbook.cost.workload import time_of
 from kernelbook.designs import fallback, load_device
 from kernelbook.models import load_model
 from kernelbook.models.presets import read_preset
+from kernelbook.models.pricing import roofline_seconds, workload
 from kernelbook.models.quants import quantised
-from kernelbook.models.setup import Setup, covers, roofline_seconds, workload
+from kernelbook.models.setup import Setup, covers
 from kernelbook.models.shapes import Model
 from kernelbook.validation import et, hexagon, rdna
 from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline

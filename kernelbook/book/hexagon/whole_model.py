@@ -9,11 +9,11 @@ import pandas as pd
 
 from kernelbook.book.case import rates
 from kernelbook.book.hexagon.case import Case
-from kernelbook.designs import hexagon, plan
+from kernelbook.designs import hexagon
 from kernelbook.designs.base import VARIANTS, Plan
 from kernelbook.errors import InputError
-from kernelbook.models.passes import prompt_ops, workload
-from kernelbook.models.pricing import seconds_of
+from kernelbook.models.passes import prompt_ops
+from kernelbook.models.pricing import price, workload
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence
 from kernelbook.validation import hexagon as published
@@ -57,10 +57,10 @@ def _cause(made: Plan) -> str:
 def causes(case: Case, tokens: int, depth: int = 0) -> pd.DataFrame:
     """By variant: the modelled seconds of a prompt that each kind of op takes."""
     rows: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_CAUSES, 0.0))
-    for op, count in case.ops(tokens, depth).items():
-        for variant in VARIANTS:
-            made = plan(op, case.device, case.DESIGN, variant)
-            rows[variant][_cause(made)] += count * seconds_of(made)
+    calls = case.ops(tokens, depth)
+    for variant in VARIANTS:
+        for one in price(calls, case.device, variant, case.DESIGN):
+            rows[variant][_cause(one.plan)] += workload([one]).seconds(case.device)
     return pd.DataFrame.from_dict(rows, "index").rename_axis("variant")
 
 
@@ -99,7 +99,7 @@ def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.Data
     def seconds(model: Model, tokens: int, variant: str) -> float:
         habits = hexagon.DESIGN.habits
         calls = prompt_ops(model, tokens, ubatch=case.ubatch, depth=case.tokens, habits=habits, all_logits=True)
-        return workload(calls, case.device, variant).seconds(case.device)
+        return workload(price(calls, case.device, variant)).seconds(case.device)
 
     if isinstance(acceptance, bool) or not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
         raise InputError(f"acceptance must be a number from 0 to 1, not {acceptance!r}")
