@@ -1,5 +1,6 @@
 """The plain roofline: an op takes as long as its bytes or its arithmetic, whichever is slower."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelbook.cost.device import Device
@@ -29,8 +30,18 @@ class Roofline:
         """The FLOP per byte at which arithmetic takes over from memory."""
         return self.flops_per_s / self.bytes_per_s
 
+    def compute_seconds(self, op: Op) -> float:
+        return op.flops / self.peak(op)
+
+    def memory_seconds(self, op: Op) -> float:
+        return op.bytes / self.bytes_per_s
+
     def seconds(self, op: Op) -> float:
-        return max(op.flops / self.peak(op), op.bytes / self.bytes_per_s)
+        return max(self.compute_seconds(op), self.memory_seconds(op))
+
+    def total_seconds(self, calls: Mapping[Op, float]) -> float:
+        """For ops that run one after another, each as many times as `calls` says."""
+        return sum(count * self.seconds(op) for op, count in calls.items())
 
     def bound(self, op: Op) -> str:
-        return "compute" if op.flops / self.peak(op) > op.bytes / self.bytes_per_s else "memory"
+        return "compute" if self.compute_seconds(op) > self.memory_seconds(op) else "memory"

@@ -46,17 +46,16 @@ def _limit(roofline: Roofline, work: _Work) -> _Limit:
     for op, count in big.items():
         bound = roofline.bound(op)
         by_bound[bound] = by_bound.get(bound, 0) + count * roofline.seconds(op)
-    size = sum(count * op.bytes for op, count in big.items())
     flag = None
-    if work.seconds < sum(count * op.flops / roofline.peak(op) for op, count in big.items()):
+    if work.seconds < sum(count * roofline.compute_seconds(op) for op, count in big.items()):
         flag = ABOVE_PEAK
-    elif work.seconds < size / roofline.bytes_per_s:
+    elif work.seconds < sum(count * roofline.memory_seconds(op) for op, count in big.items()):
         flag = CACHE
     return _Limit(
-        seconds=sum(by_bound.values()),
+        seconds=roofline.total_seconds(big),
         bound=max(by_bound, key=lambda bound: by_bound[bound]),
         flops=sum(count * op.flops for op, count in big.items()),
-        bytes=size,
+        bytes=sum(count * op.bytes for op, count in big.items()),
         peak=roofline.peak(max(big, key=lambda op: big[op] * op.flops)),
         flag=flag,
     )

@@ -88,7 +88,7 @@ def validate() -> Validation:
     table["study"] = np.where(table["test"] == "pp", "et", "et-decode")
     table["left_out"], table["inside"] = fitted.left_out, fitted.inside
     table["roofline"] = [
-        sum(count * roofline.seconds(op) for op, count in ops_of(model, test, tokens).items())
+        roofline.total_seconds(ops_of(model, test, tokens))
         for test, tokens in zip(table["test"], table["tokens"], strict=True)
     ]
     return Validation(fitted.devices, fitted.unknowns, table)

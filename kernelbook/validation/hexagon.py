@@ -78,7 +78,7 @@ def observations(devices: list[Device]) -> list[fitting.Observation]:
 
 def rooflines() -> list[float]:
     return [
-        sum(count * Roofline.of(load_device(device)).seconds(op) for op, count in calls.items())
+        Roofline.of(load_device(device)).total_seconds(calls)
         for device, calls in zip(cells()["device"], cells()["calls"], strict=True)
     ]
 

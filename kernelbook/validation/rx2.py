@@ -28,7 +28,7 @@ def validate() -> Validation:
     for test, variant, rate in cells[["test", "variant", "tokens_per_s"]].to_numpy():
         tokens, depth = (PROMPT, 0) if test == "pp" else (1, PROMPT)
         ops = prompt_ops(model, tokens, ubatch=UBATCH, depth=depth, habits=DESIGN.habits)
-        roofline = sum(count * DESIGN.roofline(device).seconds(op) for op, count in ops.items())
+        roofline = DESIGN.roofline(device).total_seconds(ops)
         rows.append((tokens / rate, workload(price(ops, device, variant, _DESIGN)).seconds(device), roofline))
     cells = cells.join(pd.DataFrame(rows, columns=["published", "left_out", "roofline"]))
     other_side = cells.groupby("test")["published"].transform(lambda pair: pair.to_numpy()[::-1])
