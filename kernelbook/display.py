@@ -1,7 +1,8 @@
 """Results that read well both in a terminal and in a notebook."""
 
-import html
 import textwrap
+
+from kernelbook.text import Table
 
 Section = tuple[str, str]  # a label and its text
 RECORD_KEY = "kernelbook"  # in the metadata of a cell's output: the results for the report's JSON
@@ -18,12 +19,8 @@ class Displayed:
         )
 
     def _repr_html_(self) -> str:
-        left = 'style="text-align:left;vertical-align:top"'
-        rows = "".join(
-            f"<tr><th {left}>{html.escape(label)}</th><td {left}>{html.escape(text)}</td></tr>"
-            for label, text in self.sections()
-        )
-        return f"<table>{rows}</table>"
+        labels, texts = zip(*self.sections(), strict=True)
+        return Table(labels, [texts]).sideways_html()
 
 
 def duration(seconds: float) -> str:

@@ -29,6 +29,10 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def _markdown_cells(values: Sequence[Any]) -> list[str]:
+    return [in_markdown(value) if isinstance(value, str) else _cell(value) for value in values]
+
+
 def _in_html(value: Any) -> str:
     """Jupyter would read what lies between two dollar signs as a formula."""
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(_cell(value)))
@@ -39,31 +43,57 @@ def _inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
 
 
+def _html_cells(tag: str, cells: Sequence[Any], style: str = "text-align:left") -> str:
+    return "".join(f'<{tag} style="{style}">{_in_html(cell)}</{tag}>' for cell in cells)
+
+
 class Table(NamedTuple):
+    """Every table that kernelbook shows is written by one of these methods."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
+    def text(self) -> str:
+        """For a terminal, in columns."""
+        lines = [[_cell(value) for value in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
     def markdown(self) -> str:
+        """Padded, so that it also reads well in a terminal."""
         columns = []
         for name, *values in zip(self.header, *self.rows, strict=True):
-            cells = [in_markdown(v) if isinstance(v, str) else _cell(v) for v in (name, *values)]
+            cells = _markdown_cells([name, *values])
             width = min(max(3, *map(len, cells)), 100)
             right = all(cell[:1].isdigit() or not cell for cell in cells[1:])
             cells.insert(1, "-" * (width - 1) + (":" if right else "-"))
             columns.append([cell.rjust(width) if right else cell.ljust(width) for cell in cells])
         return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
 
-    def html(self) -> str:
-        def line(tag: str, cells: Sequence[Any]) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{_in_html(cell)}</{tag}>' for cell in cells)
-                + "</tr>\n"
-            )
+    def compact_markdown(self) -> str:
+        """For a page under version control, where a wider cell should change only its own line."""
+        lines = []
+        for row in (self.header, *self.rows):
+            lines.append("|" + "".join(f" {cell} |" if cell else " |" for cell in _markdown_cells(row)))
+        lines.insert(1, "|---" * len(self.header) + "|")
+        return "\n".join(lines)
 
-        more = f"<p>And {len(self.rows) - _SHOWN:,} more rows.</p>" * (len(self.rows) > _SHOWN)
-        body = "".join(line("td", row) for row in self.rows[:_SHOWN])
-        return f"<table><thead>{line('th', self.header)}</thead><tbody>\n{body}</tbody></table>{more}"
+    def html(self, most_rows: int | None = _SHOWN) -> str:
+        shown = self.rows[:most_rows]
+        head = f"<tr>{_html_cells('th', self.header)}</tr>\n"
+        body = "".join(f"<tr>{_html_cells('td', row)}</tr>\n" for row in shown)
+        table = f"<table><thead>{head}</thead><tbody>\n{body}</tbody></table>"
+        hidden = len(self.rows) - len(shown)
+        return f"{table}<p>And {hidden:,} more rows.</p>" if hidden else table
+
+    def sideways_html(self) -> str:
+        """With the header down the left side, for a few records that have long values."""
+        style = "text-align:left;vertical-align:top"
+        lines = [
+            f"<tr>{_html_cells('th', [name], style)}{_html_cells('td', values, style)}</tr>"
+            for name, *values in zip(self.header, *self.rows, strict=True)
+        ]
+        return f"<table>{''.join(lines)}</table>"
 
     def csv(self) -> str:
         text = io.StringIO()

@@ -1,6 +1,5 @@
 """Putting computed prose, tables, source and results on a notebook's page."""
 
-import html
 import inspect
 import json
 import re
@@ -12,6 +11,7 @@ from IPython.display import HTML, Markdown, display
 
 from kernelbook.display import RECORD_KEY
 from kernelbook.errors import choose
+from kernelbook.text import Table
 
 
 def say(text: str) -> None:
@@ -27,17 +27,11 @@ def literal(text: object, code: bool = True) -> str:
 
 def table(rows: pd.DataFrame, columns: Mapping[str, str | Callable[[Any], str]]) -> None:
     """Show `rows` under these headings. A column is a template of a row's fields, or a function of the row."""
-    records = rows.reset_index().to_dict("records")
-    left = ' style="text-align:left"'
-
-    def line(tag: str, cells: Iterable[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}{left}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-
-    def cells(row: Any) -> Iterable[str]:
-        return (cell.format_map(row) if isinstance(cell, str) else cell(row) for cell in columns.values())
-
-    body = "".join(line("td", cells(row)) for row in records)
-    display(HTML(f"<table><thead>{line('th', columns)}</thead><tbody>\n{body}</tbody></table>"))
+    cells = [
+        [column.format_map(row) if isinstance(column, str) else column(row) for column in columns.values()]
+        for row in rows.reset_index().to_dict("records")
+    ]
+    display(HTML(Table(list(columns), cells).html(most_rows=None)))
 
 
 def source(functions: Iterable[Callable[..., Any]]) -> None:

@@ -11,8 +11,9 @@ import click
 
 from kernelbook import __version__, files, machine
 from kernelbook.cli import logs, models, options
-from kernelbook.cli.printing import print_json, print_table, progress, use_utf8
+from kernelbook.cli.printing import print_json, progress, use_utf8
 from kernelbook.errors import InputError
+from kernelbook.text import Table
 
 
 @click.group(cls=options.Group, context_settings={"help_option_names": ["-h", "--help"]})
@@ -123,7 +124,7 @@ def devices(device: str | None, as_json: bool) -> None:
     if as_json:
         print_json([dict(zip(header, row, strict=True)) for row in rows])
     else:
-        print_table(header, rows)
+        print(Table(header, rows).text())
 
 
 @app.command()
@@ -141,7 +142,7 @@ def validate(as_json: bool) -> None:
         [f"{v:.1%}" if isinstance(v, float) else str("" if v is None else v) for v in score.values()]
         for score in scores
     ]
-    print_table([name.replace("_", " ") for name in header], rows)
+    print(Table([name.replace("_", " ") for name in header], rows).text())
     print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
     print("Those of a speedup are differences: 1.05x for a published 1.01x is 4%.")
     print("Coverage is the share of those cells that their 80% intervals hold.")

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelbook.bench.cases import matching
-from kernelbook.cli.printing import print_json, print_table, progress
+from kernelbook.cli.printing import print_json, progress
 from kernelbook.display import duration
 from kernelbook.errors import InputError, require_count
+from kernelbook.text import Table
 
 _PEERS = ("ggml", "ggml repacked", "BLAS", "XLA")
 
@@ -68,11 +69,11 @@ def main(
             end="\n\n",
         )
         header = ["case", "kernelbook", *_PEERS, "fastest peer / ours", "roofline", "plain read, GB/s"]
-        print_table(header, [_case_row(result) for result in results])
+        print(Table(header, [_case_row(result) for result in results]).text())
         print()
         template = "{Index}|{cases}|{ratio:.2f}x|{target:g}x|{least:.2f}x|{roofline_share:.0%}"
         rows = [template.format_map(row._asdict()).split("|") for row in run.summary(results).itertuples()]
-        print_table(["row", "cases", "geometric mean", "target", "least", "roofline"], rows)
+        print(Table(["row", "cases", "geometric mean", "target", "least", "roofline"], rows).text())
     if plot:
         from kernelbook.plots.bars import benchmark
 

@@ -23,11 +23,5 @@ def print_rows(rows: Iterable[str]) -> None:
     print("[\n" + ",\n".join(rows) + "\n]")
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in [header, *rows]:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Every cost model against its published measurements."""
 
 from kernelbook.cost.device import Device
+from kernelbook.text import Table
 from kernelbook.validation import aie, et, hexagon, rdna, rx2, whole_models
 
 STUDIES = {
@@ -13,6 +14,17 @@ STUDIES = {
     "hexagon-models": whole_models.on_hexagon,
     "hexagon-lfm2": whole_models.lfm2,
     "et-fallback": whole_models.on_et,
+}
+# By heading: the field of a score, and its format.
+_COLUMNS = {
+    "Study": ("study", ""),
+    "Cells": ("cells", ""),
+    "Fitted figures": ("fitted", ""),
+    "Mean error": ("mean_error", ".1%"),
+    "Worst error": ("worst_error", ".1%"),
+    "Plain roofline": ("roofline_error", ".0%"),
+    "Best naive rule": ("naive_error", ".1%"),
+    "Inside the 80% interval": ("coverage", ".0%"),
 }
 
 
@@ -27,9 +39,7 @@ def fitted_devices() -> list[Device]:
 
 def markdown() -> str:
     """The table of docs/accuracy.md."""
-    header = "| Study | Cells | Fitted figures | Mean error | Worst error | Plain roofline | Best naive rule |"
-    lines = [f"{header} Inside the 80% interval |", "|---" * 8 + "|"]
-    row = "| {study} | {cells} | {fitted} | {mean_error:.1%} | {worst_error:.1%} | "
-    row += "{roofline_error:.0%} | {naive_error:.1%} |"
-    lines += [row.format_map(s) + (" |" if s["coverage"] is None else f" {s['coverage']:.0%} |") for s in scorecard()]
-    return "\n".join(lines) + "\n"
+    rows = []
+    for score in scorecard():
+        rows.append(["" if score[field] is None else format(score[field], spec) for field, spec in _COLUMNS.values()])
+    return Table(list(_COLUMNS), rows).compact_markdown() + "\n"
