@@ -93,6 +93,18 @@ _FORMS = {
 }
 # Keys of older versions of the tool, and those that replaced them.
 _RENAMED = {"hs": ("hsk", "hsv"), "type_kv": ("type_k", "type_v"), "nr": ("nr23",)}
+_SIZE_KEYS = {"m", "n", "k", "bs", "nr", "n_used", "hsk", "hsv", "nh", "nr23", "nb", "kv"}
+OP_NAMES = tuple(_FORMS)
+
+
+class Outline(NamedTuple):
+    """An op's arithmetic. A matmul also has its sizes, and its weight's type as that was spelt."""
+
+    flops: int
+    weight_type: str | None = None
+    rows: int | None = None
+    tokens: int | None = None
+    k: int | None = None
 
 
 def parse_op(text: str) -> Op:
@@ -116,16 +128,48 @@ def parse_op(text: str) -> Op:
     return form.build(_Given({key: value for key, value in form.usual.items() if value} | given))
 
 
+def outline(name: str, text: str) -> Outline:
+    """What a log needs of an op, from the text between its brackets.
+
+    A log may have types and keys that `parse_op` refuses, so only the keys that set the op's sizes are read.
+    """
+    form = _FORMS[name]
+    spelt = {key: value for key, equals, value in _items(text) if equals}
+    given = _Given({key: value for key, value in form.usual.items() if value})
+    for key, value in spelt.items():
+        given.update(pair for pair in _modern(key, value, form) if pair[0] in _SIZE_KEYS)
+    # The experts that no token takes add no arithmetic.
+    given["n_mats"] = given.setdefault("n_used", "1")
+    try:
+        op = form.build(given)
+    except KeyError as error:
+        raise InputError(f"the op lacks {error.args[0]}") from None
+    if isinstance(op, MulMat | MulMatId):
+        return Outline(op.flops, spelt.get("type_a"), op.rows, op.tokens, op.k)
+    return Outline(op.flops)
+
+
+def _items(text: str) -> list[tuple[str, str, str]]:
+    """Each parameter, partitioned at its equals sign. A comma inside square brackets does not end it."""
+    items = re.split(r",(?![^\[]*\])", re.sub(r"\s", "", text))
+    return [item.partition("=") for item in items if item]
+
+
+def _modern(key: str, value: str, form: _Form) -> list[tuple[str, str]]:
+    """The parameters that today's tool prints in place of this one."""
+    keys = _RENAMED.get(key, (key,)) if form.build is _flash_attn else (key,)
+    if keys == ("nr23",) and "," not in value:
+        value = f"[{value},1]"
+    return [(new_key, value) for new_key in keys]
+
+
 def _parameters(text: str, form: _Form) -> dict[str, str]:
     given: dict[str, str] = {}
-    # Split on the commas outside brackets.
-    for item in filter(None, re.split(r",(?![^\[]*\])", re.sub(r"\s", "", text).lower())):
-        spelt, equals, value = item.partition("=")
+    for spelt_key, equals, spelt_value in _items(text.lower()):
         if not equals:
-            raise InputError(f"expected key=value in the op, found {item!r}")
-        keys = _RENAMED.get(spelt, (spelt,)) if form.build is _flash_attn else (spelt,)
-        for key in keys:
+            raise InputError(f"expected key=value in the op, found {spelt_key!r}")
+        for key, value in _modern(spelt_key, spelt_value, form):
             if key in given:
                 raise InputError(f"the op gives {key} twice")
-            given[key] = f"[{value},1]" if key == "nr23" and "," not in value else value
+            given[key] = value
     return given

@@ -2,10 +2,11 @@
 
 import re
 from functools import lru_cache
-from math import prod
 from typing import NamedTuple
 
+from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Test
+from kernelbook.spelling import OP_NAMES, outline
 
 
 class Unreadable(ValueError):
@@ -109,7 +110,6 @@ def named_test(text: str) -> Test | None:
     return _PHASES.get(text.lower())
 
 
-_PARAMETER = re.compile(r"(\w{1,30})=(\[[^\]]{0,200}\]|[^,]*)")
 _USUAL = re.compile(
     r",(?:(?:bs|nr|nr23)=\[1,1\]|per(?:mute)?=\[0,1,2,3\]|o=1|prec=f32|mask=1"
     r"|(?:v|k_v|src_overlap|sinks|v_is_view_of_k|max_bias|logit_softcap)=0(?:\.0+)?)(?=,|$)"
@@ -117,28 +117,19 @@ _USUAL = re.compile(
 _REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")
 
 
-def _product(*texts: str) -> int:
-    return prod(int(part) for text in texts for part in text.strip("[]").split(","))
-
-
 def call(op: str, params: str) -> Call:
     """From test-backend-ops' spelling. Its versions differ in the parameters that they print at usual values."""
     if len(params) > 2000:
         raise Unreadable("its op has too many parameters")
     params, kind = params.replace(" ", ""), op.partition("+")[0]
-    if kind not in ("MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"):
+    if kind not in OP_NAMES:
         return Call(op, params)
     if kind == "MUL_MAT" and (found := _REPLAYED.search(params)):
         params = "type_a={0},type_b={3},m={2},n={4},k={1}".format(*found.groups())
     params = _USUAL.sub("", params)
-    given = dict(_PARAMETER.findall(params))
     try:
-        if kind == "FLASH_ATTN_EXT":
-            sizes = sum(int(given.get(key) or given.get("hs") or given["hsk"]) for key in ("hsk", "hsv"))
-            scores = _product(given["nh"], given.get("nr23") or given.get("nr", "1"), given["nb"], given["kv"])
-            return Call(op, params, flops_per_run=int(positive(2 * sizes * scores)))
-        m, n, k = sum(map(int, given["m"].split("+"))), int(given["n"]), int(given["k"])
-        flops = 2 * m * n * k * _product(*(given[key] for key in ("bs", "nr", "n_used") if key in given))
-        return Call(op, params, given.get("type_a"), m, n, k, int(positive(flops)))
-    except (KeyError, ValueError, OverflowError):
+        sizes = outline(kind, params)
+        flops = int(positive(sizes.flops))
+    except (InputError, Unreadable, OverflowError):
         return Call(op, params)  # its time can still be compared
+    return Call(op, params, sizes.weight_type, sizes.rows, sizes.tokens, sizes.k, flops)
