@@ -12,8 +12,7 @@ import pandas as pd
 from kernelbook.bench.timing import blas, race
 from kernelbook.book.et.case import Case
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import bridge, dots, untuned, vector
-from kernelbook.ops.cpu.routing import Product
+from kernelbook.ops.cpu import ablations, bridge, vector
 from kernelbook.ops.mul_mat import mul_mat
 from kernelbook.ops.weights import Weight
 
@@ -39,8 +38,8 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
         compiled = jax.jit(function)
         return lambda: compiled(*operands).block_until_ready()
 
-    def without(**ideas: Any) -> Call:
-        return under_jit(lambda w, x: dots.multiply(w, Product(1, len(w), x), dots.Tuning(**ideas)))
+    def striped(**ideas: bool) -> Call:
+        return under_jit(partial(ablations.striped_mul_mat, **ideas))
 
     peers = {
         "NumPy's BLAS": _fastest(lambda: x @ matrix.T, lambda: (matrix @ x.T).T),
@@ -49,12 +48,12 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
     if len(x) == 2:  # BLAS's GEMM packs the weight first, so two GEMVs can beat it
         peers["NumPy's BLAS"] = _fastest(peers["NumPy's BLAS"], lambda: np.stack([matrix @ row for row in x]))
     if len(x) > 1:
-        ours = {"weight loaded for each token": without(tokens_at_once=1)}
+        ours = {"weight loaded for each token": striped(share_loads=False)}
     else:
         ours = {
-            "one thread, sums through memory": under_jit(untuned.gemv),
-            "+ sums in registers": without(threads=False, prefetch=False),
-            "+ rows striped over all cores": without(prefetch=False),
+            "one thread, sums through memory": under_jit(ablations.untuned_gemv),
+            "+ sums in registers": striped(threads=False, prefetch=False),
+            "+ rows striped over all cores": striped(prefetch=False),
         }
     return ours | {TUNED: under_jit(partial(mul_mat, implementation="cpu"))}, peers
 

@@ -12,8 +12,7 @@ from kernelbook.bench.timing import race
 from kernelbook.book.rx2.case import Case
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import bridge
-from kernelbook.ops.cpu.attention import attend
+from kernelbook.ops.cpu import ablations, bridge
 from kernelbook.ops.cpu.vector import LANES
 
 HEADS, KEYS, SIZE, SEQUENCES = 4, 480, 64, 64
@@ -29,10 +28,9 @@ def timings(case: Case) -> pd.DataFrame:
     random = np.random.default_rng(case.seed)
     q = random.standard_normal((SEQUENCES, HEADS, 1, SIZE), np.float32)
     k, v = random.standard_normal((2, 1, HEADS, KEYS, SIZE)).astype(np.float16)
-    constants: dict[str, Any] = {"slopes": np.ones(HEADS, np.float32), "numbers": np.array([SIZE**-0.5, 0], "f4")}
 
     def contender(together: int) -> Callable[[], Any]:
-        compiled = jax.jit(partial(attend, mask=None, sinks=None, together=together, **constants))
+        compiled = jax.jit(partial(ablations.decode_attention, together=together))
         operands = jax.device_put((q, k, v))
         return lambda: compiled(*operands).block_until_ready()
 

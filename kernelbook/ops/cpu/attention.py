@@ -1,6 +1,6 @@
 """Which tuned kernel takes attention."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,17 @@ from kernelbook.shapes import ceil_div
 _FEW_ROWS = 16
 
 
-def attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: Any,
-    sinks: Any,
-    slopes: np.ndarray,
-    numbers: jax.Array,
-    **tuning: int,
-) -> jax.Array:
-    """As `kb.flash_attn_ext`, with four axes to each operand and none empty. `numbers` is (scale, soft cap)."""
+class Prepared(NamedTuple):
+    """A call that is ready to run."""
+
+    launch: bridge.Launch
+    shape: tuple[int, ...]  # of the result
+    arrays: tuple[Any, ...]
+
+
+def prepare(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, sinks: Any, slopes: np.ndarray, numbers: jax.Array
+) -> Prepared:
     (sequences, heads, tokens, dk), (kv_sequences, kv_heads, kv, dv) = q.shape, v.shape
     masks = (0, 1, 0) if mask is None else mask.shape[:3]
     s, units = Sizes(heads, tokens, kv_heads, kv, dk, dv, sequences // kv_sequences, *masks), sequences * kv_heads
@@ -36,5 +36,13 @@ def attend(
     rows = tokens * heads // kv_heads
     few = rows <= _FEW_ROWS or (rows <= attend_few.MOST_ROWS and units * ceil_div(rows, WIDTH) < workers)
     kernel: Any = attend_few if few else attend_many
-    launch = kernel.launch(s, units, (k.dtype.name, v.dtype.name, mask.dtype.name), workers, **tuning)
-    return launch((sequences, tokens, heads, dv), q.astype(jnp.float32), k, v, mask, sinks, slopes, numbers)
+    launch = kernel.launch(s, units, (k.dtype.name, v.dtype.name, mask.dtype.name), workers)
+    return Prepared(launch, (sequences, tokens, heads, dv), (q.astype(jnp.float32), k, v, mask, sinks, slopes, numbers))
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, sinks: Any, slopes: np.ndarray, numbers: jax.Array
+) -> jax.Array:
+    """As `kb.flash_attn_ext`, with four axes to each operand and none empty. `numbers` is (scale, soft cap)."""
+    call = prepare(q, k, v, mask, sinks, slopes, numbers)
+    return call.launch(call.shape, *call.arrays)

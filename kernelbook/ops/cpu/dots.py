@@ -1,6 +1,6 @@
 """Products of f32, f16 and bf16 weights with a few tokens: rows striped over workers, sums in registers, prefetch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,15 +29,7 @@ from kernelbook.shapes import F32, ceil_div
 
 _STRIPE_BYTES = 64 << 10  # of weights in a task
 _RUN_BYTES = 128 << 10  # of activations, which stay in L2 while the rows pass
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Choices that change the speed and not the result."""
-
-    prefetch: bool = True
-    tokens_at_once: int = 4  # that share one load of the weight
-    threads: bool = True
+_MOST_TOKENS = 4  # that share one load of the weight
 
 
 def row_dots(height: int, tokens: int, line: int) -> Any:
@@ -59,9 +51,11 @@ def row_dots(height: int, tokens: int, line: int) -> Any:
     return dots
 
 
-def _kernel(dtype: str, tokens: int) -> bridge.Kernel:
-    height, element = 4 if REGISTERS > 16 or tokens < 4 else 2, ELEMENTS[dtype]
-    dots = row_dots(height, tokens, 512 // element.bitwidth)
+def striped(dtype: str, tokens: int, make_dots: Callable[[int, int, int], Any] = row_dots) -> bridge.Kernel:
+    """A task takes one stripe of rows through one run of tokens, `tokens` at a time."""
+    element = ELEMENTS[dtype]
+    height = 4 if REGISTERS > 16 or tokens < 4 else 2
+    dots = make_dots(height, tokens, 512 // element.bitwidth)
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -69,13 +63,14 @@ def _kernel(dtype: str, tokens: int) -> bridge.Kernel:
             route(job)
             return 0
         p, x, y = parameters(job), argument(job, X, types.float32), result(job)
-        rows, k, stripes, stripe_rows, prefetching = p[ROWS], p[K], p[MORE], p[MORE + 1], p[MORE + 2]
+        rows, k, stripes, stripe_rows = p[ROWS], p[K], p[MORE], p[MORE + 1]
         run, stripe = divmod(task - 1, stripes)
         matrix, _, count, inputs, outputs = run_at(job, run)
         for row in range(stripe * stripe_rows, min((stripe + 1) * stripe_rows, rows), height):
             w, own = at(argument(job, VALUES, element), (matrix * rows + row) * k), steps(height, k, rows - row)
             for token in range(0, count, tokens):
-                some, ahead = steps(tokens, 1, count - token), height * k * prefetching * (token == 0)
+                some = steps(tokens, 1, count - token)
+                ahead = height * k if token == 0 else 0
                 sums = dots(w, own, x, listed(at(inputs, token), some), k, ahead)
                 store(at(y, row), listed(at(outputs, token), some), sums, rows - row)
         return 0
@@ -83,19 +78,22 @@ def _kernel(dtype: str, tokens: int) -> bridge.Kernel:
     return kernel
 
 
-def multiply(w: jax.Array, product: Product, tuning: Tuning = Tuning()) -> jax.Array:
-    """(pairs, rows)."""
+def launch(w: jax.Array, product: Product) -> bridge.Launch:
     row_bytes = product.k * w.dtype.itemsize
-    tokens = min(1 << (product.typical - 1).bit_length(), tuning.tokens_at_once)
+    tokens = min(1 << (product.typical - 1).bit_length(), _MOST_TOKENS)
     stripe_rows = 4 * max(_STRIPE_BYTES // (4 * row_bytes), 1) if product.rows > product.typical else product.rows
     longest = 4 * max(_RUN_BYTES // (4 * F32 * product.k), 3)
     stripes, common = ceil_div(product.rows, stripe_rows), product.integers(longest)
-    launch = bridge.Launch(
-        _kernel,
+    return bridge.Launch(
+        striped,
         (w.dtype.name, tokens),
         stages=[1, product.runs(longest) * stripes],
-        workers=bridge.workers_for(product.flops, product.touched * product.rows * row_bytes) if tuning.threads else 1,
-        integers=[*common, stripes, stripe_rows, tuning.prefetch],
+        workers=bridge.workers_for(product.flops, product.touched * product.rows * row_bytes),
+        integers=[*common, stripes, stripe_rows],
         scratch_bytes=common[-1],
     )
-    return launch((product.pairs, product.rows), *product.arguments, w)
+
+
+def multiply(w: jax.Array, product: Product) -> jax.Array:
+    """(pairs, rows)."""
+    return launch(w, product)((product.pairs, product.rows), *product.arguments, w)
