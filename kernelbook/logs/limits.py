@@ -41,7 +41,7 @@ class _Limit(NamedTuple):
 
 
 def _limit(roofline: Roofline, work: _Work) -> _Limit:
-    big = {op: count for op, count in work.calls.items() if isinstance(op, BIG_OPS)}
+    big: dict[Op, float] = {op: count for op, count in work.calls.items() if isinstance(op, BIG_OPS)}
     by_bound: dict[str, float] = {}
     for op, count in big.items():
         bound = roofline.bound(op)

@@ -64,7 +64,7 @@ def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
     """`test_kernel_cache.py` has the other faults, on a kernel that is quicker to compile."""
     program = (
         "import kernelbook as kb; from kernelbook.ops.cpu import bridge;"
-        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots _kernel float32 1'].cache_hits,"
+        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots striped float32 1'].cache_hits,"
         "bridge._compiled['kernelbook'][0].cache_hits)"
     )
     python("-c", program)

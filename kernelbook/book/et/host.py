@@ -38,7 +38,7 @@ def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Ca
         compiled = jax.jit(function)
         return lambda: compiled(*operands).block_until_ready()
 
-    def striped(**ideas: bool) -> Call:
+    def striped(**ideas: Any) -> Call:
         return under_jit(partial(ablations.striped_mul_mat, **ideas))
 
     peers = {
