@@ -117,6 +117,7 @@ _USUAL = re.compile(
 _REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")
 
 
+@lru_cache(maxsize=4096)
 def call(op: str, params: str) -> Call:
     """From test-backend-ops' spelling. Its versions differ in the parameters that they print at usual values."""
     if len(params) > 2000:
