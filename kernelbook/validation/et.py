@@ -1,6 +1,7 @@
 """The ET cost model against the published prefill and decode rates of Llama-3.2-1B in f32."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -16,9 +17,10 @@ from kernelbook.models.pricing import price, workload
 from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
-from kernelbook.validation.scoring import KINDS, Validation, left_out_line, measurements
+from kernelbook.validation.scoring import KINDS, Validation, best_rule, left_out_line, measurements
 
-DEVICE, MODEL = "et-soc-1", "llama-3.2-1b"
+DEVICE = "et-soc-1"
+MODEL = "llama-3.2-1b"
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
 FITTED = (
@@ -32,7 +34,7 @@ FITTED = (
 
 
 def cells() -> pd.DataFrame:
-    """Ten prefill cells and two of decode. The decode rows differ only in length, so each five make one cell."""
+    """Ten measurements of prefill and two of decode. Decode's runs differ only in length, so a median is taken."""
     rows = measurements(DEVICE).query("use == 'fit'")
     rows = rows.assign(tokens=rows["tokens"].where(rows["test"] == "pp", 1))
     table = rows.groupby(["test", "tokens", "variant"], sort=False, as_index=False)["tokens_per_s"].median()
@@ -46,49 +48,54 @@ def ops_of(model: Model, test: str, tokens: int, ubatch: int = UBATCH) -> Counte
 def observations(device: Device) -> list[fitting.Observation]:
     """Before and after are left out together, so that a left-out speedup has seen neither of its ends."""
     model = load_model(MODEL)
-    return [
-        fitting.Observation(
-            workload(price(ops_of(model, test, tokens), device, variant)),
-            seconds,
-            (test, tokens),
-            KINDS[test],
-            0,
-            covers(model, KINDS[test]),
-            variant,
-        )
-        for test, tokens, variant, seconds in cells()[["test", "tokens", "variant", "published"]].to_numpy()
-    ]
-
-
-def _naive(table: pd.DataFrame) -> pd.DataFrame:
-    """For prefill, the better of two straight lines. For decode, with one cell a side, no change."""
-    prefill, decode = table[table["test"] == "pp"], table[table["test"] == "tg"]
-    lines = {}
-    for rule, fixed in {
-        "a straight line in tokens": lambda tokens: 1,
-        "a straight line in tokens and micro-batches": lambda tokens: len(micro_batches(tokens, UBATCH)),
-    }.items():
-        lines[rule] = pd.concat(
-            pd.Series(
-                left_out_line(np.array([[fixed(n), n] for n in side["tokens"]]), side["published"].to_numpy()),
-                side.index,
+    found = []
+    for test, tokens, variant, seconds in cells()[["test", "tokens", "variant", "published"]].to_numpy():
+        work = workload(price(ops_of(model, test, tokens), device, variant))
+        kind = KINDS[test]
+        found.append(
+            fitting.Observation(
+                work, seconds, configuration=(test, tokens), kind=kind, covers=covers(model, kind), side=variant
             )
-            for _, side in prefill.groupby("variant")
         )
-    best = min(lines, key=lambda rule: (prefill["published"] / lines[rule] - 1).abs().mean())
-    unchanged = pd.Series(decode["published"].to_numpy()[::-1], decode.index)
-    rules = np.where(table["test"] == "pp", best, "no change")
-    return table.assign(naive=pd.concat([lines[best], unchanged]), naive_rule=rules)
+    return found
+
+
+def _straight_lines(prefill: pd.DataFrame, fixed_costs: Callable[[int], int]) -> pd.Series:
+    """A line in tokens for each variant. `fixed_costs` says how often a prompt pays the line's constant."""
+    lines = []
+    for _, side in prefill.groupby("variant"):
+        terms = np.array([[fixed_costs(tokens), tokens] for tokens in side["tokens"]])
+        lines.append(pd.Series(left_out_line(terms, side["published"].to_numpy()), side.index))
+    return pd.concat(lines)
+
+
+def _with_naive(table: pd.DataFrame) -> pd.DataFrame:
+    """Prefill gets the better of two straight lines. Decode has one measurement a side, so its rule is no change."""
+    is_prefill = table["test"] == "pp"
+    prefill = table[is_prefill]
+    lines = {
+        "a straight line in tokens": _straight_lines(prefill, lambda tokens: 1),
+        "a straight line in tokens and micro-batches": _straight_lines(
+            prefill, lambda tokens: len(micro_batches(tokens, UBATCH))
+        ),
+    }
+    best = best_rule(prefill["published"], lines)
+    decode = table[~is_prefill]
+    other_side = pd.Series(decode["published"].to_numpy()[::-1], decode.index)
+    return table.assign(naive=pd.concat([lines[best], other_side]), naive_rule=np.where(is_prefill, best, "no change"))
 
 
 @cache
 def validate() -> Validation:
-    device, model, table = load_device(DEVICE), load_model(MODEL), _naive(cells())
-    fitted, roofline = fitting.fit([device], observations(device), only=FITTED), Roofline.of(device)
-    table["study"] = np.where(table["test"] == "pp", "et", "et-decode")
-    table["left_out"], table["inside"] = fitted.left_out, fitted.inside
-    table["roofline"] = [
-        roofline.total_seconds(ops_of(model, test, tokens))
-        for test, tokens in zip(table["test"], table["tokens"], strict=True)
-    ]
+    device = load_device(DEVICE)
+    model = load_model(MODEL)
+    fitted = fitting.fit([device], observations(device), only=FITTED)
+    table = _with_naive(cells())
+    passes = [ops_of(model, test, tokens) for test, tokens in zip(table["test"], table["tokens"], strict=True)]
+    table = table.assign(
+        study=np.where(table["test"] == "pp", "et", "et-decode"),
+        left_out=fitted.left_out,
+        inside=fitted.inside,
+        roofline=[Roofline.of(device).total_seconds(calls) for calls in passes],
+    )
     return Validation(fitted.devices, fitted.unknowns, table)

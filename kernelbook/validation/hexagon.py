@@ -1,6 +1,7 @@
 """The Hexagon cost model against the pull request's whole-model rates, and a few published op timings."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 
 import pandas as pd
@@ -20,7 +21,7 @@ from kernelbook.models.setup import covers
 from kernelbook.models.shapes import Model
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
-from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline
+from kernelbook.validation.scoring import KINDS, Validation, best_rule, measurements, scaled_roofline
 
 FAMILY = "hexagon"
 DEVICES = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
@@ -28,7 +29,10 @@ UBATCH = 1024  # the pull request does not say; this takes each prompt in one pa
 PAIR = ["device", "model"]
 # The profile's small ops are means over 34 passes of one token and one of 35.
 _PROFILED = {1: 34 / 35, 35: 1 / 35}
-_SMALL_OPS = {"RMS_NORM": (2048, 1, False), "SWIGLU": (8192, 2, True)}
+_SMALL_OPS: dict[str, Callable[[int], Op]] = {
+    "RMS_NORM": lambda tokens: row_wise(tokens, 2048, 1, False),
+    "SWIGLU": lambda tokens: row_wise(tokens, 8192, 2, True),
+}
 
 
 def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATCH) -> Counter[Op]:
@@ -37,8 +41,9 @@ def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATC
 
 
 def _profiled(name: str) -> dict[Op, float]:
+    """The calls that one line of the published profile stands for."""
     if name in _SMALL_OPS:
-        return {row_wise(tokens, *_SMALL_OPS[name]): share for tokens, share in _PROFILED.items()}
+        return {_SMALL_OPS[name](tokens): share for tokens, share in _PROFILED.items()}
     return {parse_op(name): 1}
 
 
@@ -65,14 +70,18 @@ def observations(devices: list[Device]) -> list[fitting.Observation]:
     """All the rows of a device and model are left out together: both phases, before and after."""
     found = []
     for row in cells().to_dict("records"):
-        number, kind = DEVICES.index(row["device"]), KINDS.get(row["test"], "op")
-        work = _workload(row["calls"], devices[number], row["variant"])
-        tested = frozenset() if kind == "op" else covers(load_model(row["model"]), kind)
-        found.append(
-            fitting.Observation(
-                work, row["published"], (row["device"], row["model"]), kind, number, tested, row["variant"]
-            )
+        number = DEVICES.index(row["device"])
+        kind = KINDS.get(row["test"], "op")
+        observation = fitting.Observation(
+            _workload(row["calls"], devices[number], row["variant"]),
+            row["published"],
+            configuration=(row["device"], row["model"]),
+            kind=kind,
+            device=number,
+            covers=frozenset() if kind == "op" else covers(load_model(row["model"]), kind),
+            side=row["variant"],
         )
+        found.append(observation)
     return found
 
 
@@ -85,30 +94,32 @@ def rooflines() -> list[float]:
 
 def _with_naive(after: pd.DataFrame) -> pd.DataFrame:
     """The best of three rules that know nothing of the kernels. Each treats prefill and decode apart."""
-    rules = {
-        f"the roofline times a factor for each {' and '.join(by)}": pd.concat(
-            scaled_roofline(phase, by, PAIR) for _, phase in after.groupby("test")
-        )
-        for by in (["test"], ["model"], PAIR)
-    }
-    best = min(rules, key=lambda rule: (after["published"] / rules[rule] - 1).abs().mean())
+    rules = {}
+    for by in (["test"], ["model"], PAIR):
+        phases = [scaled_roofline(phase, by, PAIR) for _, phase in after.groupby("test")]
+        rules[f"the roofline times a factor for each {' and '.join(by)}"] = pd.concat(phases)
+    best = best_rule(after["published"], rules)
     return after.assign(study="hexagon-vtcm", naive=rules[best], naive_rule=best)
+
+
+def _speedups(rates: pd.DataFrame) -> pd.DataFrame:
+    before, after = (rates[rates["variant"] == side].set_index([*PAIR, "test"]) for side in VARIANTS)
+    times = ["published", "left_out", "roofline"]
+    speedups = (before[times] / after[times].loc[before.index]).reset_index()
+    return speedups.assign(study="hexagon-vtcm-speedup", naive=1.0, naive_rule="no change")
 
 
 @cache
 def validate() -> Validation:
-    devices, table = [load_device(name) for name in DEVICES], cells().copy()
+    """One fit of all the devices is scored three ways: on the rates after the change, the speedups, and the ops."""
+    devices = [load_device(name) for name in DEVICES]
     fitted = fitting.fit(devices, observations(devices), shared=base_figures(FAMILY))
-    table = table.assign(left_out=fitted.left_out, inside=fitted.inside, roofline=rooflines())
-    ops, rates = table[table["test"] == "op"], table[table["test"] != "op"]
-    before, after = (rates[rates["variant"] == side].set_index([*PAIR, "test"]) for side in VARIANTS)
-    times = ["published", "left_out", "roofline"]
-    speedups = (before[times] / after[times].loc[before.index]).reset_index()
-    studies = [
-        _with_naive(after.reset_index()),
-        speedups.assign(study="hexagon-vtcm-speedup", naive=1.0, naive_rule="no change"),
-        ops.assign(
-            study="hexagon-ops", naive=scaled_roofline(ops, ["test"], PAIR), naive_rule="the roofline times a factor"
-        ),
-    ]
-    return Validation(fitted.devices, fitted.unknowns, pd.concat(studies, ignore_index=True))
+    table = cells().assign(left_out=fitted.left_out, inside=fitted.inside, roofline=rooflines())
+    rates = table[table["test"] != "op"]
+    after = rates[rates["variant"] == "after"]
+    ops = table[table["test"] == "op"]
+    ops = ops.assign(
+        study="hexagon-ops", naive=scaled_roofline(ops, ["test"], PAIR), naive_rule="the roofline times a factor"
+    )
+    scored = pd.concat([_with_naive(after), _speedups(rates), ops], ignore_index=True)
+    return Validation(fitted.devices, fitted.unknowns, scored)

@@ -23,24 +23,35 @@ def cells() -> pd.DataFrame:
     """The table gives percentages only. We take its bytes to be both operands and the result, once."""
     table = measurements(f"{DEVICE}-ops")
     table["op"] = [MulMat(ROWS, K, tokens) for tokens in table["tokens"].tolist()]
-    return table.assign(published=[op.bytes / _FULL_RATE for op in table["op"]] / (table["percent"] / 100))
+    at_full_rate = [op.bytes / _FULL_RATE for op in table["op"]]
+    return table.assign(published=at_full_rate / (table["percent"] / 100))
+
+
+def _straight_lines(table: pd.DataFrame) -> pd.Series:
+    """The naive rule: each kernel's time is a straight line in tokens."""
+    predicted = pd.Series(np.nan, table.index)
+    for _, side in table.groupby("variant"):
+        terms = np.column_stack([np.ones(len(side)), side["tokens"]])
+        predicted[side.index] = left_out_line(terms, side["published"].to_numpy())
+    return predicted
 
 
 @cache
 def validate() -> Validation:
-    """Both cells of a row are left out together."""
-    device, table = load_device(DEVICE), cells()
-    observations = [
-        fitting.Observation(work_of(plan(op, device, kernel=KERNELS[variant])), seconds, op.tokens, "op", side=variant)
-        for op, variant, seconds in table[["op", "variant", "published"]].to_numpy()
-    ]
+    """The two kernels' measurements at one count of tokens are left out together."""
+    device = load_device(DEVICE)
+    table = cells()
+    observations = []
+    for op, variant, seconds in table[["op", "variant", "published"]].to_numpy():
+        work = work_of(plan(op, device, kernel=KERNELS[variant]))
+        observations.append(fitting.Observation(work, seconds, configuration=op.tokens, kind="op", side=variant))
     fitted = fitting.fit([device], observations, only=_FITTED)
-    for _, side in table.groupby("variant"):
-        terms = np.column_stack([np.ones(len(side)), side["tokens"]])
-        table.loc[side.index, "naive"] = left_out_line(terms, side["published"].to_numpy())
     table = table.assign(
-        study="rdna", left_out=fitted.left_out, inside=fitted.inside, naive_rule="a straight line in tokens"
+        naive=_straight_lines(table),
+        study="rdna",
+        left_out=fitted.left_out,
+        inside=fitted.inside,
+        naive_rule="a straight line in tokens",
+        roofline=table["op"].map(Roofline.of(device).seconds),
     )
-    return Validation(
-        fitted.devices, fitted.unknowns, table.assign(roofline=table["op"].map(Roofline.of(device).seconds))
-    )
+    return Validation(fitted.devices, fitted.unknowns, table)

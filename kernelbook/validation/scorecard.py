@@ -3,6 +3,7 @@
 from kernelbook.cost.device import Device
 from kernelbook.text import Table
 from kernelbook.validation import aie, et, hexagon, rdna, rx2, whole_models
+from kernelbook.validation.scoring import Score
 
 STUDIES = {
     "et": et.validate,
@@ -28,18 +29,20 @@ _COLUMNS = {
 }
 
 
-def scorecard() -> list[dict[str, object]]:
+def scorecard() -> list[Score]:
     return [score for validate in STUDIES.values() for score in validate().scores()]
 
 
 def fitted_devices() -> list[Device]:
     """A later study builds on an earlier one's fit of the same device."""
-    return list({device.name: device for validate in STUDIES.values() for device in validate().devices}.values())
+    latest = {device.name: device for validate in STUDIES.values() for device in validate().devices}
+    return list(latest.values())
 
 
 def markdown() -> str:
     """The table of docs/accuracy.md."""
     rows = []
     for score in scorecard():
-        rows.append(["" if score[field] is None else format(score[field], spec) for field, spec in _COLUMNS.values()])
+        fields = dict(score)
+        rows.append(["" if fields[name] is None else format(fields[name], spec) for name, spec in _COLUMNS.values()])
     return Table(list(_COLUMNS), rows).compact_markdown() + "\n"
