@@ -23,6 +23,8 @@ from kernelbook.shapes import Op
 
 
 class BaseCase(ABC):
+    """A notebook's parameters, checked and loaded. Each pull request's `Case` gives names to the model's ops."""
+
     DESIGN: ClassVar[str]
 
     def __init__(
@@ -35,12 +37,17 @@ class BaseCase(ABC):
         seed: int,
         rounds: int,
     ) -> None:
-        for name, value in {"tokens": tokens, "ubatch": ubatch, "rounds": rounds}.items():
-            require_count(name, value)
+        require_count("tokens", tokens)
+        require_count("ubatch", ubatch)
+        require_count("rounds", rounds)
         require_count("seed", seed, 0)
-        self.device, self.stored = load_device(device), load_model(model)
+        self.device = load_device(device)
+        self.stored = load_model(model)  # in the types of its file or preset
         self.habits = design_of(self.device, self.DESIGN).habits
-        self.model, self.name, self.seed, self.rounds = self.stored, self.stored.name, seed, rounds
+        self.model = self.stored  # a subclass may change its types to those that the design takes
+        self.name = self.stored.name
+        self.seed = seed
+        self.rounds = rounds
         self.ubatch = min(ubatch, BATCH)
         self.tokens = min(tokens, self.ubatch)
 
@@ -49,6 +56,7 @@ class BaseCase(ABC):
         """One of the model's ops, by the name that the case gives it."""
 
     def _overrides(self, variant: str, overrides: dict[str, Any]) -> dict[str, Any]:
+        """A subclass adds the overrides that its notebook's parameters stand for."""
         return overrides
 
     def plan(self, name: str, tokens: int, variant: str = "after", **overrides: Any) -> Plan:
@@ -63,17 +71,18 @@ class BaseCase(ABC):
         return workload(price(self.ops(tokens, depth), self.device, variant, self.DESIGN, **own))
 
     def values(self, matrix: Matrix) -> Weight:
-        """The file's own, or random numbers for a preset, in the type of `matrix`."""
+        """The weight, in the type of `matrix`. It is the file's own, or random numbers if the model has no file."""
         if self.stored.path:
             return quantize(load_weight(self.stored.path, matrix.name), matrix.type)
         random = np.random.default_rng([self.seed, matrix.rows, matrix.k])
-        shape = (matrix.experts,) * (matrix.experts > 0) + (matrix.rows, matrix.k)
+        shape = (matrix.experts, matrix.rows, matrix.k) if matrix.experts else (matrix.rows, matrix.k)
         return quantize(random.standard_normal(shape, np.float32), matrix.type)
 
     def _origin(self, *conversions: str) -> str:
         sentences = ["The weights are the file's own." if self.stored.path else "The weights are random numbers."]
         sentences += conversions
-        size, room = sum(matrix.bytes for matrix in self.model.matrices), self.device.size("dram_size")
+        size = sum(matrix.bytes for matrix in self.model.matrices)
+        room = self.device.size("dram_size")
         if size > room:
             excess = f"{size / 1e9:.3g} GB, and the device has {room / 1e9:.3g} GB"
             sentences.append(f"They do not fit: they take {excess}. The rates are as if they did.")
@@ -81,11 +90,11 @@ class BaseCase(ABC):
 
 
 def figures(case: BaseCase | Plan) -> pd.DataFrame:
-    """The device's figures by name: value, unit, status, low, high, source, and cost (seconds per unit of work)."""
-    rows = {
-        name: (figure.value, figure.unit, figure.status, *(figure.range or [figure.value] * 2), figure.source)
-        for name, figure in case.device.figures.items()
-    }
+    """The device's parameters by name: value, unit, status, low, high, source, and cost (seconds per unit of work)."""
+    rows = {}
+    for name, parameter in case.device.figures.items():
+        low, high = parameter.range or (parameter.value, parameter.value)
+        rows[name] = parameter.value, parameter.unit, parameter.status, low, high, parameter.source
     table = pd.DataFrame.from_dict(rows, "index", columns=["value", "unit", "status", "low", "high", "source"])
     return table.assign(cost=pd.Series(case.device.costs(), case.device.timed))
 
@@ -97,15 +106,24 @@ def peaks(case: BaseCase) -> tuple[float, float]:
 
 
 def totals(case: BaseCase, tokens: int, depth: int = 0) -> dict[str, int]:
-    ops = case.ops(tokens, depth)
-    return {total: sum(n * getattr(op, total) for op, n in ops.items()) for total in ("flops", "bytes")}
+    """The flops and bytes of a whole prompt."""
+    calls = case.ops(tokens, depth)
+    return {
+        "flops": sum(count * op.flops for op, count in calls.items()),
+        "bytes": sum(count * op.bytes for op, count in calls.items()),
+    }
+
+
+def _usual_prompts(case: BaseCase) -> list[int]:
+    """Even steps up to two micro-batches, a few short prompts, and one that just overflows a micro-batch."""
+    steps = {max(case.ubatch * i // 16, 1) for i in range(1, 33)}
+    return sorted(steps | {1, 2, 3, 4, 8, 16, case.tokens, case.ubatch, case.ubatch + 4})
 
 
 def rates(case: BaseCase, prompts: Iterable[int] | None = None, depth: int = 0) -> pd.DataFrame:
     """By prompt length: modelled tokens/s before and after, and speedup, each with its _low and _high."""
     if prompts is None:
-        steps = {max(case.ubatch * i // 16, 1) for i in range(1, 33)}
-        prompts = sorted(steps | {1, 2, 3, 4, 8, 16, case.tokens, case.ubatch, case.ubatch + 4})
+        prompts = _usual_prompts(case)
     rows = {}
     for tokens in prompts:
         kind = "decode" if tokens == 1 else "prefill"
@@ -113,20 +131,27 @@ def rates(case: BaseCase, prompts: Iterable[int] | None = None, depth: int = 0) 
         row: dict[str, float] = {**totals(case, tokens, depth)}
         for variant, work in (("before", before), ("after", after)):
             time = time_of(work, case.device, kind)
-            row |= {variant: tokens / time.value}
-            row |= {f"{variant}_low": tokens / time.high, f"{variant}_high": tokens / time.low}
+            row[variant] = tokens / time.value
+            row[f"{variant}_low"] = tokens / time.high
+            row[f"{variant}_high"] = tokens / time.low
         row["speedup"], row["speedup_low"], row["speedup_high"] = speedup(before, after, case.device, kind)
         rows[tokens] = row
     return pd.DataFrame.from_dict(rows, "index").rename_axis("tokens")
 
 
+def _verdict(plan: Plan) -> str:
+    if plan.unused:
+        return f"unused by the {plan.kernel} kernel"
+    broken_rules = dict.fromkeys(finding.rule for finding in plan.check())
+    return ", ".join(broken_rules) or "passes"
+
+
 def what_if(case: BaseCase, name: str, tokens: int, changes: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """The modelled seconds and speedup of one op under each set of overrides, and the checker's verdict."""
-    stock, rows = work_of(case.plan(name, tokens)), []
+    stock = work_of(case.plan(name, tokens))
+    rows = []
     for label, overrides in changes.items():
         plan = case.plan(name, tokens, **overrides)
         gain = speedup(stock, work_of(plan), case.device, changed=plan.device)
-        verdict = ", ".join(dict.fromkeys(finding.rule for finding in plan.check())) or "passes"
-        verdict = f"unused by the {plan.kernel} kernel" if plan.unused else verdict
-        rows.append((label, seconds_of(plan), *gain, verdict))
+        rows.append((label, seconds_of(plan), *gain, _verdict(plan)))
     return pd.DataFrame(rows, columns=["change", "seconds", "speedup", "low", "high", "check"])

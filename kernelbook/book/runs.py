@@ -23,7 +23,7 @@ _STUDIES = (whole_models.on_gfx1151, whole_models.on_hexagon, whole_models.lfm2,
 
 
 def sample(name: str) -> Path:
-    """A file of data/logs."""
+    """The path of a sample log in data/logs."""
     known = {path.name: path for path in (files.ROOT / "data" / "logs").iterdir()}
     return known[choose("sample", name, known)]
 
@@ -38,7 +38,8 @@ def peaks(device: DeviceLike) -> tuple[float, float]:
 def equal_runs(rows: int, seed: int, between: float = 0, within: float = 0.02, repetitions: int = 5) -> list[str]:
     """Two llama-bench tables of one build. A process shifts a test by `between`, and a repetition by `within`."""
     require_count("seed", seed, 0)
-    random, logs = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    logs = []
     for _ in range(2):
         rates = 1000 * random.normal(1, between, (rows, 1)) * random.normal(1, within, (rows, repetitions))
         lines = [f"| pp{n} | {own.mean():.2f} ± {own.std(ddof=1):.2f} |\n" for n, own in enumerate(rates, 1)]
@@ -50,10 +51,10 @@ def whole_model_cells() -> pd.DataFrame:
     """For each published rate of a whole model: its study, and tokens/s as published and left_out."""
     cells = pd.concat([study().cells for study in _STUDIES], ignore_index=True)
     return cells[["study", "model", "test"]].assign(
-        **{name: cells["tokens"] / cells[name] for name in ("published", "left_out")}
+        published=cells["tokens"] / cells["published"], left_out=cells["tokens"] / cells["left_out"]
     )
 
 
 def whole_model_scores() -> pd.DataFrame:
-    """The rows of `kernelbook validate` for those."""
+    """The rows of `kernelbook validate` for the whole models."""
     return pd.DataFrame([score for study in _STUDIES for score in study().scores()]).set_index("study")

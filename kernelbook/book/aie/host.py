@@ -26,12 +26,11 @@ def _programs() -> dict[str, _Program]:
 def compile_times(batches: Iterable[int], rounds: int = 3) -> pd.DataFrame:
     """By batches: the median seconds, measured here, to trace and compile each program, with _low and _high."""
     require_count("rounds", rounds)
-    rows, random = {}, np.random.default_rng(0)
+    random = np.random.default_rng(0)
+    rows = {}
     for count in batches:
-        a, b = (
-            random.standard_normal((count, *BUILT), np.float32),
-            random.standard_normal((count, BUILT[1]), np.float32),
-        )
+        a = random.standard_normal((count, *BUILT), np.float32)
+        b = random.standard_normal((count, BUILT[1]), np.float32)
         seconds: dict[str, list[float]] = {}
         for _ in range(rounds):
             for name, program in _programs().items():

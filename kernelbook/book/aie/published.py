@@ -24,12 +24,17 @@ def scores() -> pd.DataFrame:
     return pd.DataFrame(validate().scores()).set_index("study")
 
 
+def _descriptors(batches: int, variant: str) -> int:
+    return gemv("npu2", *BUILT, batches, variant).descriptor_count
+
+
 def builds() -> pd.DataFrame:
     """The four published build times: batches, variant, seconds, and the plan's descriptors."""
     table = measurements("aie-builds")[["batches", "variant", "seconds"]]
-    return table.assign(
-        descriptors=[gemv("npu2", *BUILT, n, variant).descriptor_count for n, variant, _ in table.to_numpy()]
-    )
+    counts = [
+        _descriptors(batches, variant) for batches, variant in zip(table["batches"], table["variant"], strict=True)
+    ]
+    return table.assign(descriptors=counts)
 
 
 def build_law(fixed: float | None = None) -> tuple[float, float, float]:
@@ -38,13 +43,16 @@ def build_law(fixed: float | None = None) -> tuple[float, float, float]:
     Unless it is given, the fixed cost is the mean of the two coalesced builds. No point is left to test this on.
     """
     table = builds()
-    unrolled, fixed = table[table["variant"] == "before"], fixed or table["seconds"][table["variant"] == "after"].mean()
+    unrolled = table[table["variant"] == "before"]
+    coalesced = table[table["variant"] == "after"]
+    fixed = fixed or coalesced["seconds"].mean()
     power, logarithm = np.polyfit(np.log(unrolled["descriptors"]), np.log(unrolled["seconds"] - fixed), 1)
     return fixed, float(np.exp(logarithm)), float(power)
 
 
 def build_costs(batches: Iterable[int]) -> pd.DataFrame:
     """By batches, for the matrix that was built: descriptors before and after, and _seconds by `build_law`."""
-    (fixed, factor, power), index = build_law(), pd.Index(batches, name="batches")
-    counts = pd.DataFrame({v: [gemv("npu2", *BUILT, n, v).descriptor_count for n in index] for v in VARIANTS}, index)
+    fixed, factor, power = build_law()
+    index = pd.Index(batches, name="batches")
+    counts = pd.DataFrame({variant: [_descriptors(n, variant) for n in index] for variant in VARIANTS}, index)
     return counts.join((fixed + factor * counts**power).add_suffix("_seconds"))

@@ -36,7 +36,8 @@ class Case(BaseCase):
         super().__init__(model, device, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
         if any(matrix.experts or matrix.role == "ssm_out" for matrix in self.stored.matrices):
             raise InputError(f"{self.stored.name} has experts or linear attention, and this study is of dense models")
-        self.model, self.gemv_max_tokens = self.stored.as_type("f32"), gemv_max_tokens
+        self.model = self.stored.as_type("f32")
+        self.gemv_max_tokens = gemv_max_tokens
 
     @cached_property
     def _matrices(self) -> dict[str, Matrix]:
@@ -65,15 +66,15 @@ class Case(BaseCase):
         """Whether the published rates were measured on just this case."""
         pr = Case()
         same_ops = self.ops(2 * pr.ubatch) == pr.ops(2 * pr.ubatch)
-        return same_ops and (self.device, self.gemv_max_tokens) == (pr.device, pr.gemv_max_tokens)
+        return same_ops and self.device == pr.device and self.gemv_max_tokens == pr.gemv_max_tokens
 
     @property
     def origin(self) -> str:
         """Where the weights come from, and what was assumed of the model, in sentences."""
         types = ", ".join(sorted({matrix.type.upper() for matrix in self.stored.matrices} - {"F32"}))
-        return self._origin(
-            *[f"It stores {types}: every matrix is dequantised to f32, and costed as f32."] * bool(types)
-        )
+        if not types:
+            return self._origin()
+        return self._origin(f"It stores {types}: every matrix is dequantised to f32, and costed as f32.")
 
     def weight(self, name: str) -> Weight:
         return self.values(self._matrices[choose("matrix", name, self.shapes)])
@@ -85,4 +86,6 @@ class Case(BaseCase):
         return MulMat(*self.shapes[choose("matrix", name, self.shapes)], tokens)
 
     def _overrides(self, variant: str, overrides: dict[str, Any]) -> dict[str, Any]:
-        return ({"gemv_max_tokens": self.gemv_max_tokens} if variant == "after" else {}) | overrides
+        if variant == "after":
+            return {"gemv_max_tokens": self.gemv_max_tokens} | overrides
+        return overrides

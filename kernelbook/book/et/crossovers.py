@@ -50,14 +50,29 @@ def _words(limit: int) -> str:
     return f"{limit} or more" if limit == TOKENS[-1] else str(limit)
 
 
+def _up_to(tokens: int) -> str:
+    return f"up to {tokens} tokens" if tokens > 1 else f"up to {tokens} token"
+
+
 def rule(limit: pd.Series) -> str:
     """A row of `thresholds` as a dispatch rule in words."""
-    ranges = [(limit.gemv, "the GEMV")] if limit.gemv else []
-    ranges += [(limit.serial, "the old GEMM")] if limit.serial > limit.gemv else []
-    parts = [f"up to {most} token{'s' if most > 1 else ''} to {kernel}" for most, kernel in ranges]
+    parts = []
+    if limit.gemv:
+        parts.append(f"{_up_to(limit.gemv)} to the GEMV")
+    if limit.serial > limit.gemv:
+        parts.append(f"{_up_to(limit.serial)} to the old GEMM")
     if max(limit.gemv, limit.serial) == TOKENS[-1]:
         return ", ".join([*parts, "and finds no size up to there at which the new GEMM wins"])
     return ", ".join([*parts, "and the rest to the new GEMM"]) if parts else "everything to the new GEMM"
+
+
+def _limit_columns(name: str, ratios: np.ndarray, errors: np.ndarray) -> dict[str, int | str]:
+    """From a kernel's time over its rival's. Column 0 is for the device as fitted, and the rest are for its samples."""
+    as_fitted = float(_best_limit(ratios[:, 0]))
+    sampled = _best_limit(ratios[:, 1:] * errors)
+    best, low, high = map(int, interval(as_fitted, sampled))
+    text = f"{_words(best)} ({low} to {_words(high)})" if low < high else _words(best)
+    return {name: best, f"{name}_low": low, f"{name}_high": high, f"{name}_text": text}
 
 
 def thresholds(case: Case) -> pd.DataFrame:
@@ -66,23 +81,20 @@ def thresholds(case: Case) -> pd.DataFrame:
     `gemv_alone` is the GEMV's limit with only the pipelined kernel above it, `gemv` its limit with the serial
     kernel kept, and `serial` the serial kernel's. The sweep ends at 512 tokens.
     """
-    device, rows = case.device, {}
+    device = case.device
+    errors = model_error(device.fit.speedup_errors, "all")
+    prefill_errors = model_error(device.fit.speedup_errors, "prefill")
     groups = {"all layers": _all_layers(case)} | {name: Counter([shape]) for name, shape in case.shapes.items()}
+    rows = {}
     for name, shapes in groups.items():
-        # Column 0 is the device as fitted, and the rest are its samples.
-        t = {
+        times = {
             kernel: np.array([[work.seconds(device), *work.samples(device)] for work in works])
             for kernel, works in _workloads(case, shapes).items()
         }
-        row: dict[str, int | str] = {}
-        for limit, ratios, kind in [
-            ("gemv_alone", t["striped"] / t["pipelined"], "all"),
-            ("gemv", t["striped"] / np.minimum(t["serial"], t["pipelined"]), "all"),
-            ("serial", t["serial"] / t["pipelined"], "prefill"),
-        ]:
-            sampled = ratios[:, 1:] * model_error(device.fit.speedup_errors, kind)
-            best, low, high = map(int, interval(float(_best_limit(ratios[:, 0])), _best_limit(sampled)))
-            text = f"{_words(best)} ({low} to {_words(high)})" if low < high else _words(best)
-            row |= {limit: best, f"{limit}_low": low, f"{limit}_high": high, f"{limit}_text": text}
-        rows[name] = row
+        better_gemm = np.minimum(times["serial"], times["pipelined"])
+        rows[name] = {
+            **_limit_columns("gemv_alone", times["striped"] / times["pipelined"], errors),
+            **_limit_columns("gemv", times["striped"] / better_gemm, errors),
+            **_limit_columns("serial", times["serial"] / times["pipelined"], prefill_errors),
+        }
     return pd.DataFrame.from_dict(rows, "index")

@@ -32,7 +32,8 @@ def _fastest(*ways: Call) -> Call:
 
 def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Call]]:
     """Ours, each with one idea more than the last, and the peers. All read the same memory."""
-    operands, matrix = (w.data, jax.device_put(x)), np.asarray(w.data)
+    operands = w.data, jax.device_put(x)
+    matrix = np.asarray(w.data)
 
     def under_jit(function: Callable[[jax.Array, jax.Array], jax.Array]) -> Call:
         compiled = jax.jit(function)
@@ -62,7 +63,8 @@ def timings(case: Case, name: str) -> pd.DataFrame:
     """By (tokens, contender): seconds measured here with their quartiles, and `ratio`, the faster peer's over each."""
     if reason := bridge.refusal():
         raise RuntimeError(f"the tuned kernels cannot be timed: {reason}")
-    w, tables = case.weight(name), {}
+    w = case.weight(name)
+    tables = {}
     for tokens in sorted({1, 2, case.tokens}):
         x = case.activation(name, tokens)
         ours, peers = _contenders(w, x)

@@ -34,7 +34,8 @@ def gain(case: Case, tokens: int, **overrides: Any) -> Interval:
 
 def comparison() -> pd.DataFrame:
     """By prompt length (1 is decode): published before, after and speedup, and the same with _left_out."""
-    cells, case = published.validate().cells, Case()
+    cells = published.validate().cells
+    case = Case()
     seconds = cells.pivot(index="tokens", columns="variant", values=["published", "left_out"])
     table = pd.DataFrame([totals(case, tokens) for tokens in seconds.index], seconds.index)
     for column, suffix in (("published", ""), ("left_out", "_left_out")):
@@ -50,13 +51,15 @@ def scores() -> pd.DataFrame:
 
 
 def causes(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
-    """By (tokens, variant): the modelled seconds on the critical path that each cause is owed."""
+    """By (tokens, variant): the modelled seconds on the critical path that are spent on each cause."""
     rows = {}
     for tokens in prompts:
         for variant in VARIANTS:
-            owed = pd.Series(case.workload(tokens, variant).seconds_by_figure(case.device), case.device.timed)
-            row = {cause: owed.filter(figures).sum() for cause, figures in _CAUSES.items()}
-            rows[tokens, variant] = row | {_REST: owed.sum() - sum(row.values())}
+            by_parameter = case.workload(tokens, variant).seconds_by_figure(case.device)
+            spent = pd.Series(by_parameter, case.device.timed)
+            row = {cause: spent.filter(parameters).sum() for cause, parameters in _CAUSES.items()}
+            row[_REST] = spent.sum() - sum(row.values())
+            rows[tokens, variant] = row
     return pd.DataFrame.from_dict(rows, "index").rename_axis(["tokens", "variant"])
 
 

@@ -38,15 +38,19 @@ class Case(BaseCase):
         quant = choose("quant", quant, ["auto", *self.TYPES])
         super().__init__(model, device, tokens=tokens, ubatch=ubatch, seed=seed, rounds=rounds)
 
-        def type_of(matrix: Matrix) -> str:
-            left_as_floats = matrix.k % SIDE or matrix.role.startswith("ffn_gate_inp")
-            if left_as_floats or (matrix.role == "output" and matrix.type != "f32"):
-                return matrix.type
-            if matrix.role == "output" and matrix.k % _SUPER_BLOCK == 0:
-                return "q6_k"  # as llama-quantize makes it
-            return quant if quant != "auto" else matrix.type if matrix.type in self.TYPES else "q4_0"
+        self.model = self.stored.retyped(lambda matrix: self._type_of(matrix, quant))
 
-        self.model = self.stored.retyped(type_of)
+    def _type_of(self, matrix: Matrix, quant: str) -> str:
+        """The type that a matrix would have in a file of this quant."""
+        stays_float = matrix.k % SIDE != 0 or matrix.role.startswith("ffn_gate_inp")
+        is_head = matrix.role == "output"
+        if stays_float or (is_head and matrix.type != "f32"):
+            return matrix.type
+        if is_head and matrix.k % _SUPER_BLOCK == 0:
+            return "q6_k"  # as llama-quantize makes it
+        if quant != "auto":
+            return quant
+        return matrix.type if matrix.type in self.TYPES else "q4_0"
 
     @cached_property
     def parts(self) -> dict[str, Matrix | Layer]:
@@ -58,10 +62,13 @@ class Case(BaseCase):
         for first, *others in alike.values():
             roles = ", ".join(dict.fromkeys(matrix.role for matrix in (first, *others)))
             name = f"{roles} ({first.rows:,} × {first.k:,})"
-            found[f"{name} in {first.type.upper()}" if name in found else name] = first
+            if name in found:
+                name += f" in {first.type.upper()}"
+            found[name] = first
         for layer in self.model.layers:
             if all(matrix.role != "ssm_out" for matrix in layer.matrices):
-                found.setdefault(f"attention ({'window, ' * bool(layer.window)}heads of {layer.dk})", layer)
+                window = "window, " if layer.window else ""
+                found.setdefault(f"attention ({window}heads of {layer.dk})", layer)
         return found
 
     def op(self, name: str, tokens: int, depth: int = 0) -> BigOp:
@@ -74,9 +81,14 @@ class Case(BaseCase):
     def heaviest(self, kind: str, count: int = 1) -> list[str]:
         """The names of the "product", "experts" or "attention" ops that have the most arithmetic in a prompt."""
         kinds = {"product": MulMat, "experts": MulMatId, "attention": FlashAttn}
-        wanted, calls = kinds[choose("kind", kind, kinds)], self.ops(self.tokens)
-        ops = {name: op for name in self.parts if isinstance(op := self.op(name, self.tokens), wanted)}
-        return sorted(ops, key=lambda name: -calls[ops[name]] * ops[name].flops)[:count]
+        wanted = kinds[choose("kind", kind, kinds)]
+        calls = self.ops(self.tokens)
+        flops = {}
+        for name in self.parts:
+            op = self.op(name, self.tokens)
+            if isinstance(op, wanted):
+                flops[name] = calls[op] * op.flops
+        return sorted(flops, key=lambda name: -flops[name])[:count]
 
     @property
     def is_published(self) -> bool:
@@ -93,4 +105,6 @@ class Case(BaseCase):
         *layers, (old_head, head) = zip(self.stored.matrices, self.model.matrices, strict=True)
         changes = sorted({(old.type.upper(), new.type.upper()) for old, new in layers if old != new})
         sentences = [f"Its {old} matrices are taken as {new}." for old, new in changes]
-        return self._origin(*sentences, *[f"Its output head is taken as {head.type.upper()}."] * (head != old_head))
+        if head != old_head:
+            sentences.append(f"Its output head is taken as {head.type.upper()}.")
+        return self._origin(*sentences)

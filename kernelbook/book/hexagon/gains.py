@@ -18,9 +18,10 @@ _MODELS = ("gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b")
 def op_times(case: Case, names: Iterable[str], prompts: Iterable[int], depth: int = 0) -> pd.DataFrame:
     """By (op, tokens): flops, bytes, seconds before and after, and speedup.
 
-    `low` and `high` hold 80% of the speedups that the device's uncertain figures allow.
+    `low` and `high` hold 80% of the speedups that the device's uncertain parameters allow.
     """
-    rows, prompts = {}, list(prompts)
+    prompts = list(prompts)
+    rows = {}
     for name in names:
         for tokens in prompts:
             op = case.op(name, tokens, depth)
@@ -34,12 +35,16 @@ def op_times(case: Case, names: Iterable[str], prompts: Iterable[int], depth: in
 
 def ablation(case: Case, name: str, tokens: int, depth: int = 0) -> pd.Series:
     """The speedup of the old kernel from each of the pull request's changes alone, and from "all" of them."""
-    op, merged = case.op(name, tokens, depth), Overrides().filled("after", case.device.size("arch"))
+    op = case.op(name, tokens, depth)
+    merged = Overrides().filled("after", case.device.size("arch"))
 
     def seconds(*changes: str) -> float:
-        return seconds_of(plan(op, case.device, None, "before", **{name: getattr(merged, name) for name in changes}))
+        overrides = {change: getattr(merged, change) for change in changes}
+        return seconds_of(plan(op, case.device, variant="before", **overrides))
 
-    return seconds() / pd.Series({change: seconds(change) for change in CHANGES} | {"all": seconds(*CHANGES)})
+    times = {change: seconds(change) for change in CHANGES}
+    times["all"] = seconds(*CHANGES)
+    return seconds() / pd.Series(times)
 
 
 def survey(device: DeviceLike) -> pd.DataFrame:

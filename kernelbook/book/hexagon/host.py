@@ -19,7 +19,7 @@ _FEW_TOKENS = 8
 
 def timings(case: Case, name: str) -> pd.DataFrame:
     """By (tokens, contender): seconds measured here with their quartiles, and `ratio`, the whole weight's over each."""
-    matrix, tables = case.parts[name], {}
+    matrix = case.parts[name]
     assert isinstance(matrix, Matrix)
     w = case.values(matrix)
     heights = {f"chunks of {rows} rows": rows for rows in (32, 256) if rows < matrix.rows} | {WHOLE: matrix.rows}
@@ -29,6 +29,7 @@ def timings(case: Case, name: str) -> pd.DataFrame:
         compiled = jax.jit(lambda w, x: xla.mul_mat_blocks(w, x, rows * matrix.k)[0])
         return lambda: compiled(*batched).block_until_ready()
 
+    tables = {}
     for tokens in sorted({min(_FEW_TOKENS, case.tokens), min(128, case.tokens)}):
         x = jax.device_put(np.random.default_rng(case.seed).standard_normal((tokens, matrix.k), np.float32))
         contenders = {label: chunked(x, rows) for label, rows in heights.items()}

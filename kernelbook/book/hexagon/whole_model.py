@@ -19,7 +19,19 @@ from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence
 from kernelbook.validation import hexagon as published
 from kernelbook.validation.scoring import measurements
 
-_CAUSES = ("matrix products", "attention", "linear attention", "small ops", "the CPU: output head and queueing")
+_MATMULS = "matrix products"
+_ATTENTION = "attention"
+_LINEAR_ATTENTION = "linear attention"
+_SMALL_OPS = "small ops"
+_CPU = "the CPU: output head and queueing"
+_CAUSES = (_MATMULS, _ATTENTION, _LINEAR_ATTENTION, _SMALL_OPS, _CPU)
+_CAUSE_OF_OP = {
+    MulMat: _MATMULS,
+    MulMatId: _MATMULS,
+    FlashAttn: _ATTENTION,
+    Recurrence: _LINEAR_ATTENTION,
+    HostWork: _CPU,
+}
 _CELL = [*published.PAIR, "test"]
 
 
@@ -34,7 +46,8 @@ def comparison() -> pd.DataFrame:
     `rerun` is false where the baseline repeats an earlier pull request's result.
     """
     cells = published.validate().cells.set_index(_CELL)
-    after, speedups = (cells[cells["study"] == study] for study in ("hexagon-vtcm", "hexagon-vtcm-speedup"))
+    after = cells[cells["study"] == "hexagon-vtcm"]
+    speedups = cells[cells["study"] == "hexagon-vtcm-speedup"]
     before = published.cells().query("variant == 'before'").set_index(_CELL)
     columns = {
         "tokens": after["tokens"],
@@ -49,9 +62,9 @@ def comparison() -> pd.DataFrame:
 
 
 def _cause(made: Plan) -> str:
-    if made.kernel == "cpu" or isinstance(made.op, HostWork):
-        return _CAUSES[4]
-    return _CAUSES[{MulMat: 0, MulMatId: 0, FlashAttn: 1, Recurrence: 2}.get(type(made.op), 3)]
+    if made.kernel == "cpu":
+        return _CPU
+    return _CAUSE_OF_OP.get(type(made.op), _SMALL_OPS)
 
 
 def causes(case: Case, tokens: int, depth: int = 0) -> pd.DataFrame:
@@ -69,9 +82,14 @@ def contexts(case: Case, depths: Iterable[int]) -> pd.DataFrame:
     tables = {}
     for depth in depths:
         table = rates(case, dict.fromkeys([case.ubatch, 1]), depth)
-        owed = [causes(case, tokens, depth).loc["after"] for tokens in table.index]
-        tables[depth] = table.assign(share=[seconds["attention"] / seconds.sum() for seconds in owed])
+        spent = [causes(case, tokens, depth).loc["after"] for tokens in table.index]
+        tables[depth] = table.assign(share=[seconds[_ATTENTION] / seconds.sum() for seconds in spent])
     return pd.concat(tables, names=["depth"])
+
+
+def _rate_at(case: Case, test: str, context: int) -> float:
+    table = rates(case, [context]) if test == "pp" else rates(case, [1], depth=context)
+    return table["after"].item()
 
 
 def slowdowns() -> pd.DataFrame:
@@ -82,10 +100,10 @@ def slowdowns() -> pd.DataFrame:
     """
     rows = {}
     for (device, model, test), pair in measurements(published.FAMILY).query("use == 'context'").groupby(_CELL):
-        case, (short, long) = Case(str(model), str(device)), pair["depth"].astype(int)
-        modelled = [rates(case, [n]) if test == "pp" else rates(case, [1], n) for n in (short, long)]
-        measured = pair["tokens_per_s"].to_numpy()
-        rows[device, model, test] = measured[1] / measured[0], modelled[1]["after"].item() / modelled[0]["after"].item()
+        case = Case(str(model), str(device))
+        measured_short, measured_long = pair["tokens_per_s"]
+        modelled_short, modelled_long = (_rate_at(case, test, context) for context in pair["depth"].astype(int))
+        rows[device, model, test] = measured_long / measured_short, modelled_long / modelled_short
     return pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=_CELL), ["published", "modelled"])
 
 
@@ -103,10 +121,13 @@ def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.Data
 
     if isinstance(acceptance, bool) or not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
         raise InputError(f"acceptance must be a number from 0 to 1, not {acceptance!r}")
-    drafter, rows = replace(case.model, layers=case.model.layers[-1:]), {}
+    drafter = replace(case.model, layers=case.model.layers[-1:])
+    rows = {}
     for count in drafts:
         kept = np.sum(acceptance ** np.arange(count + 1))
         for variant in VARIANTS:
-            rows[variant, count] = count * seconds(drafter, 1, variant), seconds(case.model, count + 1, variant), kept
+            draft = count * seconds(drafter, 1, variant)
+            verify = seconds(case.model, count + 1, variant)
+            rows[variant, count] = draft, verify, kept
     index = pd.MultiIndex.from_tuples(rows, names=["variant", "drafted"])
     return pd.DataFrame(rows.values(), index, ["draft", "verify", "kept"]).sort_index()

@@ -40,16 +40,21 @@ class Case(BaseCase):
         """The layers' f32 matrices of each shape, under their roles."""
         alike: dict[MulMat, list[Matrix]] = {}
         for matrix in self.model.matrices[:-1]:
-            if matrix.type == "f32" and isinstance(op := product(matrix, 1), MulMat):
+            op = product(matrix, 1)
+            if matrix.type == "f32" and isinstance(op, MulMat):
                 alike.setdefault(op, []).append(matrix)
-        return {
-            f"{', '.join(dict.fromkeys(m.role for m in same))} ({op.rows:,} × {op.k:,})": same
-            for op, same in alike.items()
-        }
+        named = {}
+        for op, same in alike.items():
+            roles = ", ".join(dict.fromkeys(matrix.role for matrix in same))
+            named[f"{roles} ({op.rows:,} × {op.k:,})"] = same
+        return named
 
     def op(self, name: str, tokens: int) -> MulMat:
         name = choose("op", name, [TALL, *self.matrices])
-        return MulMat(ROWS, K, tokens) if name == TALL else MulMat(*self.matrices[name][0][1:3], tokens)
+        if name == TALL:
+            return MulMat(ROWS, K, tokens)
+        first = self.matrices[name][0]
+        return MulMat(first.rows, first.k, tokens)
 
     def weight(self, name: str) -> Weight:
         op = self.op(name, 1)

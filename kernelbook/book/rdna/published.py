@@ -9,12 +9,14 @@ from kernelbook.validation.rdna import validate
 def comparison() -> pd.DataFrame:
     """By tokens: flops and bytes; the published seconds before and after, with _percent and _left_out; the speedups."""
     wide = validate().cells.pivot(index="tokens", columns="variant")
-    table = pd.DataFrame(
-        {total: [getattr(op, total) for op in wide["op", "after"]] for total in ("flops", "bytes")}, wide.index
-    )
-    for column, end in {"published": "", "left_out": "_left_out", "percent": "_percent"}.items():
-        table[[variant + end for variant in VARIANTS]] = wide[column][list(VARIANTS)].astype(float)
-    return table.assign(**{f"speedup{end}": table[f"before{end}"] / table[f"after{end}"] for end in ("", "_left_out")})
+    ops = wide["op", "after"]
+    table = pd.DataFrame({"flops": [op.flops for op in ops], "bytes": [op.bytes for op in ops]}, wide.index)
+    for column, suffix in {"published": "", "left_out": "_left_out", "percent": "_percent"}.items():
+        for variant in VARIANTS:
+            table[variant + suffix] = wide[column, variant].astype(float)
+    table["speedup"] = table["before"] / table["after"]
+    table["speedup_left_out"] = table["before_left_out"] / table["after_left_out"]
+    return table
 
 
 def scores() -> pd.DataFrame:

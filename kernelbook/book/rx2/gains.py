@@ -21,28 +21,26 @@ from kernelbook.shapes import FlashAttn
 def lengths(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
     """By (phase, prompt): tokens/s before and after, the speedup, and that from `attention` and `products` alone.
 
-    Decode is a step that follows the prompt. `low` and `high` hold 80% of what the uncertain figures allow.
+    Decode is a step that follows the prompt. `low` and `high` hold 80% of what the uncertain parameters allow.
     """
-    rows, device = {}, case.device
+    device = case.device
+    rows = {}
     for prompt in prompts:
         for phase, (tokens, depth) in {"prefill": (prompt, 0), "decode": (1, prompt)}.items():
             old, new = (case.workload(tokens, variant, depth) for variant in VARIANTS)
             before, after = old.seconds(device), new.seconds(device)
-            alone = [case.workload(tokens, "before", depth, **{part: "merged"}) for part in ("attention", "products")]
             gain = interval(before / after, old.samples(device) / new.samples(device))
-            rows[phase, prompt] = (
-                tokens / before,
-                tokens / after,
-                *gain,
-                *(before / work.seconds(device) for work in alone),
-            )
+            attention_alone = before / case.workload(tokens, "before", depth, attention="merged").seconds(device)
+            products_alone = before / case.workload(tokens, "before", depth, products="merged").seconds(device)
+            rows[phase, prompt] = tokens / before, tokens / after, *gain, attention_alone, products_alone
     columns = ["before", "after", "speedup", "low", "high", "attention", "products"]
     return pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=["phase", "prompt"]), columns).sort_index()
 
 
 def attention_gains(case: Case, sizes: Iterable[int], contexts: Iterable[int], tokens: int = 1) -> pd.DataFrame:
     """By context, with a column for each head size: the speedup of the model's attention op, had it that size."""
-    own, contexts = case.op(case.heaviest("attention")[0], tokens), list(contexts)
+    contexts = list(contexts)
+    own = case.op(case.heaviest("attention")[0], tokens)
     assert isinstance(own, FlashAttn)
 
     def gain(op: FlashAttn) -> float:
@@ -56,18 +54,18 @@ def attention_gains(case: Case, sizes: Iterable[int], contexts: Iterable[int], t
 
 def check(case: Case) -> pd.DataFrame:
     """The NMSE against float64, and the checker's findings, of attention and of each type's product, cut down."""
-    (attention,), rows = case.heaviest("attention"), []
+    (attention,) = case.heaviest("attention")
     examples = {"attention, 173 keys": example(case, attention, 1, kv=173)}
     for type in TYPES:
         retyped = Case(case.stored.path or case.name, case.device, quant=type, seed=case.seed)
         examples[f"{type.upper()} product"] = example(retyped, retyped.heaviest("product")[0], 2, rows=31)
+    rows = []
     for name, (op, arrays, options, expected) in examples.items():
         runs = [("before", 73), *(("after", arch) for arch in FORMATS.values())]
         for variant, arch in runs if isinstance(op, FlashAttn) else runs[1:2]:
             made = plan(op, case.device, case.DESIGN, variant, arch=arch)
             if made.kernel == "cpu":
                 raise InputError(f"no kernel of {case.device.name} takes {op}: {made.refused[-1][1]}")
-            rows.append(
-                (name, variant, arch, reference.nmse(run(made, *arrays, **options), expected), len(made.check()))
-            )
+            nmse = reference.nmse(run(made, *arrays, **options), expected)
+            rows.append((name, variant, arch, nmse, len(made.check())))
     return pd.DataFrame(rows, columns=["op", "variant", "arch", "nmse", "findings"])

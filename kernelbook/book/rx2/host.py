@@ -15,7 +15,10 @@ from kernelbook.ops import reference
 from kernelbook.ops.cpu import ablations, bridge
 from kernelbook.ops.cpu.vector import LANES
 
-HEADS, KEYS, SIZE, SEQUENCES = 4, 480, 64, 64
+HEADS = 4
+KEYS = 480
+SIZE = 64
+SEQUENCES = 64
 
 
 def timings(case: Case) -> pd.DataFrame:
@@ -34,7 +37,8 @@ def timings(case: Case) -> pd.DataFrame:
         operands = jax.device_put((q, k, v))
         return lambda: compiled(*operands).block_until_ready()
 
-    contenders = {f"{n} key{'s' * (n > 1)} for each sum": contender(n) for n in sorted({1, 2, 4, LANES})}
+    contenders = {"1 key for each sum": contender(1)}
+    contenders |= {f"{keys} keys for each sum": contender(keys) for keys in sorted({2, 4, LANES})}
     table = race(contenders, reference.flash_attn_ext(q, k, v), case.rounds)
     table = table.assign(peer=table.index == table.index[0], ratio=table["seconds"].iloc[0] / table["seconds"])
     return pd.concat({1: table}, names=["tokens", "contender"])
