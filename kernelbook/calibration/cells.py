@@ -23,6 +23,8 @@ _MOST_SCATTER = 0.5  # that of two runs of which one is twice as fast: their mea
 
 
 class Cell(NamedTuple):
+    """One measurement to fit: the mean of a test's repeats, with the ops that the test runs."""
+
     name: str
     rows: list[Row]  # its repeats
     kind: str  # prefill, decode, mixed or op
@@ -40,18 +42,22 @@ class _Case(NamedTuple):
     settings: tuple[Any, ...]  # those of `USED`
 
 
+def _one_title_for_each_test(rows: list[Row]) -> bool:
+    """Such titles head the parts of one run, and do not tell runs apart."""
+    return len({row.test for row in rows}) == len({(row.test, row.title) for row in rows})
+
+
 def one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
-    """A device stands for one build under one set of settings."""
-    rows, names = list(log), ["side", "build", "title", *names_in(log)]
+    """The rows that `where` picks. They must be of one build under one set of settings, as a device is."""
+    rows = list(log)
+    names = ["side", "build", "title", *names_in(log)]
     for name, value in where.items():
         name = choose_setting(name, log)
         wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
         rows = [row for row in rows if str(attribute(row, name)) == wanted]
     for name in names:
         values = list(dict.fromkeys(value for row in rows if (value := attribute(row, name)) is not None))
-        titled_apart = name == "title" and len({row.test for row in rows}) == len(
-            {(row.test, row.title) for row in rows}
-        )
+        titled_apart = name == "title" and _one_title_for_each_test(rows)
         if len(values) > 1 and name not in USED and not titled_apart:
             listed = ", ".join(f"{value!r:.60}" for value in values[:6])
             raise InputError(
@@ -61,7 +67,7 @@ def one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
 
 
 def _names(cases: list[_Case]) -> list[str]:
-    """Each is its test, with whatever else tells the cases apart."""
+    """Name each case by its test, and by whatever else tells the cases apart."""
     rates = [case for case in cases if isinstance(case.test, Test)]
     varying = [place for place in range(len(USED)) if len({case.settings[place] for case in rates}) > 1]
     depths = Counter((case.test, case.settings) for case in rates)
@@ -78,7 +84,7 @@ def _names(cases: list[_Case]) -> list[str]:
 
 
 def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: str | None, variant: str) -> list[Cell]:
-    """Those that can be modelled. Without a setup, that is only the ops."""
+    """Group the rows that can be modelled into cells. Without a setup, only the ops can be."""
     prompts = prompts_in(rows)
     groups: dict[_Case, list[Row]] = {}
     for row in rows:

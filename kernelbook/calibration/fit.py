@@ -1,14 +1,14 @@
-"""`kb.calibrate`: fitting a device's uncertain figures to a user's own log."""
+"""`kb.calibrate`: fitting a device's uncertain parameters to a user's own log."""
 
 from collections.abc import Mapping
 from math import hypot
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelbook.calibration.cells import Cell, agreement, cells_of, one_run
-from kernelbook.calibration.result import Calibration
+from kernelbook.calibration.result import Calibration, FittedParameter, FittedRow
 from kernelbook.cost import fitting
 from kernelbook.cost.device import UNITS, Device, Figure, Fit
 from kernelbook.designs import DeviceLike, fallback, load_device
@@ -26,14 +26,17 @@ from kernelbook.models.pricing import workload
 from kernelbook.models.setup import Setup
 
 _MOST_FOLDS = 16
-_MOST_CAVEATS = 3  # notes on ignored settings that each fitted figure carries into the device file
-_FELT = 0.002  # the least share of some row's time that gets a figure fitted
-_DETERMINED = 0.2  # the most doubt left in a figure's logarithm, and it must have halved too
+_MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carries into the device file
+_FELT = 0.002  # the least share of some row's time that gets a parameter fitted
+_DETERMINED = 0.2  # the most uncertainty left in a parameter's logarithm, and it must have halved too
 _WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
-_MISFIT, _SLOWER = 0.05, 4  # when the ranges leave a log this much slower than its fit, they give way by this factor
-_FEW, _USUAL_ERROR = 3, 0.1  # a phase with fewer rows cannot judge itself, so it gets an unseen model's usual error
-_ALONE = 0.1  # the share of its left-out miss below which a row has had a figure to itself
-_MOST_DOUBT = 0.5  # in the logarithm of any combination of figures
+_NEAR_LIMIT = 1.01  # a value within this factor of an end of its range is at its limit
+_MISFIT = 0.05  # when a log is this much slower than its fit, the ranges give way
+_SLOWER = 4  # and this is the factor by which they do
+_FEW = 3  # a phase with fewer rows cannot judge its own error
+_USUAL_ERROR = 0.1  # so it gets that of an unseen model
+_ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
+_MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
 _CALIBRATED = ", calibrated"
 
 
@@ -43,7 +46,10 @@ def _freed(figure: Figure, name: str, device: Device) -> Figure:
     if device.design.lower() == fallback.KERNEL and figure.status == "assumed":
         if name in fallback.RATES and figure.follows:
             peak = device.figures[figure.follows].base / UNITS[figure.unit].scale
-            low, high = min(low, peak / _WIDEST), max(high, peak) * (_WIDEST**0.5 if name == "unpack_bandwidth" else 1)
+            low = min(low, peak / _WIDEST)
+            high = max(high, peak)
+            if name == "unpack_bandwidth":
+                high *= _WIDEST**0.5
         elif name == "launch":
             low, high = low / 10, high * 10
     return figure.model_copy(update={"status": "fitted", "range": (float(f"{low:.4g}"), float(f"{high:.4g}"))})
@@ -57,36 +63,52 @@ def _observations(cells: list[Cell]) -> list[fitting.Observation]:
 
 
 def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure]:
+    """The parameters that have a range, and that some row spends its time on."""
     felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
     if "fallback_bandwidth" in felt:
         felt.add("vector_rate")  # it may be hidden behind the bandwidth now, and not in the end
     ranged = [name for name, figure in device.figures.items() if figure.range and figure.range[0] < figure.range[1]]
-    if not (free := {name: _freed(device.figures[name], name, device) for name in ranged if name in felt}):
+    free = {name: _freed(device.figures[name], name, device) for name in ranged if name in felt}
+    if not free:
         raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
     return free
 
 
-def _fit(device: Device, seen: list[fitting.Observation]) -> tuple[fitting.Fitted, list[str]]:
+class _Outcome(NamedTuple):
+    device: Device
+    left_out: np.ndarray  # each observation's seconds, from a fit without it
+    notes: list[str]
+
+
+def _widened(free: Mapping[str, Figure], fitted: Device) -> dict[str, Figure]:
+    """The parameters that ended at the slow end of their ranges, with that end moved out."""
+    wider = {}
+    for name, figure in free.items():
+        low, high = figure.range or (1, 1)
+        value = fitted.figures[name].value
+        power = UNITS[figure.unit].power  # positive if a larger value is slower
+        if power > 0 and value > high / _NEAR_LIMIT:
+            wider[name] = figure.model_copy(update={"range": (low, high * _SLOWER)})
+        elif power < 0 and value < low * _NEAR_LIMIT:
+            wider[name] = figure.model_copy(update={"range": (low / _SLOWER, high)})
+    return wider
+
+
+def _fit(device: Device, seen: list[fitting.Observation]) -> _Outcome:
     """A bundled range is that of one good build. Nothing physical stops a user's build from being slower."""
     free = _to_fit(device, seen)
     result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
-    (fitted,), wider = result.devices, {}
-    for name, figure in free.items():
-        (low, high), value = figure.range or (1, 1), fitted.figures[name].value
-        if UNITS[figure.unit].power > 0 and value > high / 1.01:
-            wider[name] = figure.model_copy(update={"range": (low, high * _SLOWER)})
-        elif UNITS[figure.unit].power < 0 and value < low * 1.01:
-            wider[name] = figure.model_copy(update={"range": (low / _SLOWER, high)})
+    (fitted,) = result.devices
+    wider = _widened(free, fitted)
     if not wider or max(one.seconds / one.workload.seconds(fitted) for one in seen) < 1 + _MISFIT:
-        return result, []
+        return _Outcome(fitted, result.left_out, [])
     result = fitting.fit([device.with_figures(free | wider)], seen, only=free, from_present=True)
-    return result, [
-        f"The log is slower than the device's ranges allow, so {', '.join(wider)} may go {_SLOWER}x past them."
-    ]
+    note = f"The log is slower than the device's ranges allow, so {', '.join(wider)} may go {_SLOWER}x past them."
+    return _Outcome(result.devices[0], result.left_out, [note])
 
 
 def _error(fitted: np.ndarray, left_out: np.ndarray) -> float:
-    """Of one phase, from its rows' misses. A row that alone settles a figure says nothing of the model's error."""
+    """One phase's error, from its rows' misses. A row that alone settles a parameter says nothing of that error."""
     alone = (abs(fitted) < _ALONE * abs(left_out)) & (abs(left_out) > _USUAL_ERROR)
     if np.sum(~alone) >= _FEW:
         return round(float(np.sqrt(np.mean(left_out[~alone] ** 2))), 4)
@@ -94,9 +116,9 @@ def _error(fitted: np.ndarray, left_out: np.ndarray) -> float:
 
 
 def _bounded(fit: Fit) -> Fit:
-    """The covariance is local. It cannot see that a figure which hides behind another would soon spoil the fit."""
+    """The covariance is local. It cannot see that a parameter which hides behind another would soon spoil the fit."""
     variances, directions = np.linalg.eigh(fit.covariance)
-    covariance = (directions * np.minimum(variances, _MOST_DOUBT**2)) @ directions.T
+    covariance = (directions * np.minimum(variances, _MOST_UNCERTAINTY**2)) @ directions.T
     return fit.model_copy(update={"covariance": covariance.round(9).tolist()})
 
 
@@ -119,36 +141,62 @@ def _merged(
     return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
 
 
-def _figures(old: Device, new: Device) -> list[dict[str, Any]]:
-    rows = []
+def _parameters(old: Device, new: Device) -> list[FittedParameter]:
+    parameters = []
     for number, name in enumerate(new.fit.figures):
-        figure, doubt = new.figures[name], new.fit.covariance[number][number] ** 0.5
+        figure = new.figures[name]
         low, high = figure.range or (1, 1)
-        row = {
-            "name": name,
-            "value": figure.value,
-            "unit": figure.unit,
-            "was": old.figures[name].value,
-            "range": [low, high],
-        }
-        row["determined"] = bool(doubt < min(_DETERMINED, np.log(high / low) / 12**0.5 / 2))
-        rows.append(row | {"at_limit": not low * 1.01 < figure.value < high / 1.01})
-    return rows
+        # Standard deviations of its logarithm: if it were spread evenly over its range, and after the fit.
+        prior = np.log(high / low) / 12**0.5
+        uncertainty = new.fit.covariance[number][number] ** 0.5
+        parameter = FittedParameter(
+            name=name,
+            value=figure.value,
+            unit=figure.unit,
+            was=old.figures[name].value,
+            range=[low, high],
+            determined=bool(uncertainty < min(_DETERMINED, prior / 2)),
+            at_limit=not low * _NEAR_LIMIT < figure.value < high / _NEAR_LIMIT,
+        )
+        parameters.append(parameter)
+    return parameters
 
 
-def _row(cell: Cell, seconds: Mapping[str, float]) -> dict[str, Any]:
-    row = cell.rows[0]
-    tokens = (row.n_prompt or 0) + (row.n_gen or 0)
-    return {"test": cell.name, "unit": row.unit} | {
-        key: tokens / s if tokens else s * 1e6 for key, s in seconds.items()
-    }
+def _with_sources(device: Device, parameters: list[FittedParameter], source: str) -> dict[str, Figure]:
+    sourced = {}
+    for parameter in parameters:
+        name = parameter["name"]
+        text = source if parameter["determined"] else f"{source} They do not determine it alone."
+        sourced[name] = device.figures[name].model_copy(update={"source": text})
+    return sourced
 
 
-def _remarks(figures: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[str]:
-    notes, misfit = [], max(abs(row["fitted"] / row["measured"] - 1) for row in rows)
-    if loose := ", ".join(figure["name"] for figure in figures if not figure["determined"]):
+def _row(cell: Cell, uncalibrated: Device, fitted: Device, left_out: float) -> FittedRow:
+    first = cell.rows[0]
+    tokens = (first.n_prompt or 0) + (first.n_gen or 0)
+    work = workload(cell.ops)
+
+    def in_its_unit(seconds: float) -> float:
+        return tokens / seconds if tokens else seconds * 1e6
+
+    return FittedRow(
+        test=cell.name,
+        unit=first.unit,
+        measured=in_its_unit(cell.seconds),
+        uncalibrated=in_its_unit(work.seconds(uncalibrated)),
+        fitted=in_its_unit(work.seconds(fitted)),
+        left_out=in_its_unit(left_out),
+    )
+
+
+def _remarks(parameters: list[FittedParameter], rows: list[FittedRow]) -> list[str]:
+    notes = []
+    loose = ", ".join(parameter["name"] for parameter in parameters if not parameter["determined"])
+    if loose:
         notes.append(f"These rows cannot determine {loose}. Add other prompt lengths, depths and micro-batches.")
-    if misfit > 0.1 and (pinned := ", ".join(figure["name"] for figure in figures if figure["at_limit"])):
+    misfit = max(abs(row["fitted"] / row["measured"] - 1) for row in rows)
+    pinned = ", ".join(parameter["name"] for parameter in parameters if parameter["at_limit"])
+    if misfit > 0.1 and pinned:
         notes.append(f"A row is still {misfit:.0%} off, with {pinned} at a physical limit. Is it the right device?")
     return notes
 
@@ -169,8 +217,9 @@ def calibrate(
     variant: str = "after",
     where: Mapping[str, Any] | None = None,
 ) -> Calibration:
-    """Fit the figures that have a range, from their present values. `model` may be None for a log of ops."""
-    log, variant = read(log), choose("variant", variant, VARIANTS)
+    """Fit the parameters that have a range, from their present values. `model` may be None for a log of ops."""
+    log = read(log)
+    variant = choose("variant", variant, VARIANTS)
     rows = one_run(log, where or {})
     if model is None and all(row.level == "model" for row in rows):
         raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
@@ -196,26 +245,23 @@ def calibrate(
     notes += idle_choices([one for cell in cells for one in cell.ops], design, variant)
 
     seen = _observations(cells)
-    result, said = _fit(device, seen)
+    outcome = _fit(device, seen)
+    notes += outcome.notes
     if device.title.endswith(_CALIBRATED):
-        said.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
+        notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
     if variant == "after" and device.design.lower() != fallback.KERNEL and polarity(rows[0].side or "") < 0:
-        said.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
-    (fitted,) = result.devices
+        notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
     source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
-    figures = _figures(device, fitted)
-    sources = {f["name"]: source + " They do not determine it alone." * (not f["determined"]) for f in figures}
-    fitted = fitted.with_figures(
-        {name: fitted.figures[name].model_copy(update={"source": text}) for name, text in sources.items()},
+    parameters = _parameters(device, outcome.device)
+    fitted = outcome.device.with_figures(
+        _with_sources(outcome.device, parameters, source),
         title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
-        fit=_merged(device, fitted, seen, result.left_out, agreed.scatter),
+        fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
         design=design or device.design,
     )
-    table = []
-    for cell, one, left_out in zip(cells, seen, result.left_out.tolist(), strict=True):
-        modelled = {"uncalibrated": one.workload.seconds(device), "fitted": one.workload.seconds(fitted)}
-        table.append(_row(cell, {"measured": one.seconds, **modelled, "left_out": left_out}))
-    errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
-    return Calibration(
-        fitted, figures, table, float(errors.mean()), float(errors.max()), notes + said + _remarks(figures, table)
-    )
+    table = [
+        _row(cell, device, fitted, left_out) for cell, left_out in zip(cells, outcome.left_out.tolist(), strict=True)
+    ]
+    notes += _remarks(parameters, table)
+    errors = np.abs([cell.seconds for cell in cells] / outcome.left_out - 1)
+    return Calibration(fitted, parameters, table, float(errors.mean()), float(errors.max()), notes)

@@ -1,9 +1,9 @@
-"""What calibration gives: a device, what became of its figures, and how well it predicts the log."""
+"""What calibration gives: a device, what became of its parameters, and how well it predicts the log."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from kernelbook import files
 from kernelbook.cost.device import Device
@@ -12,13 +12,46 @@ from kernelbook.errors import InputError
 from kernelbook.text import Document, Table
 
 
+class FittedParameter(TypedDict):
+    name: str
+    value: float
+    unit: str
+    was: float  # its value before the fit
+    range: list[float]
+    determined: bool  # by the log's rows alone
+    at_limit: bool  # of its range
+
+
+class FittedRow(TypedDict):
+    """One test of the log. The numbers are tokens per second, or microseconds for an op."""
+
+    test: str
+    unit: str
+    measured: float
+    uncalibrated: float
+    fitted: float
+    left_out: float
+
+
+def _parameter_line(parameter: FittedParameter) -> list[str]:
+    verdict = "yes" if parameter["determined"] else "no"
+    if parameter["at_limit"]:
+        verdict += ", at its limit"
+    return [parameter["name"], f"{parameter['was']:.4g}", f"{parameter['value']:.4g}", parameter["unit"], verdict]
+
+
+def _row_line(row: FittedRow) -> list[str]:
+    numbers = row["measured"], row["uncalibrated"], row["fitted"], row["left_out"]
+    return [row["test"], row["unit"], *(f"{number:,.2f}" for number in numbers)]
+
+
 @dataclass(frozen=True, repr=False)
 class Calibration(Document):
     """Errors are fractions of the measured rate, each from a fit that left that row out."""
 
     device: Device
-    figures: list[dict[str, Any]]  # name, value, unit, was, range, determined, at_limit
-    rows: list[dict[str, Any]]  # test, unit, measured, uncalibrated, fitted, left_out
+    figures: list[FittedParameter]
+    rows: list[FittedRow]
     mean_error: float
     worst_error: float
     notes: list[str]
@@ -37,18 +70,8 @@ class Calibration(Document):
         return {name: getattr(self, name) for name in names}
 
     def parts(self) -> list[str | Table]:
-        figures = [
-            [
-                f["name"],
-                f"{f['was']:.4g}",
-                f"{f['value']:.4g}",
-                f["unit"],
-                ("yes" if f["determined"] else "no") + ", at its limit" * f["at_limit"],
-            ]
-            for f in self.figures
-        ]
-        columns = ["measured", "uncalibrated", "fitted", "left_out"]
-        rows = [[row["test"], row["unit"], *(f"{row[name]:,.2f}" for name in columns)] for row in self.rows]
+        figures = [_parameter_line(parameter) for parameter in self.figures]
+        rows = [_row_line(row) for row in self.rows]
         return [
             Table(["figure", "was", "fitted", "unit", "determined"], figures),
             Table(["test", "unit", "in the log", "modelled before", "modelled now", "modelled, left out"], rows),
