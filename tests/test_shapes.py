@@ -2,7 +2,7 @@ import pytest
 
 from kernelbook import InputError
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
-from kernelbook.spelling import parse_op
+from kernelbook.spelling import outline, parse_op
 
 
 def test_a_pasted_line_reads_like_the_short_form():
@@ -62,3 +62,22 @@ def test_what_is_not_modelled_is_said(key):
 def test_bad_ops(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_op(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "MUL_MAT(type_a=q4_0,m=64+32,n=3,k=64,bs=[2,3],nr=[2,1])",
+        "MUL_MAT_ID(type_a=q8_0,n_mats=8,n_used=2,m=64,n=3,k=64)",
+        "FLASH_ATTN_EXT(hs=64,nh=2,nr=4,kv=256,nb=3,type_KV=f16)",
+    ],
+)
+def test_an_outline_has_the_flops_of_the_op(text):
+    name, _, parameters = text.removesuffix(")").partition("(")
+    assert outline(name, parameters).flops == parse_op(text).flops
+
+
+def test_an_outline_takes_what_is_not_modelled():
+    assert outline("MUL_MAT", "type_a=new_K,m=8,n=2,k=5,x=1,...") == (160, "new_K", 8, 2, 5)
+    with pytest.raises(InputError, match="lacks k"):
+        outline("MUL_MAT", "m=8,n=2")
