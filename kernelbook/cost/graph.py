@@ -10,7 +10,6 @@ can make an op faster, and no engine can work for longer than the op takes.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from kernelbook.cost.steps import Pipeline, Repeat
 
@@ -18,12 +17,10 @@ MOST_WAITS = 4
 ZERO = 0  # the time at which all starts, which is also the duration of a step that costs nothing
 
 
-class Time(NamedTuple):
-    """The latest of the times that it comes `after`, and then the time `adds`, in so many `copies`."""
-
-    after: tuple[int, ...]
-    adds: int
-    copies: int
+# (after, adds, copies): the latest of the times that it comes after, and then so many copies of the time that it adds.
+# It is a plain tuple because a model makes tens of thousands.
+Time = tuple[tuple[int, ...], int, int]
+_PADDING = [(ZERO,) * (MOST_WAITS - count) for count in range(MOST_WAITS + 1)]
 
 
 class Graph:
@@ -52,8 +49,7 @@ class Graph:
         """Equal times are made once, so that equal loops share their cycles."""
         while len(waits) > MOST_WAITS:
             waits = [self._time(waits[:MOST_WAITS], ZERO), *waits[MOST_WAITS:]]
-        padding = [ZERO] * (MOST_WAITS - len(waits))
-        time = Time((*sorted(waits), *padding), adds, copies)
+        time = (tuple(sorted(waits)) + _PADDING[len(waits)], adds, copies)
         return self.times.setdefault(time, self._first + len(self.times))
 
     def _walk(self, first: int, stop: int, source: int | None = None) -> dict[int, int]:

@@ -7,6 +7,7 @@ which is several times faster than the layout that `vmap` picks.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import jax
@@ -47,9 +48,12 @@ def _padded(count: int, least: int) -> int:
 
 
 def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
+    column = {name: number for number, name in enumerate(figures)}
+
     def vector(work: Work) -> np.ndarray:
         amounts = np.zeros(len(figures))
-        amounts[[figures.index(name) for name in work]] = list(work.values())
+        for name, amount in work.items():
+            amounts[column[name]] = amount
         return amounts
 
     # Steps that cost the same share a row. The first row costs nothing.
@@ -60,10 +64,11 @@ def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     traffic = np.zeros((len(work), _padded(max(len(shared) for _, shared in rows), 5)))
     resource = np.zeros(traffic.shape, np.int32)
     for (own, shared), row in rows.items():
-        work[row] = vector(dict(own))
+        for name, amount in own:
+            work[row, column[name]] = amount
         for place, (name, amount) in enumerate(shared):
             traffic[row, place] = amount
-            resource[row, place] = figures.index(name)
+            resource[row, place] = column[name]
     moved = np.bincount(durations, pipeline.counts(), len(traffic))[:, None] * traffic
     load = np.bincount(resource.ravel(), moved.ravel(), len(figures)) + vector(pipeline.background)
 
@@ -74,9 +79,8 @@ def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
     adds = np.zeros(size, np.int32)
     copies = np.zeros(size)
     placed = slice(len(work), length)
-    after[placed] = [time.after for time in graph.times]
-    adds[placed] = [time.adds for time in graph.times]
-    copies[placed] = [time.copies for time in graph.times]
+    waits, adds[placed], copies[placed] = zip(*graph.times, strict=True)
+    after[placed] = np.fromiter(chain.from_iterable(waits), np.int32).reshape(-1, MOST_WAITS)
     packed = Packed(
         work=work,
         traffic=traffic,
