@@ -1,7 +1,7 @@
 """A device: named figures, each with its unit, status and source. `docs/devices.md` gives the file format."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -123,6 +123,7 @@ class Device(_Table):
     sources: dict[str, str] = {}
     figures: dict[str, Figure]
     fit: Fit = Fit()
+    extras: tuple[str, ...] | None = None  # the figures that a user's design brought, and the device's own lacks
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -167,6 +168,10 @@ class Device(_Table):
         peaks = [figure for figure in self.figures.values() if figure.status == "measured" and not figure.follows]
         factors = [peak.range[1] / peak.value for peak in peaks if peak.range and UNITS[peak.unit].power < 0]
         return max(factors, default=1)
+
+    def unmeasured(self, names: Iterable[str]) -> list[str]:
+        """Those of these figures that are only a design's defaults."""
+        return [name for name in names if name in (self.extras or ()) and self.figures[name].status == "assumed"]
 
     def log_values(self) -> np.ndarray:
         return np.log([self.figures[name].base for name in self.timed])
@@ -231,7 +236,7 @@ class Device(_Table):
         """Refuse a device that lacks one of `needs` (figure -> what it measures) or has a stray figure."""
         known = {**needs, **optional}
         for name in self.figures:
-            if name not in known:
+            if name not in known and name not in (self.extras or ()):
                 raise unknown("figure", name, [need for need in known if need not in self.figures] or known)
         for name, measures in known.items():
             units = " or ".join(unit for unit in UNITS if UNITS[unit].measures == measures)

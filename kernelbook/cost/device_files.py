@@ -13,7 +13,7 @@ from kernelbook.errors import InputError, choose, describe
 from kernelbook.structured import read_toml
 
 FORMAT = 1
-_INHERITED = ("design", "sources", "figures", "fit")
+_INHERITED = ("design", "sources", "figures", "fit", "extras")
 
 
 def device_file(name: str | os.PathLike[str]) -> Path:
@@ -60,6 +60,12 @@ def _following(figure: dict[str, Any], base: dict[str, Any], own: dict[str, Any]
         return Figure.model_validate(figure).scaled(new.base / old.base).model_dump(mode="json", exclude_none=True)
     except ValidationError:
         return figure  # reading the whole file names the fault
+
+
+def base_figure(base: str, name: str, device: Device) -> Figure:
+    """A figure of a bundled file, for a device that lacks it. It keeps its share of what it follows."""
+    figures = _table(base_file(base))["figures"]
+    return Figure.model_validate(_following(figures[name], figures, device.figures))
 
 
 def base_figures(name: str) -> list[str]:

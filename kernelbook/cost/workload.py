@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 from scipy.special import ndtri
@@ -57,9 +58,15 @@ def _quantiles(seed: int) -> np.ndarray:
     return (np.random.RandomState(seed).permutation(SAMPLES) + 0.5) / SAMPLES
 
 
+def _own_figures(device: Device) -> list[str]:
+    return [name for name in device.timed if name not in (device.extras or ())]
+
+
 @lru_cache(maxsize=32)
 def _sampled_costs(device: Device) -> np.ndarray:
-    draws = {name: _quantiles(number) for number, name in enumerate(device.timed, 1)}
+    # A figure keeps its draws whatever extras are added, so that plans with and without them can be paired.
+    draws = {name: _quantiles(number) for number, name in enumerate(_own_figures(device), 1)}
+    draws |= {name: _quantiles(crc32(name.encode())) for name in device.extras or ()}
     fitted = {}
     if device.fit.figures:
         normal = ndtri([draws[name] for name in device.fit.figures])
@@ -99,22 +106,22 @@ def interval(value: float, samples: np.ndarray) -> Interval:
     return Interval(value, min(float(low), value), max(float(high), value))
 
 
-def _with_error(value: float, samples: np.ndarray, device: Device, kind: str) -> Interval:
+def _spread(samples: np.ndarray, device: Device, kind: str) -> np.ndarray:
     """The left-out errors already contain the doubt about the figures, so only the rest of them is added."""
     whole = device.fit.errors.get(kind, device.fit.errors.get("all", 0))
     rest = np.sqrt(max(whole**2 - np.var(np.log(samples)), 0))
-    return interval(value, samples * model_error({"all": rest}, "all"))
+    return samples * model_error({"all": rest}, "all")
 
 
 def time_of(workload: Workload, device: Device, kind: str = "all") -> Interval:
-    time = _with_error(workload.seconds(device), workload.samples(device), device, kind)
+    time = interval(workload.seconds(device), _spread(workload.samples(device), device, kind))
     # A load slows every peak at once, which independent draws of the parameters do not show.
     return time._replace(low=time.low / device.headroom())
 
 
 def along(path: np.ndarray, device: Device, kind: str) -> Interval:
     """As `time_of`, for the work on a critical path that is taken to stay the same."""
-    return _with_error(float(device.costs() @ path), _sampled_costs(device) @ path, device, kind)
+    return interval(float(device.costs() @ path), _spread(_sampled_costs(device) @ path, device, kind))
 
 
 def speedup(
@@ -127,7 +134,17 @@ def speedup(
     """
     changed = changed or device
     old, new = before.seconds_by_figure(device), after.seconds_by_figure(changed)
-    common = np.minimum(old, new).sum()
+    if _own_figures(device) != _own_figures(changed):
+        return _between_devices(before, device, after, changed, kind)
+    owed = dict(zip(device.timed, old, strict=True))
+    common = np.minimum([owed.get(name, 0) for name in changed.timed], new).sum()
     unshared = (1 - common / old.sum()) + (1 - common / new.sum())
     error = model_error(device.fit.speedup_errors, kind) ** np.sqrt(min(unshared, 1))
     return interval(float(old.sum() / new.sum()), before.samples(device) / after.samples(changed) * error)
+
+
+def _between_devices(before: Workload, device: Device, after: Workload, other: Device, kind: str) -> Interval:
+    """Unlike devices share no figure and no error, so their draws are paired at random."""
+    old = _spread(before.samples(device), device, kind)
+    new = np.random.RandomState(0).permutation(_spread(after.samples(other), other, kind))
+    return interval(before.seconds(device) / after.seconds(other), old / new)
