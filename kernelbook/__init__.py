@@ -7,8 +7,9 @@ from kernelbook.errors import InputError
 
 if TYPE_CHECKING:
     from kernelbook.calibration.fit import calibrate
-    from kernelbook.designs import plan, run
-    from kernelbook.designs.explanation import explain
+    from kernelbook.design.explanation import explain
+    from kernelbook.design.planning import plan
+    from kernelbook.design.running import run
     from kernelbook.logs.entry import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
@@ -42,15 +43,15 @@ _HOMES = {
     "compare": "logs.entry",
     "dequantize": "ops.weights",
     "estimate": "models.estimation",
-    "explain": "designs.explanation",
+    "explain": "design.explanation",
     "flash_attn_ext": "ops.flash_attn",
     "load_weight": "models.gguf_file",
     "mul_mat": "ops.mul_mat",
     "mul_mat_id": "ops.mul_mat_id",
-    "plan": "designs",
+    "plan": "design.planning",
     "quantize": "ops.weights",
     "read": "logs.reading",
-    "run": "designs",
+    "run": "design.running",
 }
 
 

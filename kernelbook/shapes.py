@@ -73,6 +73,11 @@ class MulMat:
     def slices(self) -> int:
         return prod(self.batch) * prod(self.repeat)
 
+    def weight_of(self, slice: int) -> int:
+        """The slice of the weight that a slice of the activation meets."""
+        outer, inner = divmod(slice, self.batch[0] * self.repeat[0])
+        return outer // self.repeat[1] * self.batch[0] + inner // self.repeat[0]
+
     @property
     def flops(self) -> int:
         return 2 * self.rows * self.k * self.tokens * self.slices
@@ -242,4 +247,5 @@ class HostWork:
     flops: int = 0
 
 
+BIG_OPS = MulMat | MulMatId | FlashAttn  # those that can be run
 Op = MulMat | MulMatId | FlashAttn | Recurrence | SmallOp | HostWork

@@ -9,7 +9,7 @@ from jax._src import compiler
 
 from kernelbook import cli
 from kernelbook.cost.device_files import device_file
-from kernelbook.designs import load_device
+from kernelbook.design.catalogue import load_device
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

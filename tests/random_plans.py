@@ -4,8 +4,8 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.designs import load_device
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.catalogue import load_device
+from kernelbook.design.plan import VARIANTS
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 

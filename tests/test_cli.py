@@ -100,10 +100,14 @@ def test_redirected_output_is_utf8_in_any_locale():
     assert "失败" in done.stderr.decode()
 
 
-def test_what_needs_no_arrays_does_not_import_jax():
-    program = (
-        "import sys, kernelbook as kb; from kernelbook import cli, reports;"
-        "cli.app(['devices'], standalone_mode=False); kb.plan('MUL_MAT(m=16,n=3,k=16)', 'et-soc-1').check();"
-        "print({'jax', 'numba'} & set(sys.modules))"
-    )
+@pytest.mark.parametrize(
+    ("code", "unneeded"),
+    [
+        ("cli.app(['devices'], standalone_mode=False); from kernelbook.design import Kernel", {"jax", "numba"}),
+        ("[kb.plan('MUL_MAT(m=16,n=3,k=16)', name).check() for name in ('et-soc-1', 's25+', 'gfx1151')]", {"numba"}),
+    ],
+)
+def test_what_needs_no_compiler_does_not_import_it(code, unneeded):
+    program = f"import sys, kernelbook as kb; from kernelbook import cli, reports; {code}"
+    program += f"; print({unneeded} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "set()"

@@ -27,7 +27,6 @@ LAYERS = [
     {"__main__", "cli", "lab", "reports"},
 ]
 HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer}
-MAY_HAVE_CYCLES = "kernelbook.designs."
 
 
 def module_name(path):
@@ -78,9 +77,8 @@ def test_no_module_imports_from_a_higher_layer(imports):
 
 
 def test_no_files_import_each_other(imports):
-    graph = {module: used for module, used in imports.items() if not module.startswith(MAY_HAVE_CYCLES)}
     try:
-        TopologicalSorter(graph).prepare()
+        TopologicalSorter(imports).prepare()
     except CycleError as error:
         pytest.fail(" is imported by ".join(error.args[1]))
 

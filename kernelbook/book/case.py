@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.cost.workload import Workload, speedup, time_of
-from kernelbook.designs import DeviceLike, design_of, load_device, plan
-from kernelbook.designs.base import VARIANTS, Plan
+from kernelbook.design.catalogue import DeviceLike, design_of, load_device
+from kernelbook.design.plan import VARIANTS, Plan
+from kernelbook.design.planning import plan
+from kernelbook.design.timing import seconds_of, work_of
 from kernelbook.errors import require_count
 from kernelbook.models import load_model
 from kernelbook.models.gguf_file import load_weight
 from kernelbook.models.passes import BATCH, prompt_ops
-from kernelbook.models.pricing import price, seconds_of, work_of, workload
+from kernelbook.models.pricing import price, workload
 from kernelbook.models.shapes import Matrix
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import Op
@@ -101,7 +103,7 @@ def figures(case: BaseCase | Plan) -> pd.DataFrame:
 
 def peaks(case: BaseCase) -> tuple[float, float]:
     """FLOP per second, and DRAM bytes per second."""
-    roofline = design_of(case.device, case.DESIGN).roofline(case.device)
+    roofline = design_of(case.device, case.DESIGN).hardware.roofline(case.device)
     return roofline.flops_per_s, roofline.bytes_per_s
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kernelbook import files
-from kernelbook.designs import DeviceLike, design_of, load_device
+from kernelbook.design.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import choose, require_count
 from kernelbook.validation import whole_models
 
@@ -31,7 +31,7 @@ def sample(name: str) -> Path:
 def peaks(device: DeviceLike) -> tuple[float, float]:
     """FLOP per second with the type that suits it best, and DRAM bytes per second."""
     device = load_device(device)
-    roofline = design_of(device).roofline(device)
+    roofline = design_of(device).hardware.roofline(device)
     return max(roofline.flops_per_s, roofline.narrow_flops_per_s), roofline.bytes_per_s
 
 

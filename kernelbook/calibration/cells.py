@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from kernelbook.cost.device import Device
+from kernelbook.design.catalogue import DesignLike
 from kernelbook.errors import InputError, choose
 from kernelbook.logs import repeats
 from kernelbook.logs.costing import counts_of, op_of, priced_op, prompts_in
@@ -83,7 +84,7 @@ def _names(cases: list[_Case]) -> list[str]:
     return names
 
 
-def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: str | None, variant: str) -> list[Cell]:
+def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: DesignLike, variant: str) -> list[Cell]:
     """Group the rows that can be modelled into cells. Without a setup, only the ops can be."""
     prompts = prompts_in(rows)
     groups: dict[_Case, list[Row]] = {}

@@ -11,8 +11,9 @@ from kernelbook.calibration.cells import Cell, agreement, cells_of, one_run
 from kernelbook.calibration.result import Calibration, FittedParameter, FittedRow
 from kernelbook.cost import fitting
 from kernelbook.cost.device import UNITS, Device, Figure, Fit
-from kernelbook.designs import DeviceLike, fallback, load_device
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.assumed import FALLBACK_RATES
+from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled, load_device
+from kernelbook.design.plan import FALLBACK, VARIANTS
 from kernelbook.errors import InputError, choose
 from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
 from kernelbook.logs.labels import polarity
@@ -43,8 +44,8 @@ _CALIBRATED = ", calibrated"
 def _freed(figure: Figure, name: str, device: Device) -> Figure:
     """The range of a guess says what is usual. What is possible reaches much further down."""
     low, high = figure.range or (figure.value, figure.value)
-    if device.design.lower() == fallback.KERNEL and figure.status == "assumed":
-        if name in fallback.RATES and figure.follows:
+    if device.design.lower() == FALLBACK and figure.status == "assumed":
+        if name in FALLBACK_RATES and figure.follows:
             peak = device.figures[figure.follows].base / UNITS[figure.unit].scale
             low = min(low, peak / _WIDEST)
             high = max(high, peak)
@@ -213,7 +214,7 @@ def calibrate(
     device: DeviceLike,
     quant: str | None = None,
     *,
-    design: str | None = None,
+    design: DesignLike = None,
     variant: str = "after",
     where: Mapping[str, Any] | None = None,
 ) -> Calibration:
@@ -223,7 +224,7 @@ def calibrate(
     rows = one_run(log, where or {})
     if model is None and all(row.level == "model" for row in rows):
         raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
-    device = load_device(device)
+    device = load_device(device, design)
     notes = list(log.notes)
     ignored = ignored_parameters(rows)
     setup = None
@@ -244,12 +245,15 @@ def calibrate(
         notes.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
     notes += idle_choices([one for cell in cells for one in cell.ops], design, variant)
 
+    if not is_bundled(design):
+        notes.append("A device file holds parameters and no code, so give the design again when you use it.")
+
     seen = _observations(cells)
     outcome = _fit(device, seen)
     notes += outcome.notes
     if device.title.endswith(_CALIBRATED):
         notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
-    if variant == "after" and device.design.lower() != fallback.KERNEL and polarity(rows[0].side or "") < 0:
+    if variant == "after" and device.design.lower() != FALLBACK and polarity(rows[0].side or "") < 0:
         notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
     source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
     parameters = _parameters(device, outcome.device)
@@ -257,7 +261,7 @@ def calibrate(
         _with_sources(outcome.device, parameters, source),
         title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
         fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
-        design=design or device.design,
+        design=design if design and is_bundled(design) else device.design,
     )
     table = [
         _row(cell, device, fitted, left_out) for cell, left_out in zip(cells, outcome.left_out.tolist(), strict=True)

@@ -86,11 +86,11 @@ def explain(
 
     OP is spelt as test-backend-ops spells it: 'MUL_MAT(m=8192,n=100,k=2048)'.
     """
-    from kernelbook.designs import plan_with
+    from kernelbook.design.planning import plan_with
 
     plan = plan_with(op, device, design, variant, options.assignments("--set", settings))
 
-    from kernelbook.designs import explanation
+    from kernelbook.design import explanation
 
     result = explanation.explain(plan)
     if trace:
@@ -109,7 +109,7 @@ def explain(
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
     from kernelbook.cost.device_files import device_file, standalone_text
-    from kernelbook.designs import load_device
+    from kernelbook.design.catalogue import load_device
 
     if device is not None:
         loaded = load_device(device)

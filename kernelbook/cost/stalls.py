@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.simulator import schedule
-from kernelbook.cost.steps import Pipeline
+from kernelbook.cost.steps import IN_FLIGHT, Pipeline
 
 
 class Stall(NamedTuple):
@@ -27,6 +27,8 @@ def engine_use(pipeline: Pipeline, device: Device, seconds: float) -> tuple[dict
     gaps: dict[tuple[str, str], float] = defaultdict(float)
     free = 0.0
     for step, count, start, end in zip(pipeline.steps, pipeline.counts(), starts.tolist(), ends.tolist(), strict=True):
+        if step.engine == IN_FLIGHT:
+            continue
         busy[step.engine] += count * (end - start) / seconds
         if step.engine == main:
             if start > free:

@@ -2,11 +2,13 @@
 
 import heapq
 import random
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kernelbook.cost.buffers import Part
+from kernelbook.cost.operands import Operand
 from kernelbook.errors import InputError
 
 # Amounts by device figure: bytes for a bandwidth, operations for a rate, occurrences for a time.
@@ -14,27 +16,13 @@ Work = Mapping[str, float]
 NO_WORK: Work = {}
 
 MOST_STEPS = 1_000_000
+IN_FLIGHT = "in flight"  # not an engine but a delay: its steps overlap one another
+
+Access = Part | Operand
 
 
-class Buffer(NamedTuple):
-    name: str
-    memory: str
-    offset: int
-    size: int
-
-    def part(self, start: int, size: int) -> "Range":
-        return Range(self, self.offset + start, self.offset + start + size)
-
-    def whole(self) -> "Range":
-        return self.part(0, self.size)
-
-
-class Range(NamedTuple):
-    """Bytes start..stop of a memory, reached through one of its buffers."""
-
-    buffer: Buffer
-    start: int
-    stop: int
+class TooLong(InputError):
+    """A pipeline has too many steps to build or to follow."""
 
 
 class Step(NamedTuple):
@@ -44,10 +32,13 @@ class Step(NamedTuple):
     engine: str
     work: Work  # this worker's, one item after another
     traffic: Work  # what all workers together move in this step, over each resource that they share
-    reads: tuple[Range, ...]
-    writes: tuple[Range, ...]
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
     after: tuple[int, ...]  # its waits, and the step before it on its engine
-    at: tuple[int, ...]  # where in the op it is, for its arithmetic
+    does: Callable[..., Any] | None = None  # from the values that it reads to those that it writes; None copies them
+    updates: int = 0  # so many of its first writes change only some values, so `does` is given the old ones too
+    at: tuple[int, ...] = ()  # for the designs that are not on the frame yet
+    origin: str = ""  # the line of a user's kernel that added it
 
 
 class Repeat(NamedTuple):
@@ -57,6 +48,16 @@ class Repeat(NamedTuple):
     stop: int
     left_out: int  # laps
     rounds: int  # in the lap, if they overlap those of the lap before it; 0 for a round that overlaps nothing
+
+
+class Gap(NamedTuple):
+    """A loop that writes the result, of which two laps in a row and then the last were kept. These are step numbers."""
+
+    first_lap: int
+    second_lap: int
+    last_lap: int
+    stop: int
+    left_out: int  # laps, between the second and the last
 
 
 @dataclass
@@ -69,6 +70,12 @@ class Pipeline:
     steps: list[Step] = field(default_factory=list)
     repeats: list[Repeat] = field(default_factory=list)
     last_on: dict[str, int] = field(default_factory=dict)
+    # One that is not for timing is for following the operands, so its loops keep their last lap too. Those that write
+    # the result keep all their laps, unless it may have `gaps`.
+    is_timed: bool = True
+    gaps: list[Gap] | None = None
+    most_steps: int = MOST_STEPS
+    fenced: int | None = None  # the last step that every later one follows
 
     def add(
         self,
@@ -77,21 +84,34 @@ class Pipeline:
         work: Work = NO_WORK,
         *,
         traffic: Work = NO_WORK,
-        reads: Iterable[Range] = (),
-        writes: Iterable[Range] = (),
+        reads: Iterable[Access] = (),
+        writes: Iterable[Access] = (),
         after: Iterable[int | None] = (),
+        does: Callable[..., Any] | None = None,
+        updates: int = 0,
         at: tuple[int, ...] = (),
+        origin: str = "",
     ) -> int:
         """Append a step, and return its number for later steps to wait on."""
-        if len(self.steps) >= MOST_STEPS:
-            raise InputError(f"this plan takes more than {MOST_STEPS:,} steps on one worker; try a smaller op")
-        waits = tuple({step for step in (*after, self.last_on.get(engine)) if step is not None})
-        self.last_on[engine] = len(self.steps)
-        self.steps.append(Step(kind, engine, work, traffic, tuple(reads), tuple(writes), waits, at))
-        return len(self.steps) - 1
+        number = len(self.steps)
+        if number >= self.most_steps:
+            raise TooLong(f"this plan takes more than {self.most_steps:,} steps on one worker; try a smaller op")
+        waits = {*after, self.last_on.get(engine, self.fenced)}
+        waits.discard(None)
+        if engine != IN_FLIGHT:
+            self.last_on[engine] = number
+        step = Step(kind, engine, work, traffic, tuple(reads), tuple(writes), tuple(waits), does, updates, at, origin)  # type: ignore[arg-type]
+        self.steps.append(step)
+        return number
+
+    def fence(self, kind: str, engine: str, work: Work = NO_WORK) -> int:
+        """Append a step that follows all before it, and that all later ones follow."""
+        self.fenced = self.add(kind, engine, work, after=self.last_on.values())
+        self.last_on = {engine: self.fenced}
+        return self.fenced
 
     def append(self, other: "Pipeline", at: int) -> None:
-        """Run another op once all of this one has ended. Its steps get `at` in front of their own places."""
+        """Run another op once all of this one has ended."""
         launched = self.add("launch", "host", other.overhead, after=self.last_on.values())
         shift = len(self.steps)
         for step in other.steps:
@@ -118,12 +138,27 @@ class Pipeline:
             for number in range(start, stop):
                 laps_left, odd_rounds = divmod(stop - number, lap)
                 if not self.whole and not odd_rounds and self._settled(firsts, looks_back):
-                    if firsts[-lap] < len(self.steps):
+                    if not self.is_timed:
+                        yield from self._rest_to_follow(range(number, stop), lap, firsts)
+                    elif firsts[-lap] < len(self.steps):
                         self.repeats.append(Repeat(firsts[-lap], len(self.steps), laps_left, looks_back))
                     break
                 firsts.append(len(self.steps))
                 yield number
             start = stop
+
+    def _rest_to_follow(self, rest: range, lap: int, firsts: list[int]) -> Iterator[int]:
+        """Of the remaining rounds of a loop in steady state, those that the checker needs."""
+        if not any(isinstance(access, Operand) for step in self.steps[firsts[0] :] for access in step.writes):
+            yield from rest[-lap:]
+        elif self.gaps is None or len(rest) <= 2 * lap:
+            yield from rest
+        else:
+            second_lap = len(self.steps)
+            yield from rest[:lap]
+            last_lap = len(self.steps)
+            yield from rest[-lap:]
+            self.gaps.append(Gap(firsts[-lap], second_lap, last_lap, len(self.steps), len(rest) // lap - 2))
 
     def _settled(self, firsts: list[int], looks_back: int) -> bool:
         """Whether the rounds of the last two laps put the same work on the same engines.

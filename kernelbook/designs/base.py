@@ -1,21 +1,27 @@
-"""What every design provides: a plan that yields steps, and the arithmetic of those steps."""
+"""The bridge for the designs that are not on the frame yet."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from math import inf
 from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
+from kernelbook.cost.buffers import BYTES, Memory, Part
 from kernelbook.cost.checker import Finding, check
 from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
-from kernelbook.cost.steps import Buffer, Pipeline, Step
-from kernelbook.display import Displayed, Section
-from kernelbook.errors import choose
-from kernelbook.shapes import MulMat, Op
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.design import plan as frame
+from kernelbook.design.choices import Choice
+from kernelbook.design.dispatch import Backend, Habits
+from kernelbook.design.hardware import Hardware
+from kernelbook.designs.generic import design as generic
+from kernelbook.display import Section
+from kernelbook.errors import InputError, choose, describe
+from kernelbook.shapes import BIG_OPS, Op
 
 VARIANTS = ("before", "after")
 
@@ -23,6 +29,24 @@ VARIANTS = ("before", "after")
 FIGURES = {"peak_rate": "rate", "dram_bandwidth": "bandwidth", "dram_size": "size"}
 # A design with kernels of its own needs these too.
 TIMING = {"clock": "frequency", "launch": "time"}
+
+
+class Range(Part):
+    def __iter__(self) -> Any:
+        return iter((self.buffer, self.start, self.stop))
+
+
+class Buffer(NamedTuple):
+    name: str
+    memory: str
+    offset: int
+    size: int
+
+    def part(self, start: int, size: int) -> Range:
+        return Range(self, self.offset + start, (size,), BYTES)
+
+    def whole(self) -> Range:
+        return self.part(0, self.size)
 
 
 class BaseOverrides(BaseModel):
@@ -49,14 +73,13 @@ class BaseOverrides(BaseModel):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Plan(Displayed, ABC):
+class Plan(frame.Plan, ABC):
     """Frozen data: which kernel runs an op on a device, with what work split and buffers.
 
     Two plans are equal if their types and their fields are. Times are cached by plan, so the steps must not depend
     on the fields that only describe it, which are marked `compare=False`.
     """
 
-    ROUGH: ClassVar[str] = "a roofline at assumed rates"  # what a plan without buffers is
     SWITCHES: ClassVar[tuple[str, ...]] = ()  # the overrides that this kernel reads as they are
 
     op: Op
@@ -122,6 +145,13 @@ class Plan(Displayed, ABC):
     def check(self) -> list[Finding]:
         return check(self.pipeline().steps, self.buffers, dict(self.capacities))
 
+    def described(self, **description: Any) -> Self:
+        return replace(self, **description)
+
+    @property
+    def places(self) -> tuple[Memory, ...]:
+        return tuple(Memory(name, size) for name, size in self.capacities)
+
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
 
@@ -148,20 +178,41 @@ class Plan(Displayed, ABC):
         return rows + self.remarks()
 
 
-class Habits(NamedTuple):
-    """How a backend changes a model's list of ops."""
+class Design(Backend):
+    def __init__(
+        self,
+        name: str,
+        figures: Mapping[str, str],
+        overrides: type[BaseOverrides],
+        plan: Callable[..., Plan],
+        habits: Habits | None = None,
+        **hardware: Any,
+    ) -> None:
+        self.name, self.overrides, self._plan, self.habits = name, overrides, plan, habits or Habits()
+        self.hardware = Hardware(figures, **{"falls_back": False} | hardware)
+        self.choices = {name: Choice(one.default) for name, one in overrides.model_fields.items() if name != "kernel"}
 
-    joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
-    adds: bool = False  # a product takes in a sum that follows it
-    host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
-    skips_masked: bool = False  # attention does no work for the scores that the mask hides
+    @property
+    def kernel_names(self) -> list[str]:
+        return list(self.overrides.KERNELS)
 
+    def read(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self.overrides.model_validate(overrides).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
 
-class Design(NamedTuple):
-    figures: Mapping[str, str]  # that its device files must have, and what each measures
-    overrides: type[BaseOverrides]
-    plan: Callable[[Op, Device, str, Any], Plan]  # (op, device, variant, overrides)
-    habits: Habits = Habits()
-    falls_back: bool = False  # on `fallback`, for the ops that it does not model
-    roofline: Callable[[Device], Roofline] = Roofline.of
-    optional: Mapping[str, str] = {}  # figures that device files of an earlier release lack
+    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Any:
+        checked = self.overrides.model_validate(overrides)
+        made = self._plan(op, device, variant, checked)
+        if isinstance(op, BIG_OPS) and checked.kernel not in (None, made.kernel):
+            raise InputError(f"the {checked.kernel} kernel cannot take this op: {made.reason}")
+        unused = checked.model_fields_set - {"kernel", *made.choices()}
+        if made.kernel == frame.FALLBACK:
+            return made.described(unused=tuple(sorted(unused)))
+        unused -= set(checked.DISPATCH)
+        options = made.options.only(made.switches())
+        return replace(made, options=options, unused=tuple(sorted(unused)), roofline=self.hardware.roofline(device))
+
+    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Any:
+        return generic.DESIGN.fallback(op, device, variant, reason)

@@ -9,7 +9,7 @@ from kernelbook.logs.rows import Log
 from kernelbook.logs.source import Source
 
 if TYPE_CHECKING:
-    from kernelbook.designs import DeviceLike
+    from kernelbook.design.catalogue import DeviceLike
     from kernelbook.models import ModelLike
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
-from kernelbook.designs import DeviceLike, design_of, load_device
+from kernelbook.design.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import InputError
 from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
@@ -16,9 +16,9 @@ from kernelbook.logs.rows import Call, Row
 from kernelbook.logs.settings import ignored_settings, setup_for
 from kernelbook.models import ModelLike
 from kernelbook.models.passes import BATCH, ops_of
-from kernelbook.models.pricing import BIG_OPS, workload
+from kernelbook.models.pricing import workload
 from kernelbook.models.setup import Setup
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import BIG_OPS, MulMat, Op
 
 CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"
 _MOST_PASSES = 64  # token counts for which a whole model is costed
@@ -182,7 +182,7 @@ def _about_bare_rows(result: Comparison, has_model: bool) -> list[str]:
 
 def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, quant: str | None) -> None:
     device = load_device(device)
-    roofline = design_of(device).roofline(device)
+    roofline = design_of(device).hardware.roofline(device)
     timed = _add_to_ops(result, roofline)
     notes = ignored_parameters([change.pair.after[0] for change in result])
     calls: dict[int, float] = {}

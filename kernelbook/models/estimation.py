@@ -9,8 +9,8 @@ import numpy as np
 
 from kernelbook.cost.device import UNITS
 from kernelbook.cost.workload import swept_seconds
-from kernelbook.designs import DeviceLike, load_device
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.catalogue import DesignLike, DeviceLike, load_device
+from kernelbook.design.plan import VARIANTS
 from kernelbook.display import duration
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import ModelLike, load_model
@@ -150,7 +150,7 @@ def estimate(
     n_gen: int | str | Iterable[int] = 128,
     depth: int | str | Iterable[int] = 0,
     ubatch: int = 512,
-    design: str | None = None,
+    design: DesignLike = None,
     variant: str = "after",
     *,
     kv_type: str = "f16",
@@ -162,12 +162,18 @@ def estimate(
         raise InputError("there is no test to estimate: n_prompt and n_gen are both 0")
     variant, kv_type = choose("variant", variant, VARIANTS), choose("cache type", kv_type, KV_TYPES)
     setup = Setup(
-        load_model(model, quant), load_device(device), design, variant, int(ubatch), CacheTypes(kv_type, kv_type)
+        load_model(model, quant),
+        load_device(device, design),
+        design,
+        variant,
+        int(ubatch),
+        CacheTypes(kv_type, kv_type),
     )
     rates, all_ops = [], []
     for cached in depths:
         for test in tests:
             ops = setup.ops(*test, cached)
-            rates.append(rate_of(setup, *test, cached, ops))
+            rate = rate_of(setup, *test, cached, ops)
+            rates.append(rate)
             all_ops += ops
     return Estimate(setup, rates, idle_choices(all_ops, design, variant))

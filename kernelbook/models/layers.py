@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kernelbook.designs.base import Habits
+from kernelbook.design.dispatch import Habits
 from kernelbook.models.shapes import Layer, Matrix
 from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, Op, Recurrence, SmallOp, row_bytes
 

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from math import isclose
 
-from kernelbook.designs import design_of, fallback
-from kernelbook.models.pricing import BIG_OPS, Priced, planned, seconds_of
+from kernelbook.design.catalogue import DesignLike, design_of, is_bundled
+from kernelbook.design.plan import FALLBACK
+from kernelbook.design.timing import seconds_of
+from kernelbook.models.pricing import Priced, planned
 from kernelbook.models.setup import ROUGH_KERNELS
 from kernelbook.models.shapes import Model
+from kernelbook.shapes import BIG_OPS
 
 _LISTED = 5  # tests that a note names
 
@@ -22,17 +25,17 @@ def past_context(model: Model, lengths: Mapping[str, int]) -> list[str]:
     return [f"The model's context of {model.context:,} tokens is too short for {listed}. It is costed as if longer."]
 
 
-def _is_as_fast_after(one: Priced, design: str | None, overrides: tuple[tuple[str, object], ...]) -> bool:
+def _is_as_fast_after(one: Priced, design: DesignLike, overrides: tuple[tuple[str, object], ...]) -> bool:
     after, _ = planned(one.plan.op, one.plan.device, design, "after", overrides)
     return isclose(seconds_of(one.plan), seconds_of(after))
 
 
 def idle_choices(
-    ops: list[Priced], design: str | None, variant: str, overrides: tuple[tuple[str, object], ...] = ()
+    ops: list[Priced], design: DesignLike, variant: str, overrides: tuple[tuple[str, object], ...] = ()
 ) -> list[str]:
     """Of a design, a variant and overrides that were asked for, those that none of these ops can show."""
     notes = []
-    if design and design_of(ops[0].plan.device, design) is not fallback.DESIGN:
+    if design and is_bundled(design) and design_of(ops[0].plan.device, design).name != FALLBACK:
         kernels = {one.plan.kernel for one in ops if isinstance(one.plan.op, BIG_OPS)}
         if kernels <= set(ROUGH_KERNELS):
             notes.append(f"The design {design} has no kernel for any of these matmuls, or for attention.")

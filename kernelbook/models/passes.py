@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from kernelbook.designs.base import Habits
+from kernelbook.design.dispatch import Habits
 from kernelbook.errors import require_count
 from kernelbook.models.layers import CacheTypes, LayerOps, Node, product_node, small
 from kernelbook.models.shapes import Layer, Model

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from kernelbook.cost.device import Device
 from kernelbook.cost.simulator import Packed
 from kernelbook.cost.workload import Workload
-from kernelbook.designs import design_of, fallback, plan_with
-from kernelbook.designs.base import Plan
-from kernelbook.designs.explanation import packed
+from kernelbook.design.catalogue import DesignLike, design_of
+from kernelbook.design.origin import KernelError
+from kernelbook.design.plan import FALLBACK, Plan
+from kernelbook.design.planning import plan_with
+from kernelbook.design.timing import packed
 from kernelbook.errors import InputError
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
-
-BIG_OPS = MulMat | MulMatId | FlashAttn
+from kernelbook.shapes import BIG_OPS, Op
 
 
 class Priced(NamedTuple):
@@ -33,7 +33,7 @@ class Priced(NamedTuple):
         return self.calls * self.share
 
 
-def _taken(op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
+def _taken(op: Op, device: Device, design: DesignLike, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
     """Each override in turn is kept if the op takes it beside those before it."""
     taken: tuple[Any, ...] = ()
     for override in overrides:
@@ -45,30 +45,31 @@ def _taken(op: Op, device: Device, design: str | None, variant: str, overrides: 
 
 @lru_cache(maxsize=2048)
 def planned(
-    op: Op, device: Device, design: str | None, variant: str, overrides: tuple[Any, ...]
+    op: Op, device: Device, design: DesignLike, variant: str, overrides: tuple[Any, ...]
 ) -> tuple[Plan, Packed]:
     """For a user's model, which must get an answer: an op does without the overrides that it refuses."""
     try:
         plan = plan_with(op, device, design, variant, dict(overrides))
+    except KernelError:
+        raise
     except InputError as error:
         if overrides:  # some are meant for other ops
             return planned(op, device, design, variant, _taken(op, device, design, variant, overrides))
-        if not (chosen := design_of(device, design)).falls_back:
+        backend = design_of(device, design)
+        if not backend.hardware.falls_back:
             raise
-        plan = fallback.FallbackPlan(
-            op=op, device=device, variant=variant, reason=str(error), roofline=chosen.roofline(device)
-        )
+        plan = backend.fallback(op, device, variant, str(error))
     return plan, packed(plan)
 
 
 def price(
-    calls: Mapping[Op, float], device: Device, variant: str, design: str | None = None, **overrides: Any
+    calls: Mapping[Op, float], device: Device, variant: str, design: DesignLike = None, **overrides: Any
 ) -> list[Priced]:
     """For an experiment on a design: every op that the design models must take the overrides, or this raises."""
     ops = []
     for op, count in calls.items():
         own = dict(overrides)
-        if "kernel" in own and plan_with(op, device, design, variant, {}).kernel == fallback.KERNEL:
+        if "kernel" in own and plan_with(op, device, design, variant, {}).kernel == FALLBACK:
             del own["kernel"]  # it would be refused for an op that the design does not model
         plan = plan_with(op, device, design, variant, own)
         ops.append(Priced(plan, packed(plan), count))
@@ -81,16 +82,6 @@ def workload(ops: Iterable[Priced]) -> Workload:
     for one in ops:
         calls[one.packed] = calls.get(one.packed, 0) + one.whole_calls / one.faster
     return Workload(list(calls.items()))
-
-
-def work_of(plan: Plan) -> Workload:
-    """One call of a plan."""
-    return workload([Priced(plan, packed(plan), calls=1)])
-
-
-def seconds_of(plan: Plan) -> float:
-    """The time of one call, on the plan's own device."""
-    return work_of(plan).seconds(plan.device)
 
 
 def roofline_seconds(ops: list[Priced]) -> float:

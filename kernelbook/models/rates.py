@@ -6,7 +6,8 @@ from typing import Any
 
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
-from kernelbook.designs import design_of, fallback
+from kernelbook.design.catalogue import design_of
+from kernelbook.design.plan import FALLBACK
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.setup import ROUGH_KERNELS, Setup, covers
 from kernelbook.shapes import MulMat, MulMatId
@@ -40,7 +41,7 @@ def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
     flops = dict.fromkeys((False, True), 0.0)
     for one in ops:
         if isinstance(one.plan.op, MulMat | MulMatId):
-            flops[one.plan.kernel == fallback.KERNEL] += one.whole_calls * one.plan.op.flops
+            flops[one.plan.kernel == FALLBACK] += one.whole_calls * one.plan.op.flops
     kinds = [f"fallback {phase}"] * (flops[True] > flops[False]) + [f"unseen {phase}"]
     return next((kind for kind in kinds if kind in setup.device.fit.errors), phase)
 

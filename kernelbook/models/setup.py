@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelbook.cost.device import Device
-from kernelbook.designs import design_of, fallback
+from kernelbook.design.catalogue import DesignLike, design_of
+from kernelbook.design.plan import FALLBACK
 from kernelbook.errors import InputError, require_count
 from kernelbook.models.layers import CacheTypes, Node
 from kernelbook.models.passes import BATCH, attended, generation_nodes, prompt_nodes
@@ -15,7 +16,7 @@ from kernelbook.models.shapes import Model
 from kernelbook.shapes import BLOCKS, F32, row_bytes
 
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
-ROUGH_KERNELS = (fallback.KERNEL, "cpu")  # of the ops that no design models
+ROUGH_KERNELS = (FALLBACK, "cpu")  # of the ops that no design models
 MOST_TOKENS = 1 << 20
 _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
 
@@ -38,7 +39,7 @@ def _require_whole_blocks(cache_type: str, head_size: int) -> None:
 class Setup:
     model: Model
     device: Device
-    design: str | None = None
+    design: DesignLike = None
     variant: str = "after"
     ubatch: int = 512
     cache: CacheTypes = field(default_factory=CacheTypes)
@@ -51,7 +52,7 @@ class Setup:
             require_count(name, count, 0)
             if count > MOST_TOKENS:
                 raise InputError(f"{name} may be at most {MOST_TOKENS:,}, not {count:,}")
-        for layer in self.model.layers:
+        for layer in (*self.model.alike, self.model.layers[-1]):
             if layer.caches:
                 _require_whole_blocks(self.cache.key, layer.dk)
                 _require_whole_blocks(self.cache.value, layer.dv)

@@ -4,16 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
 from kernelbook.cost.workload import speedup
-from kernelbook.designs import design_of, plan_with
-from kernelbook.errors import InputError, choose, describe
+from kernelbook.design.catalogue import design_of
+from kernelbook.design.planning import plan_with
+from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
-from kernelbook.models.pricing import BIG_OPS, Priced, workload
+from kernelbook.models.pricing import Priced, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import BIG_OPS, FlashAttn, MulMat, MulMatId
 
 _KINDS: dict[type, str] = {MulMat: "MUL_MAT", MulMatId: "MUL_MAT_ID", FlashAttn: "FLASH_ATTN_EXT"}
 _FELT = 1e-4
@@ -41,10 +40,7 @@ def _by_name(what: str, given: Mapping[str, Any], known: Iterable[str]) -> dict[
 def _changed(setup: Setup, changes: Mapping[str, Any]) -> Setup:
     figures = {name: value for name, value in changes.items() if name in setup.device.figures}
     choices = {name: value for name, value in changes.items() if name not in figures}
-    try:
-        design_of(setup.device, setup.design).overrides.model_validate(choices)
-    except ValidationError as error:
-        raise InputError(describe(error)) from None
+    design_of(setup.device, setup.design).read(choices)
     return replace(setup, device=setup.device.with_values(figures), overrides=setup.overrides + tuple(choices.items()))
 
 
@@ -99,7 +95,7 @@ def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
 
 def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], changes: Mapping[str, Any]) -> Outcome:
     """The speedups are over `stock`, which may be the rates of an earlier what-if."""
-    overrides = design_of(setup.device, setup.design).overrides.model_fields
+    overrides = design_of(setup.device, setup.design).override_names
     changes = _by_name("figure or override", changes, [*setup.device.figures, *overrides])
     stock_ops = [setup.ops(rate.n_prompt, rate.n_gen, rate.depth) for rate in stock]
     kinds = {one.role: _KINDS.get(type(one.plan.op), "") for ops in stock_ops for one in ops}  # by role

@@ -28,7 +28,7 @@ def memory_map(plans: Mapping[str, Any]) -> Figure:
     """Each plan's buffers at their addresses. One that reuses the bytes of others is drawn beneath them."""
     figure = Figure((WIDTH, 1 + 0.85 * len(plans)))
     panels = figure.subplots(len(plans), sharex=True, squeeze=False)[:, 0]
-    size = max(max(plan.local_bytes, plan.capacities[0][1]) for plan in plans.values())
+    size = max(max(plan.local_bytes, plan.places[0].size) for plan in plans.values())
     unlabelled: dict[str, dict[str, None]] = {}
     for axes, (title, plan) in zip(panels, plans.items(), strict=True):
         for number, buffer in enumerate(plan.local_buffers):
@@ -40,10 +40,10 @@ def memory_map(plans: Mapping[str, Any]) -> Figure:
                 axes.text(middle, lane, name, ha="center", va="center", fontsize=8.5)
             else:
                 unlabelled.setdefault(colour, {})[name if name in _COLOURS else "other"] = None
-        axes.axvline(plan.capacities[0][1] / _MIB, color="black", linewidth=1)
+        axes.axvline(plan.places[0].size / _MIB, color="black", linewidth=1)
         axes.set(title=f"{title}: {plan.local_bytes:,} B", yticks=[], ylim=(1.5, -0.5), xlim=(0, size / _MIB * 1.005))
         axes.spines["left"].set_visible(False)
-    panels[-1].set_xlabel(f"address in {plan.capacities[0][0]}, MiB")
+    panels[-1].set_xlabel(f"address in {plan.places[0].name}, MiB")
     keys = [Patch(color=(colour, 0.55), label=", ".join(names)) for colour, names in unlabelled.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=3)
     return figure

@@ -8,11 +8,12 @@ import pandas as pd
 
 from kernelbook.cost import fitting
 from kernelbook.cost.roofline import Roofline
-from kernelbook.designs import DeviceLike, load_device, plan
+from kernelbook.design.catalogue import DeviceLike, load_device
+from kernelbook.design.planning import plan
+from kernelbook.design.timing import work_of
 from kernelbook.designs.aie.gemv import Gemv
 from kernelbook.designs.aie.transfers import BF16
 from kernelbook.errors import InputError
-from kernelbook.models.pricing import work_of
 from kernelbook.shapes import MulMat
 from kernelbook.validation.scoring import Validation, left_out_line, measurements
 

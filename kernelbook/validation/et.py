@@ -10,7 +10,7 @@ import pandas as pd
 from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
-from kernelbook.designs import load_device
+from kernelbook.design.catalogue import load_device
 from kernelbook.models import load_model
 from kernelbook.models.passes import micro_batches, prompt_ops
 from kernelbook.models.pricing import price, workload

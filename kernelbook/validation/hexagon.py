@@ -11,8 +11,9 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import base_figures
 from kernelbook.cost.roofline import Roofline
 from kernelbook.cost.workload import Workload
-from kernelbook.designs import hexagon, load_device
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.catalogue import load_device
+from kernelbook.design.plan import VARIANTS
+from kernelbook.designs.hexagon.design import DESIGN
 from kernelbook.models import load_model
 from kernelbook.models.layers import row_wise
 from kernelbook.models.passes import generation_ops, prompt_ops
@@ -37,7 +38,7 @@ _SMALL_OPS: dict[str, Callable[[int], Op]] = {
 
 def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATCH) -> Counter[Op]:
     count = prompt_ops if test == "pp" else generation_ops
-    return count(model, tokens, ubatch=ubatch, depth=depth, habits=hexagon.DESIGN.habits)
+    return count(model, tokens, ubatch=ubatch, depth=depth, habits=DESIGN.habits)
 
 
 def _profiled(name: str) -> dict[Op, float]:

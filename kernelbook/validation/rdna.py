@@ -7,9 +7,10 @@ import pandas as pd
 
 from kernelbook.cost import fitting
 from kernelbook.cost.roofline import Roofline
-from kernelbook.designs import load_device, plan
-from kernelbook.designs.rdna.dispatch import ROWS, K
-from kernelbook.models.pricing import work_of
+from kernelbook.design.catalogue import load_device
+from kernelbook.design.planning import plan
+from kernelbook.design.timing import work_of
+from kernelbook.designs.rdna.tall_skinny import ROWS, K
 from kernelbook.shapes import MulMat
 from kernelbook.validation.scoring import Validation, left_out_line, measurements
 

@@ -4,8 +4,8 @@ from functools import cache
 
 import pandas as pd
 
-from kernelbook.designs import load_device
-from kernelbook.designs.hexagon_rx2 import DESIGN
+from kernelbook.design.catalogue import load_device
+from kernelbook.designs.hexagon_rx2.design import DESIGN
 from kernelbook.models import load_model
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
@@ -28,7 +28,7 @@ def validate() -> Validation:
     for test, variant, rate in cells[["test", "variant", "tokens_per_s"]].to_numpy():
         tokens, depth = (PROMPT, 0) if test == "pp" else (1, PROMPT)
         ops = prompt_ops(model, tokens, ubatch=UBATCH, depth=depth, habits=DESIGN.habits)
-        roofline = DESIGN.roofline(device).total_seconds(ops)
+        roofline = DESIGN.hardware.roofline(device).total_seconds(ops)
         rows.append((tokens / rate, workload(price(ops, device, variant, _DESIGN)).seconds(device), roofline))
     cells = cells.join(pd.DataFrame(rows, columns=["published", "left_out", "roofline"]))
     other_side = cells.groupby("test")["published"].transform(lambda pair: pair.to_numpy()[::-1])

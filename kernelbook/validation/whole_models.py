@@ -12,7 +12,8 @@ from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import base_figures
 from kernelbook.cost.workload import time_of
-from kernelbook.designs import fallback, load_device
+from kernelbook.design.assumed import FALLBACK_RATES
+from kernelbook.design.catalogue import load_device
 from kernelbook.models import load_model
 from kernelbook.models.presets import read_preset
 from kernelbook.models.pricing import roofline_seconds, workload
@@ -22,7 +23,7 @@ from kernelbook.models.shapes import Matrix, Model
 from kernelbook.validation import et, hexagon, rdna
 from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline
 
-_FALLBACK = [*fallback.RATES, "library_call"]
+_FALLBACK = [*FALLBACK_RATES, "library_call"]
 _OF_ET = ["fallback_rate", "float_rate", "unpack_bandwidth"]
 _SMALL_ROLES = ("ssm_alpha", "ssm_beta")  # of linear attention
 

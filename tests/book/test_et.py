@@ -4,8 +4,8 @@ import pytest
 from kernelbook import InputError
 from kernelbook.book import et as book
 from kernelbook.cost import fitting
+from kernelbook.design.timing import packed
 from kernelbook.designs.et import gemm_steps, gemv_steps
-from kernelbook.designs.explanation import packed
 from kernelbook.validation import et as published
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once

@@ -7,7 +7,7 @@ import kernelbook as kb
 from kernelbook.book import hexagon as book
 from kernelbook.cost import fitting
 from kernelbook.cost.device_files import base_figures
-from kernelbook.designs import load_device
+from kernelbook.design.catalogue import load_device
 from kernelbook.shapes import HostWork, SmallOp
 from kernelbook.validation import hexagon as published
 

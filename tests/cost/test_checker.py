@@ -4,10 +4,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernelbook.cost.buffers import BYTES, Buffer
 from kernelbook.cost.checker import check
-from kernelbook.cost.steps import Buffer, Pipeline
+from kernelbook.cost.steps import Pipeline
 
-A, B = Buffer("a", "sram", 0, 64), Buffer("b", "sram", 64, 64)
+
+def buffer(name, offset, size):
+    return Buffer(name, (size,), BYTES, memory="sram", offset=offset)
+
+
+def span(buffer, start, size):
+    return buffer.part(start, (size,))
+
+
+A, B = buffer("a", 0, 64), buffer("b", 64, 64)
 
 
 def rules(pipeline, buffers=(A, B)):
@@ -18,7 +28,7 @@ def test_a_wait_orders_through_other_steps():
     p = Pipeline()
     p.add("fill", "dma", writes=[A.whole()])
     relay = p.add("relay", "host", after=[p.add("signal", "dma")])
-    p.add("use", "core", reads=[A.part(8, 8)], after=[relay])
+    p.add("use", "core", reads=[span(A, 8, 8)], after=[relay])
     assert rules(p) == set()
 
 
@@ -27,13 +37,13 @@ def test_a_wait_orders_through_other_steps():
 def test_one_shared_byte_is_a_race(accesses, start, expected):
     p = Pipeline()
     filled = p.add("fill", "host", writes=[A.whole()])
-    p.add("one", "dma", after=[filled], **{accesses[0]: [A.part(0, 32)]})
-    p.add("two", "core", after=[filled], **{accesses[1]: [A.part(start, 8)]})
+    p.add("one", "dma", after=[filled], **{accesses[0]: [span(A, 0, 32)]})
+    p.add("two", "core", after=[filled], **{accesses[1]: [span(A, start, 8)]})
     assert rules(p) == expected
 
 
 def test_live_buffers_that_overlap_are_found_even_when_ordered():
-    over, p = Buffer("over", "sram", 32, 64), Pipeline()
+    over, p = buffer("over", 32, 64), Pipeline()
     p.add("fill", "core", writes=[A.whole()])
     p.add("fill", "core", writes=[over.whole()])
     p.add("use", "core", reads=[over.whole()])
@@ -43,11 +53,11 @@ def test_live_buffers_that_overlap_are_found_even_when_ordered():
 
 
 def test_bounds_and_unwritten_bytes():
-    assert rules(Pipeline(), [Buffer("big", "sram", 1, 128)]) == {"out-of-bounds"}
+    assert rules(Pipeline(), [buffer("big", 1, 128)]) == {"out-of-bounds"}
     p = Pipeline()
-    p.add("fill", "core", writes=[A.part(1, 64)])
+    p.add("fill", "core", writes=[span(A, 1, 64)])
     assert rules(p) == {"out-of-bounds"}
-    p.add("use", "core", reads=[A.part(0, 2)])
+    p.add("use", "core", reads=[span(A, 0, 2)])
     assert rules(p) == {"out-of-bounds", "unwritten"}
 
 
@@ -56,7 +66,7 @@ def test_bounds_and_unwritten_bytes():
 def test_races_against_a_search_of_all_pairs(data):
     p, past = Pipeline(), []
     for number in range(data.draw(st.integers(1, 8))):
-        part = A.part(data.draw(st.integers(0, 8)), data.draw(st.integers(1, 4)))
+        part = span(A, data.draw(st.integers(0, 8)), data.draw(st.integers(1, 4)))
         after = data.draw(st.lists(st.integers(0, number - 1), max_size=2)) if number else []
         p.add(
             "step",

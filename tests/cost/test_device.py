@@ -5,7 +5,7 @@ import pytest
 import kernelbook as kb
 from kernelbook import files
 from kernelbook.cost.device_files import device_file
-from kernelbook.designs import load_device
+from kernelbook.design.catalogue import load_device
 
 DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'
 

@@ -11,7 +11,7 @@ from kernelbook.cost import simulator
 from kernelbook.cost.checker import check
 from kernelbook.cost.steps import Pipeline
 from kernelbook.cost.workload import SAMPLES
-from kernelbook.designs.explanation import packed
+from kernelbook.design.timing import packed
 
 MOST_STEPS = 6000
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost import simulator
-from kernelbook.designs.explanation import packed
+from kernelbook.design.timing import packed
 from kernelbook.designs.hexagon.jobs import typical_routing
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 

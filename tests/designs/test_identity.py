@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost.workload import Workload
+from kernelbook.design.timing import packed
 from kernelbook.designs import DESIGNS
 from kernelbook.designs.base import VARIANTS
-from kernelbook.designs.explanation import packed
 from kernelbook.designs.fallback import FallbackPlan
 from kernelbook.shapes import MulMat, SmallOp
 

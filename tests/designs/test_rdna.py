@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.book import rdna
-from kernelbook.designs.rdna import kernels
+from kernelbook.designs.rdna import gpu
 from kernelbook.ops import reference
 from kernelbook.shapes import MulMat
 
@@ -69,9 +69,7 @@ def test_the_tree_adds_in_the_order_8_4_2_1_16():
     rows = lanes.reshape(-1, 2, 16)
     for half in (8, 4, 2, 1):
         rows = rows[..., :half] + rows[..., half : 2 * half]
-    tree, butterfly = (
-        np.asarray(kernels.reduce_lanes(lanes, stages)) for stages in (kernels.DPP_TREE, kernels.BUTTERFLY)
-    )
+    tree, butterfly = (np.asarray(gpu.reduce_lanes(lanes, stages)) for stages in (gpu.DPP_TREE, gpu.BUTTERFLY))
     np.testing.assert_array_equal(tree[:, [0, 16]], np.tile(rows[:, 0] + rows[:, 1], 2))
     assert (tree[:, 0] != butterfly[:, 0]).any()
 

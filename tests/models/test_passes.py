@@ -1,6 +1,6 @@
 import pytest
 
-from kernelbook.designs import hexagon
+from kernelbook.designs.hexagon.design import DESIGN
 from kernelbook.models import load_model
 from kernelbook.models.passes import generation_ops, micro_batches, prompt_ops
 from kernelbook.shapes import FlashAttn, MulMat, Recurrence
@@ -84,7 +84,7 @@ def test_linear_layers_do_not_grow_with_the_context():
 
 
 def test_hexagon_joins_products_in_decode_only():
-    habits, model = hexagon.DESIGN.habits, LLAMA.as_type("q4_0")
+    habits, model = DESIGN.habits, LLAMA.as_type("q4_0")
     assert {op.parts for op in products(prompt_ops(model, 4, habits=habits))} == {(), (2048, 512, 512), (8192, 8192)}
     assert {op.parts for op in products(prompt_ops(model, 5, habits=habits, all_logits=True))} == {()}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kernelbook import files
-from kernelbook.designs import load_device
+from kernelbook.design.catalogue import load_device
 from kernelbook.validation.scorecard import fitted_devices, scorecard
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.plan import VARIANTS
 from kernelbook.validation.aie import gemv, validate
 from kernelbook.validation.scoring import measurements
 

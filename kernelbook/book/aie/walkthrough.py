@@ -10,11 +10,12 @@ import pandas as pd
 
 from kernelbook.descriptors.legality import TILES
 from kernelbook.descriptors.pattern import equivalent
-from kernelbook.designs import DeviceLike, load_device, run
+from kernelbook.design.catalogue import DeviceLike, load_device
+from kernelbook.design.plan import VARIANTS
+from kernelbook.design.running import run
 from kernelbook.designs.aie import gemv as steps
 from kernelbook.designs.aie import kernel, transfers
 from kernelbook.designs.aie.transfers import RULES
-from kernelbook.designs.base import VARIANTS
 from kernelbook.errors import require_count
 from kernelbook.ops import reference
 from kernelbook.validation.aie import gemv

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelbook.book.case import BaseCase
-from kernelbook.designs import DeviceLike
+from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models.shapes import Matrix

@@ -5,11 +5,11 @@ from typing import Any
 import pandas as pd
 
 from kernelbook.book.et.case import Case
-from kernelbook.designs import run
+from kernelbook.design.running import run
+from kernelbook.design.timing import seconds_of
 from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
 from kernelbook.designs.et.gemm_plan import GemmPlan
 from kernelbook.errors import InputError
-from kernelbook.models.pricing import seconds_of
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import dots
 from kernelbook.ops.weights import dequantize

@@ -8,7 +8,7 @@ import pandas as pd
 from kernelbook.book.case import totals
 from kernelbook.book.et.case import Case
 from kernelbook.cost.workload import Interval, speedup
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.plan import VARIANTS
 from kernelbook.validation import et as published
 from kernelbook.validation.scoring import measurements
 

@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 
 from kernelbook.book.case import BaseCase
-from kernelbook.designs import DeviceLike
+from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.hexagon.hardware import SIDE
 from kernelbook.errors import choose
 from kernelbook.models.layers import product

@@ -9,13 +9,13 @@ import pandas as pd
 
 from kernelbook.book.hexagon.case import Case
 from kernelbook.cost.workload import interval
-from kernelbook.designs import plan
+from kernelbook.design.planning import plan
+from kernelbook.design.timing import seconds_of, work_of
 from kernelbook.designs.hexagon import hmx_attention, layouts, solvers
 from kernelbook.designs.hexagon.hardware import SIDE
 from kernelbook.designs.hexagon.hmx_attention import HmxAttention
 from kernelbook.designs.hexagon.hmx_product import HmxProduct
 from kernelbook.designs.hexagon.layouts import Chunk
-from kernelbook.models.pricing import seconds_of, work_of
 from kernelbook.shapes import MulMat, MulMatId, ceil_div, round_up
 
 _MOST_ON_A_SIDE = 32  # of a map

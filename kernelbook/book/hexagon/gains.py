@@ -7,10 +7,11 @@ import pandas as pd
 
 from kernelbook.book.hexagon.case import Case
 from kernelbook.cost.workload import interval
-from kernelbook.designs import DeviceLike, plan
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.catalogue import DeviceLike
+from kernelbook.design.plan import VARIANTS
+from kernelbook.design.planning import plan
+from kernelbook.design.timing import seconds_of, work_of
 from kernelbook.designs.hexagon.overrides import CHANGES, Overrides
-from kernelbook.models.pricing import seconds_of, work_of
 
 _MODELS = ("gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b")
 

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.hexagon.case import BigOp, Case
-from kernelbook.designs import load_device, plan, run
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.catalogue import load_device
+from kernelbook.design.plan import VARIANTS
+from kernelbook.design.planning import plan
+from kernelbook.design.running import run
 from kernelbook.designs.hexagon import hmx_attention, hmx_product, layouts, solvers
 from kernelbook.errors import InputError
 from kernelbook.models.shapes import Matrix

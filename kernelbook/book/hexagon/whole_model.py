@@ -9,8 +9,8 @@ import pandas as pd
 
 from kernelbook.book.case import rates
 from kernelbook.book.hexagon.case import Case
-from kernelbook.designs import hexagon
-from kernelbook.designs.base import VARIANTS, Plan
+from kernelbook.design.plan import VARIANTS, Plan
+from kernelbook.designs.hexagon.design import DESIGN
 from kernelbook.errors import InputError
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
@@ -115,7 +115,7 @@ def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.Data
     """
 
     def seconds(model: Model, tokens: int, variant: str) -> float:
-        habits = hexagon.DESIGN.habits
+        habits = DESIGN.habits
         calls = prompt_ops(model, tokens, ubatch=case.ubatch, depth=case.tokens, habits=habits, all_logits=True)
         return workload(price(calls, case.device, variant)).seconds(case.device)
 

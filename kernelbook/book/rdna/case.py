@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from kernelbook.book.case import BaseCase
-from kernelbook.designs import DeviceLike
-from kernelbook.designs.rdna.dispatch import ROWS, K
+from kernelbook.design.catalogue import DeviceLike
+from kernelbook.designs.rdna.tall_skinny import ROWS, K
 from kernelbook.errors import choose
 from kernelbook.models.layers import product
 from kernelbook.models.shapes import Matrix

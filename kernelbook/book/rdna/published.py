@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.plan import VARIANTS
 from kernelbook.validation.rdna import validate
 
 

@@ -10,23 +10,26 @@ import pandas as pd
 
 from kernelbook.book.rdna.case import TALL, Case
 from kernelbook.cost.workload import speedup
-from kernelbook.designs import plan, run
-from kernelbook.designs.base import VARIANTS
-from kernelbook.designs.rdna import dispatch, kernels, tall_skinny
+from kernelbook.design.plan import VARIANTS
+from kernelbook.design.planning import plan
+from kernelbook.design.running import run
+from kernelbook.design.timing import seconds_of, work_of
+from kernelbook.designs.rdna import gpu, library, mmvf, tall_skinny
 from kernelbook.designs.rdna.hardware import LANES
 from kernelbook.designs.rdna.tall_skinny import TallSkinny
-from kernelbook.models.pricing import seconds_of, work_of
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import outer
 from kernelbook.shapes import MulMat
 from kernelbook.validation.rdna import KERNELS
 
 SOURCES: dict[str, list[Any]] = {
-    "dispatch": [dispatch.chain],
+    "dispatch": [mmvf.Mmvf.declines, mmvf.MmvfSwapped.declines, TallSkinny.declines, library.Mmf.refusal],
     "launch": [tall_skinny.stock_launch],
-    "loop": [kernels.multiply],
-    "pipeline": [tall_skinny.Steps.rows],
-    "tree": [kernels.reduce_lanes],
+    "before": [library.Library.body],
+    "after": [TallSkinny.layout, TallSkinny.body, TallSkinny.multiply_rows],
+    "loop": [tall_skinny.multiply],
+    "pipeline": [TallSkinny.multiply_rows],
+    "tree": [gpu.reduce_lanes],
     "cpu": [outer.accumulate],
 }
 
@@ -37,9 +40,9 @@ def launches(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
     for tokens in prompts:
         made = case.plan(TALL, tokens, kernel="tall-skinny")
         assert isinstance(made, TallSkinny)
-        rows[tokens] = made.launch._asdict() | {
+        rows[tokens] = {name: getattr(made, name) for name in tall_skinny.Launch._fields} | {
             "lds_bytes": made.local_bytes,
-            "blocks": made.blocks,
+            "blocks": made.blocks_with_work,
             "tiles": made.tiles,
             "room": made.room,
         }
@@ -48,9 +51,9 @@ def launches(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
 
 def lane_states(butterfly: bool = False) -> pd.DataFrame:
     """By (step, vector), with a column for each lane: how many lanes it has summed."""
-    stages, ones = kernels.BUTTERFLY if butterfly else kernels.DPP_TREE, jnp.ones(LANES)
-    names = [f"add lane xor {s[0]}" if butterfly or s[0] == kernels.ROW else f"add lane + {s[0]}" for s in stages]
-    rows = {(name, "a"): kernels.reduce_lanes(ones, stages[:done]) for done, name in enumerate(["start", *names])}
+    stages, ones = gpu.BUTTERFLY if butterfly else gpu.DPP_TREE, jnp.ones(LANES)
+    names = [f"add lane xor {s[0]}" if butterfly or s[0] == gpu.DPP_ROW else f"add lane + {s[0]}" for s in stages]
+    rows = {(name, "a"): gpu.reduce_lanes(ones, stages[:done]) for done, name in enumerate(["start", *names])}
     return pd.DataFrame(np.array(list(rows.values()), int), pd.MultiIndex.from_tuples(rows, names=["step", "vector"]))
 
 

@@ -3,7 +3,7 @@
 import os
 
 from kernelbook.book.hexagon import case
-from kernelbook.designs import DeviceLike
+from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.hexagon_rx2.plans import TYPES
 from kernelbook.errors import InputError
 from kernelbook.validation import rx2 as published

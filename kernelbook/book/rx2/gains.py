@@ -9,11 +9,12 @@ from kernelbook.book.hexagon.walkthrough import example
 from kernelbook.book.rx2.case import Case
 from kernelbook.book.rx2.lanes import FORMATS
 from kernelbook.cost.workload import interval
-from kernelbook.designs import plan, run
-from kernelbook.designs.base import VARIANTS
+from kernelbook.design.plan import VARIANTS
+from kernelbook.design.planning import plan
+from kernelbook.design.running import run
+from kernelbook.design.timing import seconds_of
 from kernelbook.designs.hexagon_rx2.plans import TYPES
 from kernelbook.errors import InputError
-from kernelbook.models.pricing import seconds_of
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelbook.cost.checker import Finding
-from kernelbook.cost.steps import Buffer, Pipeline, Range, Step
+from kernelbook.cost.steps import Pipeline, Step
 from kernelbook.descriptors.legality import out_of_bounds, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
 from kernelbook.designs.aie.overrides import Overrides
 from kernelbook.designs.aie.transfers import BF16, Transfers, transfers
-from kernelbook.designs.base import Plan
+from kernelbook.designs.base import Buffer, Plan, Range
 from kernelbook.display import Section
 from kernelbook.shapes import MulMat, ceil_div
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kernelbook.cost.steps import Range, Step
+from kernelbook.cost.steps import Step
+from kernelbook.designs.base import Range
 from kernelbook.designs.et.gemm_plan import GemmPlan
 from kernelbook.designs.et.hardware import LINE, TILE_BYTES
 from kernelbook.ops.weights import Weight, dequantize

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kernelbook.cost.device import Device
-from kernelbook.cost.steps import Buffer, Pipeline, Step
-from kernelbook.designs.base import Plan
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.designs.base import Buffer, Plan
 from kernelbook.designs.et import gemm_steps
 from kernelbook.designs.et.hardware import HARTS_PER_MINION, LINE, LINE_BYTES, TILE_BYTES
 from kernelbook.designs.et.overrides import Overrides

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelbook.cost.steps import Buffer, Pipeline, Range, Work
+from kernelbook.cost.steps import Pipeline, Work
+from kernelbook.designs.base import Buffer, Range
 from kernelbook.designs.et.hardware import LINE, TILE_BYTES, from_dram, missing_l3
 from kernelbook.shapes import ceil_div, pieces
 

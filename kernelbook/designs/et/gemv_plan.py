@@ -8,8 +8,8 @@ import numpy as np
 
 from kernelbook.cost.checker import Finding
 from kernelbook.cost.device import Device
-from kernelbook.cost.steps import Buffer, Pipeline, Step
-from kernelbook.designs.base import Plan
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.designs.base import Buffer, Plan
 from kernelbook.designs.et import gemv_steps
 from kernelbook.designs.et.hardware import HARTS_PER_MINION, LANES, LINE, TILE_BYTES
 from kernelbook.designs.et.overrides import Overrides

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from kernelbook.cost.steps import Pipeline, Range
+from kernelbook.cost.steps import Pipeline
+from kernelbook.designs.base import Range
 from kernelbook.designs.et.hardware import LANES, LINE, TILE_BYTES, from_dram, missing_l3
 from kernelbook.shapes import F32, ceil_div
 

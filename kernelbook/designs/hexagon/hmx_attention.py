@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kernelbook.cost.device import Device
-from kernelbook.cost.steps import Buffer, Pipeline, Range, Step
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.designs.base import Buffer, Range
 from kernelbook.designs.hexagon import layouts, solvers
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR, VTCM
 from kernelbook.designs.hexagon.layouts import MASK_SLOTS, Attending, Layout

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from kernelbook.cost.checker import Finding, check
 from kernelbook.cost.device import Device
-from kernelbook.cost.steps import Buffer, Pipeline, Range, Step, Work
+from kernelbook.cost.steps import Pipeline, Step, Work
+from kernelbook.designs.base import Buffer, Range
 from kernelbook.designs.hexagon import layouts, solvers
 from kernelbook.designs.hexagon.hardware import QUANTISED, SCALE_BYTES, SIDE, VECTOR, raw_row
 from kernelbook.designs.hexagon.jobs import ProductPlan

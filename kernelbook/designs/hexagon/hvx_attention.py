@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from kernelbook.cost.steps import Pipeline, Range, Step
+from kernelbook.cost.steps import Pipeline, Step
+from kernelbook.designs.base import Range
 from kernelbook.designs.hexagon.hardware import SIDE, VECTOR
 from kernelbook.designs.hexagon.layouts import KEY_BLOCK
 from kernelbook.designs.hexagon.program import Caller, HexagonPlan

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from kernelbook.cost.steps import Pipeline, Range, Step, Work
+from kernelbook.cost.steps import Pipeline, Step, Work
+from kernelbook.designs.base import Range
 from kernelbook.designs.hexagon import layouts
 from kernelbook.designs.hexagon.hardware import QUANTISED, SIDE, VECTOR, raw_row
 from kernelbook.designs.hexagon.jobs import ProductPlan

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from kernelbook.cost.steps import Buffer
+from kernelbook.designs.base import Buffer
 from kernelbook.designs.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR, VTCM
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelbook.cost.steps import NO_WORK, Buffer, Pipeline, Range, Work
-from kernelbook.designs.base import Plan
+from kernelbook.cost.steps import NO_WORK, Pipeline, Work
+from kernelbook.designs.base import Buffer, Plan, Range
 from kernelbook.designs.hexagon.hardware import TILE_FLOPS, from_dram
 from kernelbook.designs.hexagon.overrides import Overrides
 

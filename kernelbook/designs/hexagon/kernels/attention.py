@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernelbook.cost.steps import Range, Step
+from kernelbook.cost.steps import Step
+from kernelbook.designs.base import Range
 from kernelbook.designs.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR
 from kernelbook.designs.hexagon.hmx_attention import At, HmxAttention
 from kernelbook.designs.hexagon.hvx_attention import HvxAttention

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.cost.steps import Range
+from kernelbook.designs.base import Range
 
 _UNWRITTEN = 0xFF  # NaN as f16 and as f32
 

@@ -1,25 +1,40 @@
 """`kb.explain`: a plan's time, what limits it, and whether it is right."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kernelbook.cost import simulator
+from kernelbook.cost.buffers import Buffer
 from kernelbook.cost.checker import Finding
 from kernelbook.cost.stalls import Stall, engine_use
-from kernelbook.cost.steps import Buffer
-from kernelbook.cost.workload import Interval, Workload, speedup, time_of
-from kernelbook.designs import require_plan
-from kernelbook.designs.base import Plan
+from kernelbook.cost.steps import IN_FLIGHT
+from kernelbook.cost.workload import Interval, time_of
+from kernelbook.design.plan import Plan, require_plan
+from kernelbook.design.timing import speedup, work_of
 from kernelbook.display import Displayed, Section, duration
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@lru_cache(maxsize=1024)
-def packed(plan: Plan) -> simulator.Packed:
-    return simulator.pack(plan.pipeline(), plan.device.timed)
+def timeline_of(plan: Plan) -> "pd.DataFrame":
+    import pandas as pd  # slow to import, and seldom needed
+
+    device = plan.device
+    costs = device.costs()
+    pipeline = plan.pipeline(whole=True)
+    packed = simulator.pack(pipeline, device.timed)
+    launch = float(packed.overhead @ costs)
+    starts, ends = (times + launch for times in simulator.schedule(pipeline, device.timed, costs))
+    rows = [("host", "launch", 0.0, launch)]
+    for step, start, end in zip(pipeline.steps, starts, ends, strict=True):
+        if step.engine != IN_FLIGHT:
+            rows.append((step.engine, step.kind, start, end))
+    loads = packed.load * costs
+    if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
+        rows.append(("shared by all", device.timed[loads.argmax()], launch, launch + loads.max()))
+    return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,22 +56,12 @@ class Explanation(Displayed):
     busy: dict[str, float]  # the fraction of the time that each engine works
     stalls: list[Stall]  # of the engine that finishes the op
     findings: list[Finding]
-    speedup: Interval | None  # over the plan without its overrides
+    speedup: Interval | None  # over the plan without its overrides, or a user's kernel over the stock one
 
     @cached_property
     def timeline(self) -> "pd.DataFrame":
         """Every step of the busiest worker: its engine, kind, start and end in seconds."""
-        import pandas as pd  # slow to import, and seldom needed
-
-        device, pipeline = self.plan.device, self.plan.pipeline(whole=True)
-        arrays, costs = simulator.pack(pipeline, device.timed), device.costs()
-        launch, loads = float(arrays.overhead @ costs), arrays.load * costs
-        starts, ends = (times + launch for times in simulator.schedule(pipeline, device.timed, costs))
-        rows = [("host", "launch", 0.0, launch)]
-        rows += [(s.engine, s.kind, start, end) for s, start, end in zip(pipeline.steps, starts, ends, strict=True)]
-        if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
-            rows.append(("shared by all", device.timed[loads.argmax()], launch, launch + loads.max()))
-        return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
+        return timeline_of(self.plan)
 
     def sections(self) -> list[Section]:
         roofline = self.plan.roofline.bound(self.plan.op)
@@ -76,15 +81,28 @@ class Explanation(Displayed):
             )
             waits = [f"for {s.step!r} on {s.on} {s.share:.0%}" for s in self.stalls if s.share >= 0.01]
             rows.append(("Stalls", f"of {self.stalls[0].engine}: {', '.join(waits)} of the time" if waits else "none"))
-        if gain := self.speedup:
-            text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over the plan without overrides"
+        assumed = self.plan.device.unmeasured(self.shares)
+        share = sum(self.shares[name] for name in assumed)
+        if share >= 0.01:
+            rows.append(("Assumed", f"{share:.0%} of the time rests on unmeasured defaults: {', '.join(assumed)}"))
+        if self.speedup and self.plan.stock:
+            gain = self.speedup
+            base = (
+                f"the stock {self.plan.stock.kernel} kernel" if self.plan.is_users() else "the plan without overrides"
+            )
+            text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time is owed to what they change"
+            if self.plan.is_users() and self.plan.stock.ROUGH:
+                text += f", whose time is only {self.plan.stock.ROUGH}"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))
-        if not self.plan.buffers:
+        if self.plan.ROUGH:
             return [*rows, ("Check", f"none: all of this time is {self.plan.ROUGH}, with no buffers to check")]
         failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
-        return rows + (failed or [("Check", "passed: every access is in bounds and ordered by a wait")])
+        passed = "passed: every access is in bounds and ordered by a wait"
+        unchecked = self.plan.unchecked()
+        passed += f", but {unchecked}" if unchecked else ", and each result has one writer or is reduced"
+        return rows + (failed or [("Check", passed)])
 
     def as_dict(self) -> dict[str, Any]:
         plan = self.plan
@@ -127,8 +145,10 @@ class Explanation(Displayed):
 def explain(plan: Plan) -> Explanation:
     """Time and check a plan. If it has overrides, say too what they gain."""
     require_plan(plan)
-    op, device, stock, work = plan.op, plan.device, plan.stock, Workload([(packed(plan), 1)])
-    time, shares = time_of(work, device, "op"), work.shares(device)
+    op, device = plan.op, plan.device
+    work = work_of(plan)
+    time = time_of(work, device, "op")
+    shares = work.shares(device)
     busy, stalls = engine_use(plan.pipeline(), device, time.value)
     return Explanation(
         plan=plan,
@@ -146,5 +166,5 @@ def explain(plan: Plan) -> Explanation:
         busy=busy,
         stalls=stalls,
         findings=plan.check(),
-        speedup=speedup(Workload([(packed(stock), 1)]), work, stock.device, changed=device) if stock else None,
+        speedup=speedup(plan.stock, plan) if plan.stock else None,
     )

@@ -1,0 +1,34 @@
+"""The frame in which a kernel is written once, and then run, checked and timed. `docs/designs.md` is its manual."""
+
+from typing import TYPE_CHECKING, Any
+
+from kernelbook.cost.buffers import Buffer, Memory, Part
+from kernelbook.cost.operands import Operand
+from kernelbook.design.block import Block, Ring, with_neighbours
+from kernelbook.design.catalogue import bundled
+from kernelbook.design.choices import choice
+from kernelbook.design.dispatch import Design
+from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import Kernel
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, pieces, round_up
+
+__all__ = [
+    "Block",
+    "Buffer",
+    "Design",
+    "Engine",
+    "FlashAttn",
+    "Kernel",
+    "Memory",
+    "MulMat",
+    "MulMatId",
+    "Operand",
+    "Part",
+    "Ring",
+    "bundled",
+    "ceil_div",
+    "choice",
+    "pieces",
+    "round_up",
+    "with_neighbours",
+]

@@ -1,0 +1,138 @@
+"""What a kernel's body is given to work with: the blocks that run at once, their buffers, and their loops."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+from kernelbook.cost.buffers import Buffer, Part
+from kernelbook.cost.device import Device
+from kernelbook.cost.steps import Pipeline, Work
+from kernelbook.design.generic import Chip
+from kernelbook.design.operands import Softmax
+from kernelbook.errors import InputError, unknown
+from kernelbook.shapes import ceil_div
+
+
+def with_neighbours(kinds: Sequence[Hashable], before: int = 0, after: int = 0) -> list[Hashable]:
+    """Kinds of rounds for `Block.rounds`, where a round also fetches for later ones, or finishes earlier ones.
+
+    The first round is unlike the rest too, since it has nothing to wait for.
+    """
+    padded = [None] * before + [*kinds] + [None] * after
+    return [(number == 0, *padded[number : number + before + after + 1]) for number in range(len(kinds))]
+
+
+class Ring:
+    """The copies of a buffer, which are filled in turn and released in the same order."""
+
+    def __init__(self, slots: Sequence[Part]) -> None:
+        self.slots = slots
+        self._taken = 0
+        self._releases: list[int] = []
+
+    def next(self) -> Part:
+        """The copy to fill next."""
+        self._taken += 1
+        return self.slots[(self._taken - 1) % len(self.slots)]
+
+    def release(self, step: int) -> None:
+        """`step` is the last to use the oldest copy that is in use."""
+        self._releases.append(step)
+
+    @property
+    def released(self) -> int | None:
+        """The step that released the copy that `next` gave last. Wait for it before you fill that copy."""
+        use = self._taken - 1 - len(self.slots)
+        return self._releases[use] if 0 <= use < len(self._releases) else None
+
+
+class Block:
+    """All the blocks of one wave. They take the same steps, each on its own part of the operands.
+
+    `index` is a block's place in the grid, as an array with an item for each block, or a tuple of such arrays.
+    `count` is how many blocks the wave has.
+    """
+
+    index: Any
+    count: int
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        device: Device,
+        buffers: Sequence[Buffer],
+        chip: Callable[[], Chip],
+        softmax: Softmax | None,
+        root: FrameType | None,
+    ) -> None:
+        """`root` is the frame that calls the body, if the steps are to note the user's lines."""
+        self.pipeline = pipeline
+        self.device = device
+        self.buffers = {buffer.name: buffer for buffer in buffers}
+        self.root = root
+        self._chip = chip
+        self._softmax = softmax
+        self.uses_generic_engines = False
+
+    @cached_property
+    def chip(self) -> Chip:
+        self.uses_generic_engines = True
+        return self._chip()
+
+    @property
+    def sharing(self) -> int:
+        """How many of the wave's blocks are on the busiest worker."""
+        return ceil_div(self.count, self.chip.workers)
+
+    @property
+    def softmax(self) -> Softmax:
+        if self._softmax is None:
+            raise InputError("only attention has a softmax")
+        return self._softmax
+
+    def buffer(self, name: str) -> Part:
+        if name not in self.buffers:
+            hint = f"For a buffer with copies, use block.ring({name!r})." if f"{name} 0" in self.buffers else ""
+            raise unknown("buffer", name, self.buffers, hint)
+        return self.buffers[name].whole()
+
+    def ring(self, name: str) -> Ring:
+        if name in self.buffers:
+            return Ring([self.buffer(name)])
+        if name not in self._copies:
+            raise unknown("buffer", name, self._copies or self.buffers)
+        return Ring([buffer.whole() for buffer in self._copies[name]])
+
+    @cached_property
+    def _copies(self) -> dict[str, list[Buffer]]:
+        copies: dict[str, list[Buffer]] = {}
+        for name, buffer in self.buffers.items():
+            stem, _, number = name.rpartition(" ")
+            if number.isdecimal():
+                copies.setdefault(stem, []).append(buffer)
+        return copies
+
+    def rounds(self, kinds: int | Sequence[Hashable], looks_back: int | None = None) -> Iterator[int]:
+        """As `range`, for a loop whose rounds take equal steps. Timing skips ahead once it is in steady state.
+
+        If rounds differ, give a value for each: neighbours with equal values take equal steps. A step may wait for
+        one up to `looks_back` rounds earlier, by default as many as the longest ring has copies. 0 says that a round
+        has ended before the next starts.
+        """
+        if looks_back is None:
+            looks_back = max(map(len, self._copies.values()), default=1)
+        return self.pipeline.rounds(kinds if isinstance(kinds, Sequence) else [0] * kinds, looks_back)
+
+    def barrier(self) -> int:
+        """Every step of the block before this ends before any after it starts."""
+        engine = next(reversed(self.pipeline.last_on), "block")
+        return self.pipeline.fence("barrier", engine, {self.chip.barrier: 1})
+
+    def launched_with(self, work: Work) -> None:
+        """What the op pays before its first step, in place of one `launch`."""
+        self.pipeline.overhead = work
+
+    def in_the_background(self, traffic: Work) -> None:
+        """Traffic of the whole op that no step waits for, but that the op cannot end without."""
+        self.pipeline.background = traffic

@@ -1,0 +1,157 @@
+"""Finding a device and a design from what a user gives."""
+
+import os
+import sys
+from functools import lru_cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from kernelbook import files
+from kernelbook.cost.device import Device
+from kernelbook.cost.device_files import device_file, read_device
+from kernelbook.design import assumed
+from kernelbook.design.dispatch import Backend, Design, Overlay
+from kernelbook.design.hardware import Hardware
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.origin import blaming_the_author
+from kernelbook.errors import InputError, choose, unknown
+
+# Each package has a module `hardware`, which needs no JAX, and a module `design`.
+PACKAGES = {
+    "et": "et",
+    "hexagon-vtcm": "hexagon",
+    "hexagon-rx2": "hexagon_rx2",
+    "rdna": "rdna",
+    "aie": "aie",
+    "roofline": "generic",
+}
+ENTRY_POINTS = "kernelbook.designs"
+
+DeviceLike = Device | str | os.PathLike[str]
+DesignLike = Any  # a name, "module:NAME", a subclass of Kernel, a Design, or None for the device's own
+
+
+def _hardware(name: str) -> Hardware:
+    return backend(name).hardware
+
+
+def backend(name: str) -> Backend:
+    return import_module(f"kernelbook.designs.{PACKAGES[name]}.design").DESIGN
+
+
+def bundled(design: str, kernel: str) -> type[Kernel]:
+    """The class of a bundled kernel, to read or to subclass: `bundled("hexagon-vtcm", "hmx-pipe")`."""
+    found = backend(choose("design", design, PACKAGES))
+    name = choose("kernel", kernel, found.kernel_names)
+    return next(one for one in found.kernels if one.name == name)
+
+
+def load_device(device: DeviceLike, design: DesignLike = None) -> Device:
+    """A bundled device by name, or a TOML file, checked against what its own design needs.
+
+    With a `design`, it also gets defaults for the parameters that this reads.
+    """
+    if not isinstance(device, Device):
+        path = device_file(device)
+        device = _loaded(path, files.read_text(path))
+    return device if design is None else _equipped(device, design_of(device, design))
+
+
+@lru_cache(maxsize=32)
+def _loaded(path: Path, text: str) -> Device:
+    """`text` is here so that an edit is seen."""
+    device = read_device(path)
+    try:
+        hardware = _hardware(choose("design", device.design, PACKAGES))
+        hardware.require(device)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return hardware.completed(device)
+
+
+@lru_cache(maxsize=64)
+def _equipped(device: Device, design: Backend) -> Device:
+    return design.equipped(device)
+
+
+def is_bundled(design: DesignLike) -> bool:
+    return design is None or (isinstance(design, str) and design.strip().lower() in PACKAGES)
+
+
+def design_of(device: Device, design: DesignLike = None) -> Backend:
+    """The device's own design, or the bundled one of this name, or a user's design over the device's."""
+    if isinstance(design, Backend):
+        return design
+    own = backend(choose("design", device.design, PACKAGES))
+    if not design:
+        return own
+    if not is_bundled(design):
+        users = _as_design(_imported(design) if isinstance(design, str) else design)
+        for name in _chips_of(users):
+            _require_parameters(device, _hardware(name), f"{users.name}, which builds on {name}")
+        return _overlay(users, own)
+    chosen = backend(str(design).strip().lower())
+    _require_parameters(device, chosen.hardware, design)
+    return chosen
+
+
+def _require_parameters(device: Device, hardware: Hardware, design: str) -> None:
+    needs = [*hardware.needs, *(assumed.FALLBACK_RATES if hardware.falls_back else ())]
+    missing = [name for name in needs if name not in device.figures]
+    if missing:
+        raise InputError(f"{device.name} cannot take the design {design}: it lacks figures such as {missing[0]!r}")
+
+
+@lru_cache(maxsize=64)
+def _chips_of(design: Design) -> list[str]:
+    """The bundled designs whose kernels a user's design subclasses."""
+    packages = {base.__module__.rpartition(".")[0] for kernel in design.kernels for base in kernel.__mro__}
+    return [name for name, package in PACKAGES.items() if f"kernelbook.designs.{package}" in packages]
+
+
+_overlay = lru_cache(maxsize=64)(Overlay)
+
+
+@lru_cache(maxsize=64)
+def _design_of_one(kernel: type[Kernel]) -> Design:
+    return Design([kernel])
+
+
+def _is_kernel(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Kernel) and value is not Kernel
+
+
+def _as_design(given: Any) -> Design:
+    if _is_kernel(given):
+        return _design_of_one(given)
+    if not isinstance(given, Design):
+        raise InputError(f"a design is a name, a subclass of Kernel or a Design, not {given!r:.80}")
+    return given
+
+
+@lru_cache(maxsize=1)
+def _entry_points() -> dict[str, str]:
+    return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def _imported(name: str) -> Any:
+    """From "module:NAME", or from the name of an entry point. A module may be in the working directory."""
+    if ":" not in name:
+        hint = 'Your own is "module:NAME".'
+        name = _entry_points()[choose("design", name, [*PACKAGES, *_entry_points()], hint)]
+    module_name, _, attribute = (part.strip() for part in name.rpartition(":"))
+    if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
+        raise InputError(f'{name!r} is not "module:NAME". For the class Mine in mine.py, that is "mine:Mine"')
+    sys.path.append(os.getcwd())
+    try:
+        with blaming_the_author():
+            module = import_module(module_name)
+    except (ImportError, SyntaxError) as error:
+        raise InputError(f"cannot import the design {name}: {error}") from None
+    finally:
+        sys.path.pop()
+    if not hasattr(module, attribute):
+        designs = [key for key, value in vars(module).items() if isinstance(value, Design) or _is_kernel(value)]
+        raise unknown(f"name in {module_name},", attribute, designs)
+    return getattr(module, attribute)

@@ -1,0 +1,203 @@
+"""An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from kernelbook.cost.buffers import TYPES, Part
+from kernelbook.cost.operands import Operand
+from kernelbook.cost.steps import IN_FLIGHT, NO_WORK, Access, Work
+from kernelbook.design import generic
+from kernelbook.design.block import Block
+from kernelbook.design.origin import calling_line
+from kernelbook.errors import InputError, unknown
+from kernelbook.shapes import ceil_div
+
+
+class Engine:
+    """One of a block's units that work side by side, such as a DMA queue or a core.
+
+    Its steps run in order. Those of two engines run in any order, unless one waits for the other.
+    `copy`, `compute` and `reduce` work on any device. A chip's own engine is a subclass whose methods call `step`.
+    """
+
+    def __init__(self, block: Block, name: str) -> None:
+        self.block = block
+        self.name = name
+        self.last: int | None = None  # its latest step
+        self._waits: list[int | None] = []
+        self._asks_after: list[int | None] = []  # what a load cannot be asked for before
+
+    def wait(self, *steps: int | None) -> None:
+        """The engine's next step starts only once these have ended. None is no step."""
+        for step in steps if self.block.root else ():
+            if not (step is None or (type(step) is int and 0 <= step < len(self.block.pipeline.steps))):
+                raise InputError(f"an engine waits for what copy, compute or step returns, not for {step!r:.60}")
+        self._waits += steps
+
+    def step(
+        self,
+        kind: str,
+        work: Work = NO_WORK,
+        *,
+        traffic: Work = NO_WORK,
+        does: Callable[..., Any] | None = None,
+        reads: Sequence[Access] = (),
+        writes: Sequence[Access] = (),
+        updates: Sequence[Part] = (),
+    ) -> int:
+        """Add a step, and give its number for other engines to wait on.
+
+        It lasts the longer of this worker's `work` and the slowest of all workers' `traffic`, each an amount by
+        parameter of the device. `does` gets the values of `reads` and then of `updates`, and gives the values of
+        `updates` and then of `writes`. It sees nothing else, so it cannot touch what the checker does not know of.
+        """
+        block = self.block
+        origin = ""
+        if block.root:
+            origin = calling_line(block.root)
+            self._require_sound(work, traffic, reads, (*updates, *writes))
+        self.last = block.pipeline.add(
+            kind,
+            self.name,
+            work,
+            traffic=traffic,
+            reads=reads,
+            writes=(*updates, *writes),
+            after=self._waits,
+            does=does,
+            updates=len(updates),
+            origin=origin,
+        )
+        self._waits = []
+        return self.last
+
+    def _require_sound(self, work: Work, traffic: Work, reads: Sequence[Access], writes: Sequence[Access]) -> None:
+        timed = self.block.device.timed
+        for name in (*work, *traffic):
+            if name not in timed and not name.startswith("<"):
+                raise unknown("parameter", name, timed, "A kernel's `defaults` can add one.")
+        _require_places(*reads, *writes)
+        for access in reads:
+            if isinstance(access, Operand) and access.tensor.is_result:
+                raise InputError(f"{access.name} cannot be read: keep sums in a buffer, or add to it with reduce")
+        for access in writes:
+            if isinstance(access, Operand) and not access.tensor.is_result:
+                raise InputError(f"{access.name} is an input, so it cannot be written")
+
+    def copy(self, source: Access, *, into: Access, kind: str | None = None) -> int:
+        """Move values between an operand and a buffer, or between buffers. Loads in a row overlap their latencies."""
+        _require_places(source, into)
+        if source.shape != into.shape:
+            raise InputError(f"a copy needs equal shapes, and is from {source.shape} into {into.shape}")
+        does = None
+        if source.type != into.type:
+            _require_plain(into)
+            does = partial(_decoded, source.type)
+        if isinstance(into, Operand):
+            kind = kind or "store"
+        kind = kind or (f"load {source.name}" if isinstance(source, Operand) else "copy")
+        work = self._unpacking([source]) if does else {}
+        traffic = self._moved([source], [into], trips=1 if isinstance(source, Operand) else 0)
+        return self.step(kind, work, traffic=traffic, does=does, reads=[source], writes=[into])
+
+    def reduce(self, source: Access, *, into: Operand) -> int:
+        """Add each block's values to the result, atomically. Clearing the result beforehand costs another launch."""
+        if not isinstance(into, Operand):
+            raise InputError("reduce adds across blocks, so it goes into the result, and not into a buffer")
+        self.block.launched_with({"launch": 2})
+        return self.copy(source, into=into.stored("added"), kind="reduce")
+
+    def compute(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        into: Access | tuple[Access, ...],
+        kind: str | None = None,
+        flops: float | None = None,
+        rate: str | None = None,
+    ) -> int:
+        """Write `function(*arguments)` into a buffer or the result, or into a tuple of them.
+
+        `function` is any JAX function of one block's values, which it gets as f32 if they are quantised. An argument
+        is a buffer, an operand, a number, or an array that was worked out from `block.index`. The operations are
+        counted from the function, unless `flops` is given. `rate` names another parameter than `compute_rate`.
+        """
+        from kernelbook.design.tracing import traced  # it needs JAX, which checking a device does not
+
+        results = into if isinstance(into, tuple) else (into,)
+        _require_places(*results)
+        for result in results:
+            _require_plain(result)
+        reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
+        arithmetic = traced(function, arguments, results)
+        chip = self.block.chip
+        work = self._unpacking(reads)
+        work[chip.step_time] += 1
+        work[rate or chip.compute_rate] += self._as_whole_chip(arithmetic.flops if flops is None else flops)
+        loaded = sum(access.size for access in reads if isinstance(access, Operand))
+        traffic = self._moved(reads, results, trips=ceil_div(loaded, chip.load_size))
+        name = getattr(function, "__name__", "")
+        kind = kind or (name if name.isidentifier() else "compute")
+        step = self.step(kind, work, traffic=traffic, does=arithmetic.bound(arguments), reads=reads, writes=results)
+        self._asks_after = [step]
+        return step
+
+    def fill(self, into: Access, value: float = 0) -> int:
+        """Set all of a buffer, or of a window of the result, to one number."""
+        return self.compute(_identity, value, into=into, kind="clear")
+
+    def _as_whole_chip(self, operations: float) -> float:
+        """A rate is that of all workers together, and the blocks on one worker take turns."""
+        return operations * self.block.sharing * self.block.chip.workers
+
+    def _unpacking(self, reads: Sequence[Access]) -> defaultdict[str, float]:
+        chip = self.block.chip
+        quantised = sum(prod(access.shape) for access in reads if TYPES[access.type][0] > 1)
+        return defaultdict(float, {chip.compute_rate: self._as_whole_chip(quantised * chip.unpack_ops)})
+
+    def _moved(self, reads: Sequence[Access], writes: Sequence[Access], trips: int) -> Work:
+        """The traffic of the step that is about to be added. It first waits out the latency of so many `trips`."""
+        block = self.block
+        moved: defaultdict[str, int] = defaultdict(int)
+        for access in (*reads, *writes):
+            if isinstance(access, Operand):
+                for name, size in generic.traffic(block.chip, access, block.count, block.sharing).items():
+                    moved[name] += size
+            else:
+                moved[block.chip.local_bandwidth] += block.sharing * access.size
+        self._asks_after = _latest_on_each_engine(block, [*self._asks_after, *self._waits])
+        if trips:
+            latency = {block.chip.copy_latency: trips}
+            self._waits.append(block.pipeline.add("latency", IN_FLIGHT, latency, after=self._asks_after))
+        return dict(moved)
+
+
+def _latest_on_each_engine(block: Block, steps: Sequence[int | None]) -> list[int | None]:
+    in_order = sorted(step for step in steps if step is not None)
+    return list({block.pipeline.steps[step].engine: step for step in in_order}.values())
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _decoded(type: str, stored: np.ndarray) -> Any:
+    from kernelbook.design.tracing import decoded
+
+    return decoded(stored, type)
+
+
+def _require_places(*accesses: Any) -> None:
+    for access in accesses:
+        if not isinstance(access, Part | Operand):
+            raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
+
+
+def _require_plain(result: Access) -> None:
+    if TYPES[result.type][0] > 1:
+        raise InputError(f"a {result.type} buffer can only be filled by a copy from a {result.type} operand")

@@ -1,0 +1,124 @@
+"""How the generic engines see a device, and what their loads and stores cost on it."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelbook.cost.buffers import size_of
+from kernelbook.cost.device import Device, Figure
+from kernelbook.cost.operands import Operand, Tensor
+from kernelbook.cost.steps import Pipeline
+from kernelbook.design import assumed
+from kernelbook.design.hardware import Equivalents, Hardware
+from kernelbook.shapes import round_up
+
+
+class Chip(NamedTuple):
+    """Its sizes, and then the names that the device has for its rates and times. `assumed.GENERIC` describes each."""
+
+    workers: int
+    blocks_per_worker: int
+    local_size: int
+    cache_size: int
+    line_size: int
+    load_size: int
+    unpack_ops: int
+    copy_bandwidth: str
+    cache_bandwidth: str
+    compute_rate: str
+    worker_bandwidth: str
+    local_bandwidth: str
+    copy_latency: str
+    step_time: str
+    barrier: str
+
+
+def _equivalents(device: Device, hardware: Hardware) -> Equivalents:
+    # A user's kernel streams from DRAM no better than the stock kernel that it is compared with.
+    fallback = {"copy_bandwidth": "fallback_bandwidth"} if hardware.falls_back else {}
+    return {**fallback, **hardware.equivalents(device)}
+
+
+def defaults(device: Device, hardware: Hardware) -> dict[str, Figure]:
+    """A figure for each parameter of the generic engines for which the device has no equivalent of its own."""
+    equivalents = _equivalents(device, hardware)
+    derived = {name: figure for name, figure in equivalents.items() if isinstance(figure, Figure)}
+    return assumed.for_engines(device, equivalents) | derived
+
+
+@lru_cache(maxsize=64)
+def chip_of(device: Device, hardware: Hardware) -> Chip:
+    """A parameter that the device has under its generic name comes before any equivalent."""
+    equivalents = _equivalents(device, hardware)
+    values: list[Any] = []
+    for name in Chip._fields:
+        if name not in device.figures:
+            values.append(equivalents[name])
+        else:
+            values.append(name if name in device.timed else device.size(name))
+    return Chip(*values)
+
+
+def incoherent_line(device: Device, hardware: Hardware) -> int:
+    """The bytes of a cache line if the caches are incoherent, and else 0."""
+    if "incoherent_line" in device.figures:
+        return device.size("incoherent_line")
+    return int(hardware.equivalents(device).get("incoherent_line", 0))  # type: ignore[arg-type]
+
+
+def _distinct_tiles(window: Operand, blocks: int) -> int:
+    axes = [axis for axis in window.axes() if axis.by_worker]
+    if not axes:
+        return 1
+    firsts = [axis.first if axis.listed is None else axis.places()[:, 0] for axis in axes]
+    return len(set(zip(*(np.asarray(first)[:blocks].tolist() for first in firsts), strict=True)))
+
+
+def traffic(chip: Chip, window: Operand, blocks: int, sharing: int) -> dict[str, int]:
+    """Of `blocks` blocks that each move a window, with `sharing` of them on the busiest worker.
+
+    The bytes that might come from DRAM stand under the operand's name, until `settle` knows what the cache keeps.
+    """
+    *rows, width = window.shape or (1,)
+    row = size_of((width,), window.type)
+    is_contiguous = width == window.tensor.shape[-1]
+    size = prod(rows) * row
+    in_lines = round_up(size, chip.line_size) if is_contiguous else prod(rows) * round_up(row, chip.line_size)
+    if window.store == "added":  # an atomic sum reads the line as well
+        in_lines *= 2
+    moved = {chip.worker_bandwidth: sharing * in_lines}
+    if chip.cache_size:
+        moved[chip.cache_bandwidth] = blocks * in_lines
+        moved[_pending(window.tensor)] = _distinct_tiles(window, blocks) * size
+    else:
+        moved[_pending(window.tensor)] = blocks * size
+    return moved
+
+
+def _pending(tensor: Tensor) -> str:
+    return f"<{tensor.name}>"
+
+
+def settle(pipeline: Pipeline, chip: Chip, tensors: list[Tensor]) -> None:
+    """Turn the traffic that stands under an operand's name into DRAM's.
+
+    An operand starts cold. What is read again is found in the cache, in so far as the operand fits there. The misses
+    are spread evenly over the steps that touch it.
+    """
+    counts = pipeline.counts()
+    missed = {}
+    for tensor in tensors:
+        name = _pending(tensor)
+        moved = sum(count * step.traffic.get(name, 0) for step, count in zip(pipeline.steps, counts, strict=True))
+        if moved:
+            size = size_of(tensor.shape, tensor.type)
+            cold = min(size, moved)
+            missed[name] = (cold + (moved - cold) * max(1 - chip.cache_size / size, 0)) / moved
+    for number, step in enumerate(pipeline.steps):
+        if missed.keys() & step.traffic.keys():
+            settled = {name: size for name, size in step.traffic.items() if name not in missed}
+            from_dram = sum(size * missed[name] for name, size in step.traffic.items() if name in missed)
+            settled |= {chip.copy_bandwidth: from_dram, "dram_bandwidth": from_dram}
+            pipeline.steps[number] = step._replace(traffic=settled)

@@ -1,0 +1,309 @@
+"""A kernel is one class: what it takes, its choices, its buffers, and one body."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import FrozenInstanceError
+from functools import cached_property, lru_cache
+from inspect import get_annotations
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Self, get_type_hints
+
+import numpy as np
+
+from kernelbook.cost.buffers import LOCAL, Buffer, Memory, placed
+from kernelbook.cost.checker import Finding
+from kernelbook.cost.device import Device
+from kernelbook.cost.operands import Operand
+from kernelbook.cost.steps import Pipeline
+from kernelbook.design import checking, generic
+from kernelbook.design.block import Block
+from kernelbook.design.choices import Choice, declared
+from kernelbook.design.hardware import Hardware
+from kernelbook.design.operands import Softmax, operands_of, softmax_of
+from kernelbook.design.origin import KernelError, blaming_the_author
+from kernelbook.design.plan import FALLBACK, Plan
+from kernelbook.errors import InputError, require_count, unknown
+from kernelbook.shapes import MulMat, Op, pieces
+
+_TAKEN = {"design", *Plan.__annotations__}  # a choice cannot have one of these names
+
+
+class Request(NamedTuple):
+    """What `kb.plan` was asked, with the overrides read into their types."""
+
+    op: Op
+    device: Device
+    variant: str
+    overrides: Mapping[str, Any]
+    hardware: Hardware
+    plan: Callable[[Op], "Kernel"]  # the same request for another op
+
+
+class Kernel(Plan):
+    """Subclass it, and write `body`. An instance is a plan, which `kb.plan` makes and then freezes.
+
+    The annotation of `op` says which kinds of op it takes. Each other annotated attribute with a value is a choice.
+    Times are cached by class, op, device, variant and choices, so the steps must depend on nothing else.
+    """
+
+    name: ClassVar[str]  # by default the class's own, as in "split-k"
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for parameters that a device lacks, as in a device file
+    batched: ClassVar[bool] = False  # it takes batches, so the operands of a MUL_MAT have a first axis for them
+
+    # For the kernels of a chip.
+    FAMILY: ClassVar[str] = ""  # stands for all of them where they refuse an op as `unsupported`
+    VARIANTS: ClassVar[tuple[str, ...]] = ("before", "after")  # in which the backend has it
+    TIMES_ONE_BLOCK: ClassVar[bool] = False  # its costs come from the op, so timing can index with plain numbers
+    MAY_OVERFLOW: ClassVar[bool] = False  # buffers that do not fit are the checker's finding, and not a refusal
+    LAUNCH: ClassVar[str] = "launch"  # the parameter that starting it costs
+
+    CHOICES: ClassVar[dict[str, Choice]] = {}
+    OPS: ClassVar[Any] = MulMat
+    _is_frozen = False
+
+    def __init_subclass__(cls) -> None:
+        if "op" in get_annotations(cls):
+            cls.OPS = get_type_hints(cls)["op"]
+        inherited = {name: one for base in cls.__bases__ for name, one in getattr(base, "CHOICES", {}).items()}
+        cls.CHOICES = declared(cls, inherited)
+        for name, one in cls.CHOICES.items():
+            if name in _TAKEN or hasattr(Kernel, name):
+                raise KernelError(f"{cls.__name__}.{name} cannot be a choice: every kernel already has a {name}")
+            setattr(cls, name, one.default)
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    # What an author writes.
+
+    def refusal(self) -> str | None:
+        """Why the kernel cannot take `self.op`, if it cannot."""
+        return None
+
+    def solve(self) -> str | None:
+        """Set the choices that were left open, and anything else that the body needs. Give a reason if none will do."""
+        return None
+
+    def blocks(self) -> int | tuple[int, ...]:
+        """The grid. If it has more blocks than the device holds at once, they run in waves."""
+        return 1
+
+    def layout(self) -> Iterable[Buffer]:
+        """The buffers of one block."""
+        return ()
+
+    def body(self, block: Block, *operands: Any) -> None:
+        """The steps of a block. The operands are (w, x, y), (w, x, ids, y) or (q, k, v, mask, sinks, y)."""
+        raise KernelError(f"{type(self).__name__} needs a method body(self, block, w, x, y)")
+
+    # What the author of a chip's kernels may write too.
+
+    @classmethod
+    def unsupported(cls, op: Op, is_named: bool) -> str | None:
+        """Why no kernel of the family takes the op, if none does."""
+        return None
+
+    def declines(self) -> str | None:
+        """Why the backend passes over a kernel that might take the op. Naming the kernel overrules it."""
+        return None
+
+    def why(self) -> str:
+        """The reason that the plan gives for this kernel."""
+        return "it takes this op"
+
+    def memories(self) -> Sequence[Memory]:
+        """The local memory first."""
+        return [Memory(LOCAL, self.chip.local_size)]
+
+    def resident(self) -> int:
+        """How many blocks the device holds at once."""
+        fitting = self.chip.local_size // max(self.local_bytes, 1)
+        return self.chip.workers * max(min(self.chip.blocks_per_worker, fitting), 1)
+
+    def ignore(self, *names: str) -> None:
+        """In `solve`: this plan has no use for these choices, so an override of one is reported as unused."""
+        for name in names:
+            setattr(self, name, self.CHOICES[name].default)
+        self._ignored += names
+
+    # The frame's own.
+
+    def __init__(self, request: Request, refused: tuple[tuple[str, str], ...]) -> None:
+        self.request = request
+        self.op = request.op
+        self.device = request.device
+        self.variant = request.variant
+        self.kernel = self.name
+        self.is_named = request.overrides.get("kernel") == self.name
+        self.refused = refused
+        self.unused = ()
+        self.stock = None
+        self.roofline = request.hardware.roofline(request.device)
+        self._ignored: tuple[str, ...] = ()
+        for name, one in self.CHOICES.items():
+            setattr(self, name, request.overrides.get(name, one.default))
+
+    @classmethod
+    def applies(cls, op: Op) -> bool:
+        return isinstance(op, cls.OPS)
+
+    def prepare(self) -> str | None:
+        """Make this a frozen plan, or give the reason why the kernel does not take the op."""
+        if isinstance(self.op, MulMat) and self.op.slices > 1 and not self.batched:
+            return "it takes no batches"
+        with self._blaming():
+            refusal = (None if self.is_named else self.declines()) or self.refusal() or self.solve()
+            if refusal:
+                return str(refusal)
+            self.places = tuple(self.memories())
+            self.buffers = placed(self._declared_buffers())
+            if not self.MAY_OVERFLOW and self.overflow():
+                return self.overflow()
+            self.reason = "chosen by an override" if self.is_named else self.why()
+        self._is_frozen = True
+        return None
+
+    def _declared_buffers(self) -> list[Buffer]:
+        buffers = list(self.layout())
+        for buffer in buffers if self.is_users() else ():
+            place = f"{type(self).__name__}.layout"
+            if not isinstance(buffer, Buffer) or not isinstance(buffer.shape, tuple):
+                raise KernelError(f"{place} must give buffers such as Buffer('sums', (4, 32)), not {buffer!r:.80}")
+            try:
+                for extent in (*buffer.shape, 1 if buffer.copies is None else buffer.copies):
+                    require_count("each size, and the number of copies,", extent)
+                if buffer.memory not in self.capacities:
+                    raise unknown("memory", buffer.memory, self.capacities)
+                require_count("its bytes", buffer.size)
+            except InputError as error:
+                raise KernelError(f"{place}, the buffer {buffer.name!r}: {error}") from None
+        return buffers
+
+    def overflow(self) -> str | None:
+        """Which memory the buffers do not fit in, if any."""
+        for memory in self.places:
+            needed = max((one.offset + one.size for one in self.buffers if one.memory == memory.name), default=0)
+            if needed > memory.size:
+                return f"it needs {needed:,} B, and {memory.name} holds {memory.size:,}"
+        return None
+
+    def _blaming(self) -> Any:
+        return blaming_the_author() if self.is_users() else nullcontext()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_frozen:
+            raise FrozenInstanceError(f"a plan is frozen, so {name} cannot be set: use a local variable, or solve()")
+        super().__setattr__(name, value)
+
+    def described(self, **description: Any) -> Self:
+        """A copy with other values for the attributes that describe the plan and leave its steps alone."""
+        other = copy(self)
+        vars(other).update(description)
+        return other
+
+    def choices(self) -> dict[str, Any]:
+        listed = (name for name, one in self.CHOICES.items() if not one.for_dispatch and name not in self._ignored)
+        return {name: getattr(self, name) for name in listed if getattr(self, name) is not None}
+
+    def identity(self) -> tuple[Any, ...]:
+        """All that the steps depend on. In a bundled kernel, the variant only sets choices."""
+        variant = self.variant if self.is_users() else None
+        return type(self), self.op, self.device, variant, *(getattr(self, name) for name in self.CHOICES)
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return self.identity()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def chip(self) -> generic.Chip:
+        return generic.chip_of(self.device, self.request.hardware)
+
+    @property
+    def incoherent_line(self) -> int:
+        return generic.incoherent_line(self.device, self.request.hardware)
+
+    @cached_property
+    def _grid(self) -> int | tuple[int, ...]:
+        with self._blaming():
+            grid = self.blocks()
+        try:
+            for extent in grid if isinstance(grid, tuple) else (grid,):
+                require_count("each side of the grid", extent)
+        except InputError as error:
+            raise KernelError(f"{type(self).__name__}.blocks: {error}") from None
+        return grid
+
+    @property
+    def waves(self) -> list[int]:
+        """The blocks in each."""
+        count = prod(self._grid) if isinstance(self._grid, tuple) else self._grid
+        return pieces(count, self.resident()) if count > 1 else [1]
+
+    def add_steps(self, pipeline: Pipeline, operands: Sequence[Operand], softmax: Softmax | None) -> None:
+        """Call the body for each wave. A pipeline that is only timed gives every wave the first one's places."""
+        root = sys._getframe() if self.is_users() else None
+        block = Block(pipeline, self.device, self.buffers, lambda: self.chip, softmax, root)
+        waves = self.waves
+        for wave in pipeline.rounds(waves, looks_back=0):
+            numbers: Any = np.arange(waves[0])
+            active: Any = True
+            if pipeline.is_timed and self.TIMES_ONE_BLOCK:
+                numbers = 0
+            elif not pipeline.is_timed and wave:
+                active = numbers < waves[wave]
+                numbers = wave * waves[0] + np.minimum(numbers, waves[wave] - 1)
+            block.index = np.unravel_index(numbers, self._grid) if isinstance(self._grid, tuple) else numbers
+            block.count = waves[wave]
+            with self._blaming():
+                self.body(block, *(operand.seen_by(numbers, active) for operand in operands))
+            if not pipeline.steps:
+                raise KernelError(f"{type(self).__name__}.body adds no step")
+            if len(waves) > 1:
+                pipeline.fence("end of wave", pipeline.steps[-1].engine)
+        if block.uses_generic_engines and pipeline.is_timed:
+            generic.settle(pipeline, block.chip, [operand.tensor for operand in operands])
+
+    def pipeline(self, whole: bool = False) -> Pipeline:
+        return _pipeline(self, whole) if whole else _short_pipeline(self, False)
+
+    def all_buffers(self) -> Sequence[Buffer]:
+        """For the checker, if the steps use other layouts than that of `buffers`."""
+        return self.buffers
+
+    def check(self) -> list[Finding]:
+        return self.check_locally() + self._followed.findings
+
+    def unchecked(self) -> str | None:
+        return self._followed.unchecked
+
+    def check_locally(self) -> list[Finding]:
+        """The part of the check that needs only one block."""
+        return checking.local_findings(self, self.all_buffers())
+
+    @cached_property
+    def _followed(self) -> checking.Followed:
+        operands = operands_of(self.op, self.batched)
+        if not operands or self.name == FALLBACK:
+            return checking.Followed([])
+
+        def add_steps(pipeline: Pipeline) -> None:
+            self.add_steps(pipeline, operands, softmax_of(self.op))
+
+        return checking.follow(add_steps, operands[-1].tensor, self.incoherent_line)
+
+
+def _pipeline(kernel: Kernel, whole: bool) -> Pipeline:
+    pipeline = Pipeline(whole, overhead={kernel.LAUNCH: 1})
+    kernel.add_steps(pipeline, operands_of(kernel.op, kernel.batched), softmax_of(kernel.op))
+    return pipeline
+
+
+_short_pipeline = lru_cache(maxsize=4)(_pipeline)  # a plan is often timed and checked in a row

@@ -1,0 +1,89 @@
+"""A plan: which kernel runs an op on a device, with what choices and buffers."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from kernelbook.cost.buffers import Buffer, Memory
+from kernelbook.cost.checker import Finding
+from kernelbook.cost.device import Device
+from kernelbook.cost.roofline import Roofline
+from kernelbook.cost.steps import Pipeline
+from kernelbook.display import Displayed, Section
+from kernelbook.errors import InputError
+from kernelbook.shapes import Op
+
+VARIANTS = ("before", "after")
+FALLBACK = "roofline"  # the kernel of an op that no design models, and the design that has no other
+
+
+class Plan(Displayed):
+    """A kernel as those who ask for one see it. `Kernel` is the side that its author sees."""
+
+    ROUGH: ClassVar[str] = ""  # what its steps are, if they are too rough to have buffers
+
+    op: Op
+    device: Device
+    variant: str
+    kernel: str
+    reason: str
+    refused: tuple[tuple[str, str], ...]  # the kernels that were tried first, each with why it was not taken
+    unused: tuple[str, ...]  # the overrides that this kernel has no use for
+    stock: "Plan | None"  # the plan without the user's overrides or kernel, if there are any
+    roofline: Roofline
+    buffers: tuple[Buffer, ...]  # of one block
+    places: tuple[Memory, ...]  # the first is the local memory
+
+    @classmethod
+    def is_users(cls) -> bool:
+        return not cls.__module__.startswith("kernelbook.")
+
+    def choices(self) -> dict[str, Any]:
+        """All that was decided for this kernel, by the names of the overrides."""
+        raise NotImplementedError
+
+    def pipeline(self, whole: bool = False) -> Pipeline:
+        """The steps of the busiest worker, for timing. Unless it is `whole`, long loops are cut short."""
+        raise NotImplementedError
+
+    def check(self) -> list[Finding]:
+        raise NotImplementedError
+
+    def unchecked(self) -> str | None:
+        """Why the check could not follow the operands, if it could not."""
+        return None
+
+    def remarks(self) -> list[Section]:
+        """What else a reader should know of this plan, as pairs of a label and a text."""
+        return []
+
+    @property
+    def capacities(self) -> Mapping[str, int]:
+        return {memory.name: memory.size for memory in self.places}
+
+    @property
+    def local_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.memory == self.places[0].name]
+
+    @property
+    def local_bytes(self) -> int:
+        return max((buffer.offset + buffer.size for buffer in self.local_buffers), default=0)
+
+    def sections(self) -> list[Section]:
+        rows = [("Op", str(self.op)), ("Device", f"{self.device.name}, {self.variant} the change")]
+        rows.append(("Kernel", f"{self.kernel}: {self.reason}"))
+        rows += [("Refused", f"{kernel}: {reason}") for kernel, reason in self.refused]
+        choices = ", ".join(f"{name}={str(value).lower()}" for name, value in self.choices().items())
+        if choices:
+            rows.append(("Choices", choices))
+        if self.local_buffers:
+            memory = self.places[0]
+            extents = "; ".join(f"{one.name} at {one.offset:,} ({one.size:,} B)" for one in self.local_buffers)
+            rows.append(("Buffers", f"{self.local_bytes:,} of {memory.size:,} B of {memory.name}: {extents}"))
+        if self.unused:
+            rows.append(("Unused", f"{', '.join(self.unused)}: no effect on the {self.kernel} kernel"))
+        return rows + self.remarks()
+
+
+def require_plan(plan: Any) -> None:
+    if not isinstance(plan, Plan):
+        raise InputError(f"expected the result of kb.plan(op, device), not {type(plan).__name__}")

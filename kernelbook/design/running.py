@@ -1,0 +1,69 @@
+"""`kb.run`: a plan's steps, done one by one on real arrays."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from math import prod
+from typing import Any
+
+import jax
+
+from kernelbook.cost.buffers import Part
+from kernelbook.cost.checker import unlucky_order
+from kernelbook.cost.steps import Access, Pipeline, Step
+from kernelbook.design import arguments
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.machine import Dram, LocalMemory
+from kernelbook.design.operands import Given, operands_of
+from kernelbook.design.origin import KernelError, reworded
+from kernelbook.design.plan import Plan, require_plan
+
+
+def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
+    """The op's result from the op's arguments, computed step by step as the device would.
+
+    The steps run in an unlucky legal order, so that a plan with a missing wait gives a wrong answer.
+    """
+    require_plan(plan)
+    if not isinstance(plan, Kernel):  # its design is not on the frame yet
+        checked = import_module("kernelbook.designs.operands").operands(plan.op, arrays, options)
+        plan = plan.for_operands(*checked)
+        return plan.execute(unlucky_order(plan.pipeline(whole=True)), *checked)
+    return run_in_order(plan, arguments.given(plan.op, arrays, options), unlucky_order)
+
+
+def run_in_order(plan: Kernel, given: Given, order: Callable[[Pipeline], Iterable[Step]]) -> jax.Array:
+    pipeline = Pipeline(whole=True, is_timed=False)
+    plan.add_steps(pipeline, operands_of(plan.op, plan.batched, given), given.softmax)
+    machine = _Machine(plan, pipeline.steps, given)
+    for step in order(pipeline):
+        try:
+            machine.take(step)
+        except (ValueError, TypeError, IndexError) as error:
+            if not step.origin:
+                raise
+            raise KernelError(f"{step.origin}: {reworded(error)}") from error
+    return jax.device_put(machine.dram.result.reshape(given.result_shape))
+
+
+class _Machine:
+    def __init__(self, plan: Kernel, steps: Iterable[Step], given: Given) -> None:
+        self.dram = Dram(given.arrays, prod(given.result_shape), plan.incoherent_line)
+        used = {memory.name: 0 for memory in plan.places}
+        for part in (access for step in steps for access in step.reads + step.writes if isinstance(access, Part)):
+            used[part.buffer.memory] = max(used[part.buffer.memory], part.stop)
+        self.local = {memory.name: LocalMemory(memory, plan.waves[0], used[memory.name]) for memory in plan.places}
+
+    def _holder(self, access: Access) -> Any:
+        return self.local[access.buffer.memory] if isinstance(access, Part) else self.dram
+
+    def take(self, step: Step) -> None:
+        if not (step.writes or step.does):
+            return
+        values = [self._holder(access).read(access) for access in step.reads + step.writes[: step.updates]]
+        results = step.does(*values) if step.does else tuple(values)
+        if not isinstance(results, tuple):
+            results = (results,)
+        if len(results) != len(step.writes):
+            raise ValueError(f"the step {step.kind!r} gives {len(results)} value(s) for {len(step.writes)} place(s)")
+        for access, result in zip(step.writes, results, strict=True):
+            self._holder(access).write(access, result)

@@ -1,0 +1,32 @@
+"""A plan's modelled time, and `kb.speedup`."""
+
+from functools import lru_cache
+
+from kernelbook.cost import simulator, workload
+from kernelbook.cost.workload import Interval, Workload
+from kernelbook.design.plan import Plan, require_plan
+
+
+@lru_cache(maxsize=1024)
+def packed(plan: Plan) -> simulator.Packed:
+    return simulator.pack(plan.pipeline(), plan.device.timed)
+
+
+def work_of(plan: Plan) -> Workload:
+    """One call of a plan."""
+    return Workload([(packed(plan), 1)])
+
+
+def seconds_of(plan: Plan) -> float:
+    """The time of one call, on the plan's own device."""
+    return work_of(plan).seconds(plan.device)
+
+
+def speedup(before: Plan, after: Plan) -> Interval:
+    """How many times faster `after` is, modelled: its `value`, and the `low` and `high` of an 80% interval.
+
+    On one device both plans see the same draws of its uncertain parameters, so what they share cancels.
+    """
+    require_plan(before)
+    require_plan(after)
+    return workload.speedup(work_of(before), work_of(after), before.device, changed=after.device)

@@ -1,0 +1,162 @@
+"""A user's JAX function as a step's arithmetic: traced once, to count its operations and to run it on every block."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, lru_cache, partial
+from math import prod
+from types import FunctionType, MethodType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from kernelbook.cost.buffers import TYPES, Part
+from kernelbook.cost.operands import Operand
+from kernelbook.cost.steps import Access
+from kernelbook.errors import InputError
+from kernelbook.ops.blocks import DECODERS
+
+DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": jnp.bfloat16, "i32": np.int32, "i16": np.int16, "i8": np.int8}
+# These only say where values are, which a compiler folds into the addresses of the operations around them.
+_FREE = {
+    "broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "iota", "reshape", "rev", "slice", "split", "squeeze",
+    "stop_gradient", "transpose",
+}  # fmt: skip
+
+
+def decoded(stored: Any, type: str) -> Any:
+    """The values of an array. A block format is stored as rows of bytes."""
+    values, size = TYPES[type]
+    if values == 1:
+        return stored
+    if type not in DECODERS:
+        raise InputError(f"{type} can be costed but not run")
+    rows = stored.shape[:-1]
+    return DECODERS[type](jnp.reshape(stored, (*rows, -1, size))).reshape(*rows, -1)
+
+
+def count_operations(jaxpr: core.Jaxpr) -> int:
+    """Two for each multiply-add of a matmul, and one for each value that anything else gives or sums."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        sizes = [prod(getattr(variable.aval, "shape", ())) for variable in (*equation.invars, *equation.outvars)]
+        inner = [count_operations(called) for called in core.jaxprs_in_params(equation.params)]
+        if name == "while":
+            raise InputError("the rounds of a while loop cannot be counted: give flops=, or use a fixed length")
+        if inner:
+            total += max(inner) * equation.params.get("length", 1)
+        elif name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            shape = getattr(equation.invars[0].aval, "shape", ())
+            total += 2 * sizes[-1] * prod(shape[axis] for axis in summed)
+        elif name.startswith(("reduce", "arg", "cum")):
+            total += sizes[0]
+        elif name not in _FREE:
+            total += sizes[-1]
+    return total
+
+
+class Arithmetic:
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], shapes: Sequence[Any]) -> None:
+        """`inputs` has the shape and the type of each argument, and `shapes` those of the places for the results."""
+        self._types = [type for _, type in inputs]
+        self._ranks = [len(shape) for shape, _ in inputs]
+        examples = [jax.ShapeDtypeStruct(shape, DTYPES.get(type, np.float32)) for shape, type in inputs]
+        # The wrapper is new each time, or JAX would reuse a trace that holds old values of the function's closure.
+        self._trace = jax.make_jaxpr(lambda *values: function(*values))(*examples)
+        results = [value.shape for value in self._trace.out_avals]
+        if len(results) != len(shapes):
+            raise InputError(f"the function gives {len(results)} array(s), and `into` has {len(shapes)}")
+        for result, shape in zip(results, shapes, strict=True):
+            if result not in ((), shape):
+                raise InputError(f"the function gives the shape {result}, and `into` has {shape}")
+        self._shapes = shapes
+
+    @cached_property
+    def flops(self) -> int:
+        return count_operations(self._trace.jaxpr)
+
+    def _on_one_block(self, *stored: Any) -> tuple[Any, ...]:
+        values = [decoded(array, type) for array, type in zip(stored, self._types, strict=True)]
+        values = [value.astype(wanted.dtype) for value, wanted in zip(values, self._trace.in_avals, strict=True)]
+        with jax.default_matmul_precision("highest"):
+            results = core.jaxpr_as_fun(self._trace)(*values)
+        return tuple(jnp.broadcast_to(result, shape) for result, shape in zip(results, self._shapes, strict=True))
+
+    @cached_property
+    def _on_all_blocks(self) -> Callable[..., Any]:
+        @jax.jit
+        def run(*stored: Any) -> Any:
+            axes = [0 if array.ndim > rank else None for array, rank in zip(stored, self._ranks, strict=True)]
+            return jax.vmap(self._on_one_block, axes)(*stored) if 0 in axes else self._on_one_block(*stored)
+
+        return run
+
+    def bound(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        """As a function of the values of the buffers and operands among the arguments."""
+
+        def does(*read: Any) -> Any:
+            values = iter(read)
+            return self._on_all_blocks(*(next(values) if isinstance(one, Part | Operand) else one for one in arguments))
+
+        return does
+
+
+def _identity(value: Any) -> Hashable:
+    """A body makes its lambdas anew in every round, so a function is known by its code and by what it holds."""
+    if isinstance(value, FunctionType):
+        held = [cell.cell_contents for cell in value.__closure__ or () if cell.cell_contents is not value]
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        outside = tuple(_Same(item) for item in used)
+        return value.__code__, _identity((*held, value.__defaults__, value.__kwdefaults__)), outside
+    if isinstance(value, MethodType):
+        return _identity((value.__func__, value.__self__))
+    if isinstance(value, partial):
+        return _identity((value.func, value.args, value.keywords))
+    if isinstance(value, dict):
+        return _identity(tuple(value.items()))
+    if isinstance(value, tuple | list):
+        return tuple(map(_identity, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, str(value.dtype), value.tobytes()
+    return (type(value), value) if isinstance(value, Hashable) else _Same(value)
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+@lru_cache(maxsize=1024)
+def _slot(key: Hashable) -> list[Arithmetic]:
+    return []
+
+
+def _described(argument: Any) -> tuple[tuple[int, ...], str]:
+    if isinstance(argument, Part | Operand):
+        return argument.shape, argument.type
+    if not isinstance(argument, int | float | np.number | np.ndarray) or np.ndim(argument) > 1:
+        kinds = "buffers, operands, numbers and arrays with a number for each block"
+        raise InputError(f"the arguments of compute are {kinds}, not {type(argument).__name__}")
+    return (), "f32" if np.asarray(argument).dtype.kind == "f" else "i32"
+
+
+def traced(function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Access]) -> Arithmetic:
+    if not callable(function):
+        raise InputError(f"the first argument of compute is a function, not {type(function).__name__}")
+    inputs = tuple(map(_described, arguments))
+    shapes = tuple(result.shape for result in results)
+    slot = _slot((_identity(function), inputs, shapes))
+    if not slot:
+        slot.append(Arithmetic(function, inputs, shapes))
+    return slot[0]
