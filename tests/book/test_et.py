@@ -4,8 +4,9 @@ import pytest
 from kernelbook import InputError
 from kernelbook.book import et as book
 from kernelbook.cost import fitting
+from kernelbook.design.kernel import _short_pipeline
 from kernelbook.design.timing import packed
-from kernelbook.designs.et import gemm_steps, gemv_steps
+from kernelbook.designs.et.chip import EtKernel
 from kernelbook.validation import et as published
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
@@ -36,13 +37,14 @@ def test_the_left_out_speedups_have_the_right_sign_and_the_dip():
 
 
 def test_the_error_without_the_rule_for_l3_that_hindsight_chose(et, monkeypatch, request):
-    def all_or_nothing(first, count, pieces, size, l3_size):
-        return min(count, max(pieces - first, 0) if size <= l3_size else pieces)
+    def all_or_nothing(plan, first, count, pieces):
+        fits = plan.op.weight_bytes <= plan.device.size("l3_size")
+        return min(count, max(pieces - first, 0) if fits else pieces)
 
-    for module in (gemm_steps, gemv_steps):
-        monkeypatch.setattr(module, "missing_l3", all_or_nothing)
-    packed.cache_clear()
-    request.addfinalizer(packed.cache_clear)
+    monkeypatch.setattr(EtKernel, "missing_l3", all_or_nothing)
+    for cache in (packed, _short_pipeline):
+        cache.cache_clear()
+        request.addfinalizer(cache.cache_clear)
     assert f"{prefill_error(published.observations(et), et):.1%}" == "3.0%"
 
 

@@ -43,7 +43,7 @@ def test_k_splits_of_llama(et, rows, k, before, after, panels):
     assert [kb.plan(MulMat(rows, k, n), et, variant="before").k_split for n in (1, 100, 220, 512)] == before
     for tokens, window in [(3, 1), (16, 1), (17, 16), (512, 16)]:
         plan = kb.plan(MulMat(rows, k, tokens), et)
-        assert (plan.k_split, plan.panels, plan.rounds, plan.window) == (after, panels, 1, window)
+        assert (plan.k_split, plan.panels, len(plan.rounds()), plan.window) == (after, panels, 1, window)
         assert plan.local_bytes == 65_664 or window == 1
         assert plan.check() == []
 
@@ -109,7 +109,7 @@ def test_extrapolating_the_steady_state_matches_every_step(et, kernel, shape):
     ("overrides", "cause"),
     [
         ({"windw": 4}, "Did you mean 'window'"),
-        ({"window": 0}, "window: must be greater than 0"),
+        ({"window": 0}, "window: must be greater than or equal to 1"),
         ({"window": True}, "window: is not a switch"),
         ({"window": 2.5}, "window: must be a valid integer"),
         ({"prefetch": "maybe"}, "prefetch: must be a valid boolean"),

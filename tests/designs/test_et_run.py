@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from orders import run_as_written, run_shuffled
 
 import kernelbook as kb
 from kernelbook.ops import reference
@@ -29,7 +30,7 @@ def assert_right_in_any_order(plan):
     assert plan.check() == []
     assert error(plan) < 1e-5
     w, x = operands(plan.op)
-    np.testing.assert_array_equal(plan.execute(plan.pipeline(whole=True).legal_order(seed=1), w, x), kb.run(plan, w, x))
+    np.testing.assert_array_equal(run_shuffled(plan, w, x, seed=1), kb.run(plan, w, x))
 
 
 @pytest.mark.parametrize("variant", ["before", "after"])
@@ -133,7 +134,7 @@ def test_the_checker_and_the_run_agree_on_a_missing_wait(et, wait, choices, pref
 def test_a_missing_wait_goes_unseen_in_a_lucky_order(et):
     plan = kb.plan(MulMat(32, 2048, 40), et, k_split=1, wait_consumed=False)
     w, x = operands(plan.op)
-    assert reference.relative_error(plan.execute(plan.pipeline(whole=True).steps, w, x), reference.mul_mat(w, x)) < 1e-5
+    assert reference.relative_error(run_as_written(plan, w, x), reference.mul_mat(w, x)) < 1e-5
 
 
 def test_a_missing_wait_that_only_matters_in_later_rounds_is_found(et):

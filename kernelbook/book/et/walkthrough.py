@@ -7,8 +7,7 @@ import pandas as pd
 from kernelbook.book.et.case import Case
 from kernelbook.design.running import run
 from kernelbook.design.timing import seconds_of
-from kernelbook.designs.et import dispatch, gemm_kernel, gemm_steps, gemv_kernel
-from kernelbook.designs.et.gemm_plan import GemmPlan
+from kernelbook.designs.et import chip, chunked, gemm, pipelined, serial, striped
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import dots
@@ -17,10 +16,17 @@ from kernelbook.shapes import MulMat, ceil_div
 
 # The code that the notebook shows, under names that outlive its place in the package.
 SOURCES: dict[str, list[Any]] = {
-    "dispatch": [dispatch.choose_kernel],
-    "row dot": [gemv_kernel.accumulate, gemv_kernel.sum_lanes],
-    "serial": [gemm_steps.serial, gemm_kernel.multiply],
-    "pipelined": [gemm_steps.pipelined, gemm_steps.consume],
+    "dispatch": [chip.EtKernel.takes_gemv],
+    "chunked": [chunked.Chunked.body, chunked.row_dot],
+    "row dot": [striped.Striped.body, striped.accumulate, striped.sum_lanes],
+    "serial": [serial.Serial.body, gemm.multiply],
+    "pipelined": [
+        pipelined.Pipelined.body,
+        pipelined.Pipelined.consume_lone_tile,
+        pipelined.Pipelined.consume_with_reuse,
+        pipelined.Consumer.multiply_window,
+        pipelined.Producer.transpose,
+    ],
     "cpu": [dots.row_dots],
 }
 
@@ -43,8 +49,9 @@ def splits(case: Case) -> pd.DataFrame:
         row: dict[str, float] = {}
         for kernel in ("serial", "pipelined"):
             few, full = (case.plan(name, tokens, kernel=kernel) for tokens in (case.tokens, case.ubatch))
-            assert isinstance(few, GemmPlan)
-            row[f"{kernel}_parts"], row["windows"] = few.k_split, ceil_div(few.panels, few.window)
+            assert isinstance(few, gemm.Gemm)
+            row[f"{kernel}_parts"] = few.k_split
+            row["windows"] = ceil_div(few.panels, few.choices().get("window", 1))
             row[kernel], row[f"{kernel}_full"] = (seconds_of(plan) * 1e3 for plan in (few, full))
         rows[name] = row
     return pd.DataFrame.from_dict(rows, "index")

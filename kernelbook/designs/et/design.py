@@ -1,7 +1,11 @@
-"""The f32 GEMV and GEMM kernels of llama.cpp's ET-SoC-1 backend, before and after their rewrite."""
+"""Which kernel runs an f32 product. Before the pull request, and after it, a GEMV comes first and then a GEMM."""
 
-from kernelbook.designs.base import Design
-from kernelbook.designs.et import dispatch, hardware
-from kernelbook.designs.et.overrides import Overrides
+from kernelbook.design.dispatch import Backend
+from kernelbook.designs.et.chunked import Chunked
+from kernelbook.designs.et.hardware import HARDWARE
+from kernelbook.designs.et.pipelined import Pipelined
+from kernelbook.designs.et.serial import Serial
+from kernelbook.designs.et.striped import Striped
+from kernelbook.designs.generic.roofline import Fallback
 
-DESIGN = Design("et", hardware.FIGURES, Overrides, dispatch.plan, falls_back=True, optional=hardware.OPTIONAL_FIGURES)
+DESIGN = Backend("et", [Chunked, Striped, Serial, Pipelined, Fallback], HARDWARE)
