@@ -7,6 +7,7 @@ import simpy
 
 import kernelbook as kb
 from kernelbook.book import aie
+from kernelbook.design import Part
 from kernelbook.designs.aie.transfers import RULES, split_run
 from kernelbook.ops import reference
 from kernelbook.shapes import MulMat
@@ -109,7 +110,7 @@ def simulate(made, seed):
     steps, own_rows = made.pipeline(whole=True).steps, made.op.rows // made.columns
 
     def take(name):
-        if made.options.locks:
+        if made.locks:
             yield locks[name][0].get(1)
         overruns.extend([name] * unread.get(name, False))
 
@@ -118,16 +119,17 @@ def simulate(made, seed):
         locks[name][full].put(1)
 
     def engine(own, slowness):
-        for step in own:
-            names = [part.buffer.name for part in step.reads + step.writes]
-            row = step.at[0]
+        for number, step in enumerate(own):
+            names = [part.buffer.name for part in step.reads + step.writes if isinstance(part, Part)]
+            row = number * made.tile_in  # if it is a dot
+            drains = step.kind == "drain C"
             if step.kind == "dot":
                 for name in names[: 1 + (row % own_rows == 0)]:
                     yield locks[name][1].get(1)
                 if row % made.tile_out == 0:
                     yield from take(names[2])
             else:
-                yield from [locks[names[0]][1].get(1)] if step.reads else take(names[0])
+                yield from [locks[names[0]][1].get(1)] if drains else take(names[0])
             yield env.timeout(pace.expovariate(1) * slowness)
             if step.kind == "dot":
                 for name in names[: 1 + ((row + made.tile_in) % own_rows == 0)]:
@@ -135,7 +137,7 @@ def simulate(made, seed):
                 if (row + made.tile_in) % made.tile_out == 0:
                     give(names[2], True)
             else:
-                give(names[0], not step.reads)
+                give(names[0], not drains)
             done.append(step)
 
     for name in ("A channel", "B channel", "C channel", "core"):

@@ -13,8 +13,8 @@ from kernelbook.descriptors.pattern import equivalent
 from kernelbook.design.catalogue import DeviceLike, load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.running import run
-from kernelbook.designs.aie import gemv as steps
-from kernelbook.designs.aie import kernel, transfers
+from kernelbook.designs.aie import gemv as kernel
+from kernelbook.designs.aie import transfers
 from kernelbook.designs.aie.transfers import RULES
 from kernelbook.errors import require_count
 from kernelbook.ops import reference
@@ -22,7 +22,9 @@ from kernelbook.validation.aie import gemv
 
 SOURCES: dict[str, list[Any]] = {
     "descriptors": [transfers.unrolled, transfers.coalesced, transfers.split_run],
-    "steps": [steps.Gemv.add_steps],
+    "steps": [kernel.Gemv.body],
+    "before": [kernel.Unrolled.start, kernel.Unrolled.start_batch],
+    "after": [kernel.Coalesced.start],
     "dot": [kernel.dot],
 }
 # Rows, k, batches, columns, tile_in and tile_out: the pull request's tests, and Llama-3.2-1B's attention at 256 tokens.

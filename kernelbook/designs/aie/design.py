@@ -1,7 +1,8 @@
-"""IRON's batched bf16 GEMV on AMD's NPUs, before and after its transfers became one descriptor for each column."""
+"""The GEMV's transfers are coalesced where the descriptors allow it, and unrolled where they do not."""
 
-from kernelbook.designs.aie import dispatch
-from kernelbook.designs.aie.overrides import Overrides
-from kernelbook.designs.base import Design
+from kernelbook.design.dispatch import Backend
+from kernelbook.designs.aie.gemv import Coalesced, Unrolled
+from kernelbook.designs.aie.hardware import HARDWARE
+from kernelbook.designs.generic.roofline import Fallback
 
-DESIGN = Design("aie", dispatch.FIGURES, Overrides, dispatch.plan, falls_back=True)
+DESIGN = Backend("aie", [Coalesced, Unrolled, Fallback], HARDWARE)

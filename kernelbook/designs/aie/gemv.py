@@ -1,150 +1,190 @@
-"""The plan of the GEMV, and the steps of one column: three DMA channels and a core, joined by fifos."""
+"""IRON's batched GEMV, C = A x B, before and after the pull request that coalesced its descriptors (notebook 04).
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+Each column of the array takes a run of A's rows. Three DMA channels and a core are joined by ObjectFifos in the core's
+L1. The host used to issue buffer descriptors (BDs) for A and C once for each batch, and wait for that batch's results.
+Now it issues one iterated BD for each, and only the fifos' locks hold the channels back. The same bytes move in the
+same order, so the run time stays as it was. What shrinks is the number of BDs, and with it the time of a build.
+`transfers.py` builds the BDs.
+"""
 
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.steps import Pipeline, Step
-from kernelbook.descriptors.legality import out_of_bounds, violations
-from kernelbook.descriptors.pattern import Pattern, Series, equivalent
-from kernelbook.designs.aie.overrides import Overrides
-from kernelbook.designs.aie.transfers import BF16, Transfers, transfers
-from kernelbook.designs.base import Buffer, Plan, Range
-from kernelbook.display import Section
-from kernelbook.shapes import MulMat, ceil_div
+from dataclasses import replace
+from functools import partial
+from typing import Literal
 
-L1 = "L1"
-LANES = 64  # of f32 sums
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
 
-
-def fifos(k: int, tile_in: int, tile_out: int, depth: int) -> tuple[Buffer, ...]:
-    """An object of A is some rows, one of B a whole vector, and one of C some results."""
-    sizes = [("A", tile_in * k, depth), ("B", k, 1), ("C", tile_out, depth)]
-    buffers: list[Buffer] = []
-    for name, elements, count in sizes:
-        start = sum(buffer.size for buffer in buffers)
-        buffers += [
-            Buffer(f"{name} {slot}", L1, start + slot * elements * BF16, elements * BF16) for slot in range(count)
-        ]
-    return tuple(buffers)
+from kernelbook.descriptors.pattern import Series
+from kernelbook.design import Block, Engine, Operand, Part, ceil_div, choice
+from kernelbook.designs.aie.columns import LANES, Columns
+from kernelbook.designs.aie.transfers import RULES, transfers
+from kernelbook.errors import InputError
 
 
-class _Fifo:
-    """A producer may fill an object only once the consumer has released it. That wait is the backpressure."""
+class Gemv(Columns):
+    def body(self, block: Block, w: Operand, x: Operand, y: Operand) -> None:
+        host, core = Host(block, self), Core(block, "core")
+        descriptors = self.of_column(block.index)
+        a = Fifo(block, self, "A", w, descriptors.a)
+        b = Fifo(block, self, "B", x, descriptors.b)
+        c = Fifo(block, self, "C", y, descriptors.c)
+        output_tiles = self.own_rows // self.tile_out  # in a batch
+        self.start(host)
+        for batch in block.rounds(self.op.slices, looks_back=ceil_div(self.depth, output_tiles)):
+            self.start_batch(host, drained=c.channel.last)
+            vector, vector_arrived = b.fill(at=batch * self.op.k)
+            for output_tile in block.rounds(output_tiles, looks_back=self.depth):
+                first_row = batch * self.own_rows + output_tile * self.tile_out
+                results, results_free = c.acquire()
+                for input_tile in block.rounds(self.tile_out // self.tile_in, looks_back=self.depth):
+                    row = input_tile * self.tile_in
+                    a.channel.wait(host.last)
+                    rows, rows_arrived = a.fill(at=(first_row + row) * self.op.k)
+                    core.wait(rows_arrived, vector_arrived, results_free)
+                    multiplied = core.dot(rows, vector, into=results, first=row)
+                    a.release(multiplied)
+                c.channel.wait(multiplied)
+                drained = c.drain(results, at=first_row)
+                c.release(drained)
+            b.release(multiplied)
 
-    def __init__(self, plan: "Gemv", name: str) -> None:
-        self.locks = plan.options.locks
-        self.objects: deque[tuple[Range, int | None]] = deque(
-            (b.whole(), None) for b in plan.buffers if b.name[0] == name
-        )
+    def start(self, host: "Host") -> None:
+        """What the host does before the first batch."""
+        raise NotImplementedError
 
-    def acquire(self) -> tuple[Range, int | None]:
+    def start_batch(self, host: "Host", drained: int | None) -> None:
+        """What the host does before each batch. `drained` is the step that ends the batch before."""
+
+
+class Unrolled(Gemv):
+    """Before the pull request. After it, for a single batch, and for the shapes that one BD cannot hold."""
+
+    def solve(self) -> None:
+        self.solve_tiles()
+        self.transfers, _ = transfers(self.op.rows, self.op.k, self.op.slices, self.columns, rule=None)
+        if self.batch_stride:
+            self.transfers = self.transfers._replace(a=self.transfers.a._replace(step=self.batch_stride))
+
+    def why(self) -> str:
+        return "one descriptor for each batch"
+
+    def start(self, host: "Host") -> None:
+        host.issue("B")
+
+    def start_batch(self, host: "Host", drained: int | None) -> None:
+        """The host waits for the last batch's results before it issues this one."""
+        host.issue("A", "C", once_drained=drained)
+
+
+class Coalesced(Gemv):
+    """After the pull request: the host issues one iterated BD for each operand, and never waits between batches."""
+
+    rule: Literal["pr", "hardware"] = choice("pr", for_dispatch=True)  # whose limits a descriptor must keep
+
+    def declines(self) -> str | None:
+        return "it does not exist yet" if self.variant == "before" else None
+
+    def solve(self) -> str | None:
+        self.solve_tiles()
+        self.transfers, refusal = transfers(self.op.rows, self.op.k, self.op.slices, self.columns, RULES[self.rule])
+        if refusal:
+            return refusal
+        if self.depth < 2:
+            cause = "coalesced transfers are paced by the fifos alone"
+            raise InputError(f"{cause}, so the design requires depth=2 or more for overlap")
+        if self.batch_stride:
+            a = self.transfers.a
+            first = replace(a.first, strides=(0, self.batch_stride, *a.first.strides[2:]))
+            self.transfers = self.transfers._replace(a=a._replace(first=first))
+        return None
+
+    def why(self) -> str:
+        return "each column's batches fit one descriptor"
+
+    def start(self, host: "Host") -> None:
+        host.issue("A", "B", "C")
+
+
+class Host(Engine):
+    def __init__(self, block: Block, kernel: Gemv) -> None:
+        super().__init__(block, "host")
+        self.is_charged = kernel.charge_descriptors
+
+    def issue(self, *operands: str, once_drained: int | None = None) -> None:
+        """Write a descriptor for each of these operands, in every column."""
+        work = {"descriptor": len(operands) * self.block.count, "task_wait": 0 if once_drained is None else 1}
+        self.wait(once_drained)
+        self.step("issue", work if self.is_charged else {})
+
+
+class Fifo:
+    """A ring of objects in L1, and the DMA channel that moves them as its descriptors say.
+
+    A producer may fill an object only once the consumer has released it. That lock is the backpressure.
+    """
+
+    def __init__(self, block: Block, kernel: Gemv, name: str, operand: Operand, descriptors: Series) -> None:
+        self.name = name
+        self.ring = block.ring(name)
+        self.channel = Engine(block, f"{name} channel")
+        self.locks = kernel.locks
+        self.dram = operand.reshape(int(np.prod(operand.tensor.shape)))
+        self.start = descriptors.first.offset  # of each column
+        self.stream = replace(descriptors.whole(), offset=0).simplest()
+        size = self.ring.slots[0].size
+        self.work = {"channel_bandwidth": size}
+        self.traffic = {"npu_bandwidth": block.count * size, "dram_bandwidth": block.count * size}
+
+    def acquire(self) -> tuple[Part, int | None]:
         """The next object, and the step that must end before it is filled."""
-        return self.objects.popleft()
+        return self.ring.next(), self.ring.released if self.locks else None
 
-    def release(self, part: Range, consumer: int) -> None:
-        self.objects.append((part, consumer if self.locks else None))
+    def release(self, consumer: int) -> None:
+        self.ring.release(consumer)
 
+    def _in_dram(self, at: int, part: Part) -> Operand:
+        """`at` is an object's place in the channel's stream. None straddles two runs, so its values are neighbours."""
+        address = self.start + self.stream.address(at)
+        return self.dram[address : address + part.shape[0]]
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Gemv(Plan):
-    SWITCHES = ("depth", "charge_descriptors", "locks", "batch_stride")
-
-    op: MulMat
-    options: Overrides
-    columns: int
-    tile_in: int
-    tile_out: int
-    transfers: Transfers
-
-    def sizes(self) -> dict[str, Any]:
-        return {"columns": self.columns, "tile_in": self.tile_in, "tile_out": self.tile_out}
-
-    @property
-    def descriptor_count(self) -> int:
-        return self.columns * sum(series.times for series in self.transfers)
-
-    def of_column(self, column: int) -> Transfers:
-        rows, (a, b, c) = column * self.op.rows // self.columns, self.transfers
-        return Transfers(a._replace(first=a.first.moved(rows * self.op.k)), b, c._replace(first=c.first.moved(rows)))
-
-    def descriptors(self) -> Iterator[tuple[int, str, Pattern]]:
-        """Each with its column and its operand."""
-        for column in range(self.columns):
-            for name, series in zip("ABC", self.of_column(column), strict=True):
-                yield from ((column, name, pattern) for pattern in series.patterns())
-
-    def remarks(self) -> list[Section]:
-        def text(series: Series) -> str:
-            return f"{series.times:,} of sizes {list(series.first.sizes)}, strides {list(series.first.strides)}"
-
-        each = f"For each column, A has {text(self.transfers.a)}; C has {text(self.transfers.c)}; and B has one"
-        return [("Descriptors", f"{self.descriptor_count:,} in all. {each}")]
-
-    def check(self) -> list[Finding]:
-        """Besides the steps: the descriptors are legal, in bounds, and visit what the unrolled ones do."""
-        op, found = self.op, super().check()
-        meant = transfers(op.rows, op.k, op.slices, self.columns, None)[0]
-        sizes = [op.slices * size for size in (op.rows * op.k, op.k, op.rows)]
-        for name, own, last, plain, size in zip(
-            "ABC", self.transfers, self.of_column(self.columns - 1), meant, sizes, strict=True
-        ):
-            broken = [v for p in (last.first, last.first.moved(last.step)) for v in violations(p, "shim", BF16)]
-            for rule, message in dict(broken + out_of_bounds(last.whole(), size)).items():
-                found.append(Finding(rule, f"in {name}'s descriptor, {message}"))
-            if not equivalent([own.whole()], [plain.whole()]):
-                found.append(Finding("access", f"{name}'s descriptor does not visit the addresses that the op needs"))
-        if self.tile_out % 2:
-            found.append(
-                Finding("inner_size_granularity", f"an object of C is {self.tile_out * BF16} B, not whole words")
-            )
-        return found
-
-    def add_steps(self, pipeline: Pipeline) -> None:
-        """A step is `at` its object's place in its channel's stream. A dot's is the place of its first result."""
-        op, depth = self.op, self.options.depth
-        own_rows = op.rows // self.columns
-        outs = own_rows // self.tile_out  # objects of C in a batch
-        a, b, c = (_Fifo(self, name) for name in "ABC")
-        charged, drained = self.options.charge_descriptors, None
-
-        def move(kind: str, elements: int, **step: Any) -> int:
-            size = elements * BF16
-            traffic = dict.fromkeys(["npu_bandwidth", "dram_bandwidth"], self.columns * size)
-            return pipeline.add(kind, f"{kind[-1]} channel", {"channel_bandwidth": size}, traffic=traffic, **step)
-
-        issued = pipeline.add(
-            "issue", "host", {"descriptor": charged * self.columns * (1 + 2 * (self.kernel == "coalesced"))}
+    def fill(self, at: int) -> tuple[Part, int]:
+        """The next object, and the step that fills it."""
+        part, free = self.acquire()
+        self.channel.wait(free)
+        source = self._in_dram(at, part)
+        return part, self.channel.step(
+            f"fill {self.name}", self.work, traffic=self.traffic, reads=[source], writes=[part]
         )
-        for batch in pipeline.rounds([0] * op.slices, looks_back=ceil_div(depth, outs)):
-            if self.kernel == "unrolled":  # the host waits for the last batch's results before it issues this one
-                work = {"descriptor": charged * 2 * self.columns, "task_wait": charged * (batch > 0)}
-                issued = pipeline.add("issue", "host", work, after=[drained])
-            vector, free = b.acquire()
-            filled = move("fill B", op.k, writes=[vector], after=[free], at=(batch * op.k,))
-            for out in pipeline.rounds([0] * outs, looks_back=depth):
-                (results, emptied), first = c.acquire(), batch * own_rows + out * self.tile_out
-                for part in pipeline.rounds([0] * (self.tile_out // self.tile_in), looks_back=depth):
-                    (rows, free), row = a.acquire(), first + part * self.tile_in
-                    arrived = move("fill A", self.tile_in * op.k, writes=[rows], after=[free, issued], at=(row * op.k,))
-                    work = {"row": self.tile_in, "core_rate": 2 * self.tile_in * op.k}
-                    dot = pipeline.add(
-                        "dot",
-                        "core",
-                        work,
-                        reads=[rows, vector],
-                        writes=[results],
-                        after=[arrived, filled, emptied],
-                        at=(row,),
-                    )
-                    a.release(rows, dot)
-                drained = move("drain C", self.tile_out, reads=[results], after=[dot], at=(first,))
-                c.release(results, drained)
-            b.release(vector, dot)
 
-    def execute(self, steps: Iterable[Step], *arrays: Any) -> Any:
-        from kernelbook.designs.aie import kernel  # needs JAX, which planning does not
+    def drain(self, part: Part, at: int) -> int:
+        results = self._in_dram(at, part)
+        return self.channel.step(f"drain {self.name}", self.work, traffic=self.traffic, reads=[part], writes=[results])
 
-        return kernel.gemv(self, steps, *arrays)
+
+class Core(Engine):
+    def dot(self, rows: Part, vector: Part, into: Part, first: int) -> int:
+        """Multiply an object of A by the vector, and put the results at `first` in an object of C."""
+        values = rows.shape[0]
+        work = {"row": values // vector.shape[0], "core_rate": 2 * values}
+        return self.step("dot", work, does=partial(_dot_into, first), reads=[rows, vector], updates=[into])
+
+
+def _dot_into(first: int, rows: np.ndarray, vector: np.ndarray, results: np.ndarray) -> np.ndarray:
+    sums = dot(rows, vector)
+    results[:, first : first + sums.shape[1]] = sums
+    return results
+
+
+@jax.jit
+def dot(rows: Float[Array, "columns elements"], vector: Float[Array, "columns k"]) -> Float[Array, "columns rows"]:
+    """Lane j sums the products of k = j, j + 64 and so on in f32. The lanes are folded in halves, and rounded once."""
+    columns, k = vector.shape
+    products = rows.reshape(columns, -1, k).astype(jnp.float32) * vector[:, None].astype(jnp.float32)
+    turns = jnp.moveaxis(products.reshape(columns, -1, k // LANES, LANES), 2, 0)
+    sums, _ = jax.lax.scan(lambda sums, turn: (sums + turn, None), jnp.zeros(turns.shape[1:], jnp.float32), turns)
+    while sums.shape[-1] > 1:
+        low, high = jnp.split(sums, 2, axis=-1)
+        sums = low + high
+    return sums[..., 0].astype(jnp.bfloat16)
