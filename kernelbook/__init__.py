@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from kernelbook.design.explanation import explain
     from kernelbook.design.planning import plan
     from kernelbook.design.running import run
+    from kernelbook.design.timing import speedup
+    from kernelbook.design.tuning import tune
     from kernelbook.logs.entry import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
@@ -35,6 +37,8 @@ __all__ = [
     "quantize",
     "read",
     "run",
+    "speedup",
+    "tune",
 ]
 
 # Imported on first use, because JAX alone takes seconds.
@@ -52,6 +56,8 @@ _HOMES = {
     "quantize": "ops.weights",
     "read": "logs.reading",
     "run": "design.running",
+    "speedup": "design.timing",
+    "tune": "design.tuning",
 }
 
 

@@ -1,0 +1,172 @@
+"""`kb.tune`: a kernel's choices, searched with the simulator."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import product
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from kernelbook.cost.checker import Finding
+from kernelbook.cost.workload import Workload, speedup
+from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
+from kernelbook.design.dispatch import Overlay
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.planning import plan_with
+from kernelbook.design.timing import work_of
+from kernelbook.display import duration
+from kernelbook.errors import InputError, choose
+from kernelbook.shapes import Op
+from kernelbook.text import Document, Table
+
+_MOST_CANDIDATES = 20_000
+TIE = 1.01  # a plan within this factor of the fastest counts as winning too
+_HOLDS = 0.8  # of the sampled devices, as for an 80% interval
+_SHOWN = 10
+
+
+class Ranking(Document, pd.DataFrame):
+    """The plans that pass the check, fastest first. All its numbers are modelled.
+
+    It has a column for each choice, and `kernel`, `seconds` and `local_bytes`. `speedup`, `low` and `high` are over
+    the stock plan. `wins` is the fraction of the devices that the uncertain parameters allow on which the plan is
+    the fastest, or within 1% of it.
+    """
+
+    _metadata: ClassVar[list[str]] = ["plans", "rejected", "holds", "verdict"]
+
+    plans: list[Kernel]  # one for each row
+    rejected: list[tuple[dict[str, Any], str]]  # the choices that were refused or failed the check, each with why
+    holds: bool  # whether the first row wins on at least 80% of those devices
+    verdict: str
+
+    @property
+    def best(self) -> Kernel:
+        return self.plans[0]
+
+    def parts(self) -> list[str | Table]:
+        choices = list(self.columns[: self.columns.get_loc("kernel") + 1])
+        rows = []
+        for row in self.head(_SHOWN).to_dict("records"):
+            gain = "{speedup:.2f}x ({low:.2f} to {high:.2f})".format_map(row) if np.isfinite(row["speedup"]) else ""
+            rows.append([*(row[name] for name in choices), duration(row["seconds"]), gain, f"{row['wins']:.0%}"])
+        summary = f"{len(self):,} distinct plan(s) pass the check."
+        if self.rejected:
+            overrides, reason = self.rejected[0]
+            summary += f" {len(self.rejected):,} candidate(s) were rejected, such as {_spelt(overrides)}: {reason}."
+        return [Table([*choices, "time (modelled)", "speedup over stock", "wins"], rows), self.verdict, summary]
+
+
+def _spelt(overrides: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in overrides.items())
+
+
+def _candidates(choices: Mapping[str, Any]) -> list[dict[str, Any]]:
+    lists = {}
+    for name, given in choices.items():
+        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not values:
+            raise InputError(f"the list of values for {name} is empty")
+        lists[name] = [value.item() if isinstance(value, np.generic) else value for value in values]
+    count = prod(map(len, lists.values()))
+    if count > _MOST_CANDIDATES:
+        raise InputError(f"these lists make {count:,} candidates, and a search takes at most {_MOST_CANDIDATES:,}")
+    return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+
+
+def _fault(made: Kernel, must_be_users: bool) -> str | None:
+    """Why a candidate is rejected. The operands of a bundled kernel are left to `_operand_faults`."""
+    if must_be_users and not made.is_users():
+        return made.refused[0][1]
+    return made.overflow() or _first(made.check() if made.is_users() else made.check_locally())
+
+
+def _first(findings: list[Finding]) -> str | None:
+    return f"{findings[0].rule}, {findings[0].message}" if findings else None
+
+
+def _operand_faults(passed: Mapping[Kernel, Mapping[str, Any]]) -> dict[Kernel, str]:
+    """Following a chip's operands takes long, and the tests show that no size of a bundled kernel upsets them.
+
+    So they are followed once for each setting of the switches, and for every plan only if that finds a fault.
+    """
+    by_switches: dict[Any, Kernel] = {}
+    for made, overrides in passed.items():
+        switches = tuple(value for value in overrides.values() if type(value) not in (int, float))
+        by_switches.setdefault((type(made), switches), made)
+    if not any(made.check() for made in by_switches.values()):
+        return {}
+    faults = {made: _first(made.check()) for made in passed}
+    return {made: fault for made, fault in faults.items() if fault}
+
+
+def tune(
+    op: Op | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **choices: Any
+) -> Ranking:
+    """Plan, check and time every combination of these lists of values. A single value holds for all of them."""
+    device = load_device(device, design)
+    backend = design_of(device, design)
+    if not choices:
+        raise InputError(f"give a list of values for one or more of {', '.join(backend.override_names)}")
+    names = [choose("override", name, [*backend.override_names, *device.figures]) for name in choices]
+    must_be_users = isinstance(backend, Overlay) and "kernel" not in names and variant.lower() == "after"
+
+    passed: dict[Kernel, dict[str, Any]] = {}
+    works: dict[Kernel, Workload] = {}
+    rejected = []
+    for overrides in _candidates(choices):
+        try:
+            made = plan_with(op, device, backend, variant, overrides)
+            fault = None if made in passed else _fault(made, must_be_users)
+        except InputError as error:
+            fault = str(error)
+        if fault:
+            rejected.append((overrides, fault))
+        elif made not in passed:
+            passed[made] = overrides
+            works[made] = work_of(made)
+    for made, fault in _operand_faults(passed).items():
+        rejected.append((passed.pop(made), fault))
+    if not passed:
+        commonest, _ = Counter(fault for _, fault in rejected).most_common(1)[0]
+        raise InputError(f"none of the {len(rejected):,} candidate(s) gives a plan that passes: {commonest}")
+    ranking = _ranked(passed, works)
+    ranking.rejected = rejected
+    return ranking
+
+
+def _ranked(passed: Mapping[Kernel, Mapping[str, Any]], works: Mapping[Kernel, Workload]) -> Ranking:
+    """Of plans that are equally fast, the one with the least local memory comes first."""
+    seconds = {made: works[made].seconds(made.device) for made in passed}
+    plans = sorted(passed, key=lambda made: (float(f"{seconds[made]:.9g}"), made.local_bytes))
+    rows, samples = [], []
+    for made in plans:
+        samples.append(works[made].samples(made.device))
+        gain = (np.nan, np.nan, np.nan)
+        if made.stock:
+            gain = speedup(work_of(made.stock), works[made], made.stock.device, changed=made.device)
+        row = {name: value for name, value in passed[made].items() if name != "kernel"}
+        row |= {"kernel": made.kernel, "seconds": seconds[made], "local_bytes": made.local_bytes}
+        rows.append(row | dict(zip(["speedup", "low", "high"], gain, strict=True)))
+    behind = np.array(samples) / np.min(samples, axis=0)
+    ranking = Ranking(pd.DataFrame(rows).assign(wins=(behind <= TIE).mean(axis=1)))
+    ranking.plans = plans
+    ranking.holds = bool(ranking["wins"][0] >= _HOLDS)
+    ranking.verdict = _verdict(ranking, passed[plans[0]], behind[0])
+    return ranking
+
+
+def _verdict(ranking: Ranking, overrides: Mapping[str, Any], behind: np.ndarray) -> str:
+    """`behind` is the winner's time over the best, on each sampled device."""
+    best = ranking.best
+    if all(name in made.unused for made in ranking.plans for name in overrides):
+        return f"These choices have no effect on the {best.kernel} kernel, which runs this op."
+    if not any(figure.range for figure in best.device.figures.values()):
+        return f"The winner is {_spelt(overrides)}. The device states no uncertainty, so that was not tested."
+    wins = f"the fastest, or within 1%, on {ranking['wins'][0]:.0%} of the devices that the uncertain parameters allow"
+    if ranking.holds:
+        return f"The winner, {_spelt(overrides)}, holds: it is {wins}."
+    loss = f"On one in ten it is {np.quantile(behind, 0.9) - 1:.0%} or more behind the best"
+    return f"The winner, {_spelt(overrides)}, does not hold: it is {wins}. {loss}, so time the first few on hardware."
