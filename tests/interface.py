@@ -17,8 +17,8 @@ import click
 import pandas as pd
 
 import kernelbook as kb
-from kernelbook import book, cli, files
-from kernelbook.designs import DESIGNS, load_device
+from kernelbook import book, cli, design, files
+from kernelbook.design.catalogue import PACKAGES, backend, load_device
 from kernelbook.display import RECORD_KEY
 from kernelbook.models.quants import QUANTS
 from kernelbook.models.setup import KV_TYPES
@@ -51,12 +51,15 @@ def signature_facts(name, function):
             required.append(parameter.name)
         else:
             yield f"{name} takes {parameter.name}={parameter.default!r}"
-    yield f"{name} requires ({', '.join(required)})"
+    # A call that gives the next arguments as well works too, so one that was required may become optional.
+    optional = [one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD and one.name not in required]
+    for count in range(len(optional) + 1):
+        yield f"{name} requires ({', '.join(required + optional[:count])})"
 
 
 def name_facts():
     """What can be imported, and how it is called."""
-    modules = {"kb": kb, "book": book} | {f"book.{name}": module for name, module in CHAPTERS.items()}
+    modules = {"kb": kb, "book": book, "design": design} | {f"book.{name}": module for name, module in CHAPTERS.items()}
     for prefix, module in modules.items():
         for name in module.__all__:
             value = getattr(module, name)
@@ -98,10 +101,11 @@ def option_facts(command, option):
 
 def choice_facts():
     """The names that arguments take as their values."""
-    for name, design in DESIGNS.items():
-        yield from (f"design {name} has the kernel {kernel}" for kernel in design.overrides.KERNELS)
-        for override, field in design.overrides.model_fields.items():
-            yield f"design {name} takes {override}={field.default!r}"
+    for name in PACKAGES:
+        yield from (f"design {name} has the kernel {kernel}" for kernel in backend(name).kernel_names)
+        yield f"design {name} takes kernel=None"
+        for override, choice in backend(name).choices.items():
+            yield f"design {name} takes {override}={choice.default!r}"
     for name in files.bundled("data/devices", ".toml"):
         for parameter, figure in load_device(name).figures.items():
             yield f"device {name} has {parameter} in {figure.unit}"

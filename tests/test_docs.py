@@ -1,17 +1,15 @@
 import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import kernelbook as kb
-from kernelbook import book, reports
+from kernelbook import book, design, reports
 from kernelbook.cost.device import UNITS
-from kernelbook.designs import DESIGNS, fallback
+from kernelbook.design.assumed import FALLBACK_FIGURES, GENERIC_FIGURES
+from kernelbook.design.catalogue import PACKAGES, backend
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
 from kernelbook.validation.scorecard import markdown, scorecard
@@ -57,16 +55,11 @@ def test_the_device_files_and_the_grid_are_valid(tmp_path):
     assert "06_your_model--s25+--gemma-4-e2b" in reports._jobs(*read_grid(str(tmp_path / "grid.yaml")))
 
 
-def test_following_the_guide_adds_a_design(tmp_path):
-    for folder in ("kernelbook", "data"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    (design, notebook), designs = blocks("docs/designs.md", "python"), tmp_path / "kernelbook" / "designs"
-    (designs / "ring").mkdir()
-    (designs / "ring" / "__init__.py").write_text(design)
-    (tmp_path / "data" / "devices" / "toy.toml").write_text(blocks("docs/designs.md", "toml")[0])
-    registry = (designs / "__init__.py").read_text()
-    (designs / "__init__.py").write_text(registry.replace("_MODULES = {", '_MODULES = {"ring": "ring",'))
-    subprocess.run([sys.executable, "-c", notebook], cwd=tmp_path, check=True)
+@pytest.mark.parametrize("code", blocks("docs/designs.md", "python"), ids=["q4_0", "attention", "datasheet"])
+def test_the_kernels_of_the_guide(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-gpu.toml").write_text(blocks("docs/designs.md", "toml")[0])
+    exec(code, {"__name__": "__main__"})
 
 
 @pytest.mark.xdist_group("fits")
@@ -87,12 +80,9 @@ def test_the_accuracy_table_is_what_validate_gives():
             for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.runs, book.rx2)
         ],
         *[("reports.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
-        *[
-            (f"{name.partition('-')[0]}.md", design.overrides.model_fields)
-            for name, design in DESIGNS.items()
-            if design.figures
-        ],
-        ("cost-model.md", fallback.FIGURES),
+        *[(f"{name.partition('-')[0]}.md", backend(name).override_names) for name in PACKAGES if name != "roofline"],
+        ("cost-model.md", FALLBACK_FIGURES),
+        ("designs.md", [*design.__all__, *GENERIC_FIGURES]),
         ("devices.md", UNITS),
     ],
 )

@@ -37,7 +37,6 @@ class Step(NamedTuple):
     after: tuple[int, ...]  # its waits, and the step before it on its engine
     does: Callable[..., Any] | None = None  # from the values that it reads to those that it writes; None copies them
     updates: int = 0  # so many of its first writes change only some values, so `does` is given the old ones too
-    at: tuple[int, ...] = ()  # for the designs that are not on the frame yet
     origin: str = ""  # the line of a user's kernel that added it
 
 
@@ -89,7 +88,6 @@ class Pipeline:
         after: Iterable[int | None] = (),
         does: Callable[..., Any] | None = None,
         updates: int = 0,
-        at: tuple[int, ...] = (),
         origin: str = "",
     ) -> int:
         """Append a step, and return its number for later steps to wait on."""
@@ -100,7 +98,7 @@ class Pipeline:
         waits.discard(None)
         if engine != IN_FLIGHT:
             self.last_on[engine] = number
-        step = Step(kind, engine, work, traffic, tuple(reads), tuple(writes), tuple(waits), does, updates, at, origin)  # type: ignore[arg-type]
+        step = Step(kind, engine, work, traffic, tuple(reads), tuple(writes), tuple(waits), does, updates, origin)  # type: ignore[arg-type]
         self.steps.append(step)
         return number
 
@@ -110,14 +108,14 @@ class Pipeline:
         self.last_on = {engine: self.fenced}
         return self.fenced
 
-    def append(self, other: "Pipeline", at: int) -> None:
+    def append(self, other: "Pipeline") -> None:
         """Run another op once all of this one has ended."""
         launched = self.add("launch", "host", other.overhead, after=self.last_on.values())
         shift = len(self.steps)
         for step in other.steps:
             waits = [earlier + shift for earlier in step.after] or [launched]
             self.last_on[step.engine] = len(self.steps)
-            self.steps.append(step._replace(after=tuple(waits), at=(at, *step.at)))
+            self.steps.append(step._replace(after=tuple(waits)))
         for repeat in other.repeats:
             self.repeats.append(repeat._replace(first=repeat.first + shift, stop=repeat.stop + shift))
 

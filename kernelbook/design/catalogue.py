@@ -33,7 +33,7 @@ DesignLike = Any  # a name, "module:NAME", a subclass of Kernel, a Design, or No
 
 
 def _hardware(name: str) -> Hardware:
-    return backend(name).hardware
+    return import_module(f"kernelbook.designs.{PACKAGES[name]}.hardware").HARDWARE
 
 
 def backend(name: str) -> Backend:

@@ -1,7 +1,6 @@
 """`kb.run`: a plan's steps, done one by one on real arrays."""
 
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -24,10 +23,7 @@ def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
     The steps run in an unlucky legal order, so that a plan with a missing wait gives a wrong answer.
     """
     require_plan(plan)
-    if not isinstance(plan, Kernel):  # its design is not on the frame yet
-        checked = import_module("kernelbook.designs.operands").operands(plan.op, arrays, options)
-        plan = plan.for_operands(*checked)
-        return plan.execute(unlucky_order(plan.pipeline(whole=True)), *checked)
+    assert isinstance(plan, Kernel)
     return run_in_order(plan, arguments.given(plan.op, arrays, options), unlucky_order)
 
 

@@ -45,7 +45,7 @@ def test_the_chunk_solver(phone, op, chunk, totals):
 def test_the_block_solver(phone, group, tokens, kv, before, after):
     for variant, expected in zip(VARIANTS, (before, after), strict=True):
         plan = kb.plan(FlashAttn(group, 1, tokens, kv, 256, 256), phone, variant=variant)
-        assert (plan.kernel, (*plan.block, plan.local_bytes)) == ("hmx-pipe", expected)
+        assert (plan.kernel, (plan.block_tokens, plan.block_keys, plan.local_bytes)) == ("hmx-pipe", expected)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from orders import run_shuffled
 
 import kernelbook as kb
-from kernelbook.designs.hexagon.kernels import formats
-from kernelbook.designs.operands import operands
+from kernelbook.designs.hexagon import formats
 from kernelbook.ops import reference
 from kernelbook.ops.weights import stored_rows
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
@@ -201,7 +201,7 @@ def test_every_move_that_the_checker_passes_keeps_the_answer(phone, op, sizes):
         plan = kb.plan(op, phone, **sizes, place=f"{a.name}@{b.name}")
         verdicts.append(bool(plan.check()))
         if not verdicts[-1]:
-            np.testing.assert_array_equal(kb.run(plan, *arrays, **options), expected, plan.options.place)
+            np.testing.assert_array_equal(kb.run(plan, *arrays, **options), expected, plan.place)
     assert np.mean(verdicts) > 0.7
 
 
@@ -209,12 +209,9 @@ def test_every_move_that_the_checker_passes_keeps_the_answer(phone, op, sizes):
 @pytest.mark.parametrize("variant", ["before", "after"])
 def test_any_legal_order_gives_the_same_bits(phone, op, sizes, variant):
     plan, (arrays, options, _) = kb.plan(op, phone, variant=variant, **sizes), case(op)
-    expected, checked = kb.run(plan, *arrays, **options), operands(op, arrays, options)
-    plan = plan.for_operands(*checked)
+    expected = kb.run(plan, *arrays, **options)
     for seed in range(3):
-        np.testing.assert_array_equal(
-            plan.execute(plan.pipeline(whole=True).legal_order(seed=seed), *checked), expected
-        )
+        np.testing.assert_array_equal(run_shuffled(plan, *arrays, seed=seed, **options), expected)
 
 
 def test_bad_arguments(phone):

@@ -3,7 +3,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.book import rx2
-from kernelbook.designs.hexagon_rx2 import dots, plans, qfloat
+from kernelbook.designs.hexagon_rx2 import dots, qfloat, row_pairs
 from kernelbook.designs.hexagon_rx2.hvx import Hvx
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn, MulMat
@@ -36,7 +36,8 @@ def test_the_steps_are_charged_what_the_code_counts():
         return plan(op, variant="before").vector_ops(keys) - plan(op).vector_ops(keys)
 
     assert [saved(keys) for keys in (31, 32, 63, 128)] == [0, 16 * 21, 16 * 21, 64 * 21]
-    assert plans.product_ops(73, "q4_0", 2048, "single") - plans.product_ops(73, "q4_0", 2048, "merged") == 18 - 4
+    single, merged = (row_pairs.counted("q4_0", 2048, 73, version).total() for version in ("single", "merged"))
+    assert single - merged == 18 - 4
 
 
 @pytest.mark.parametrize("arch", [73, 79])

@@ -1,7 +1,5 @@
 """An answer depends on its question alone, and every part of the question counts."""
 
-from dataclasses import dataclass, replace
-
 import pytest
 import random_plans
 from hypothesis import assume, given, settings
@@ -9,10 +7,11 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost.workload import Workload
+from kernelbook.design import Part, bundled
+from kernelbook.design.catalogue import PACKAGES, backend
+from kernelbook.design.kernel import _pipeline
+from kernelbook.design.plan import VARIANTS
 from kernelbook.design.timing import packed
-from kernelbook.designs import DESIGNS
-from kernelbook.designs.base import VARIANTS
-from kernelbook.designs.fallback import FallbackPlan
 from kernelbook.shapes import MulMat, SmallOp
 
 
@@ -23,9 +22,15 @@ def planned(request):
         return None
 
 
+def local(accesses):
+    return [access.extent for access in accesses if isinstance(access, Part)]
+
+
 def work_of(plan):
-    pipeline = plan.pipeline()
-    return pipeline.steps, pipeline.repeats, pipeline.overhead, pipeline.background
+    """Built anew, since a cache would give equal plans the same."""
+    pipeline = _pipeline(plan, whole=False)
+    steps = [(*step[:4], step.after, local(step.reads), local(step.writes)) for step in pipeline.steps]
+    return steps, pipeline.repeats, pipeline.overhead, pipeline.background
 
 
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
@@ -37,7 +42,7 @@ def test_equal_plans_take_equal_steps(design, data):
     plan = planned(request)
     assume(plan)
     changes = [{name: value} for name, value in other.items()] + [{"variant": variant} for variant in VARIANTS]
-    changes += [{"design": name} for name in DESIGNS]
+    changes += [{"design": name} for name in PACKAGES]
     for change in changes:
         neighbour = planned(request | change)
         if neighbour == plan:
@@ -62,29 +67,28 @@ def test_an_estimate_does_not_depend_on_the_one_before():
     assert decode("hexagon-rx2", after_another) == decode("hexagon-rx2", alone)
 
 
-def test_a_new_field_is_part_of_a_plans_identity():
-    @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-    class Mine(FallbackPlan):
+def test_a_new_choice_is_part_of_a_plans_identity():
+    class Mine(bundled("rdna", "mmvf")):
         unrolled: int = 1
 
-    stock = kb.plan(MulMat(64, 64, 1, "q4_0"), "gfx1151")
-    mine = Mine(op=stock.op, device=stock.device, variant="after", reason="")
-    assert stock != mine != replace(mine, unrolled=2)
-    assert mine == replace(mine, reason="another reason")
+    stock = kb.plan(MulMat(64, 64, 1), "gfx1151")
+    mine = kb.plan(stock.op, "gfx1151", Mine)
+    assert stock != mine != kb.plan(stock.op, "gfx1151", Mine, unrolled=2)
+    assert mine == kb.plan(stock.op, "gfx1151", Mine, kernel="mine", unrolled="1")
 
 
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
 @given(st.data())
 def test_an_override_is_used_or_named_as_unused_or_refused(design, data):
     """The ops are of any design, so most of them are foreign to this one."""
-    overrides = DESIGNS[design].overrides
+    overrides = backend(design)
     request = data.draw(random_plans.requests(design))
     request["op"] = data.draw(st.one_of([ops for _, ops, _ in random_plans.DESIGNS.values()]))
-    request |= data.draw(random_plans.some_of(kernel=st.sampled_from(overrides.KERNELS)))
+    request |= data.draw(random_plans.some_of(kernel=st.sampled_from(overrides.kernel_names)))
     plan = planned(request)
     assume(plan)
     assert plan.kernel == request.get("kernel", plan.kernel)
-    assert request.keys() & overrides.model_fields.keys() <= {"kernel", *plan.choices(), *plan.unused}
+    assert request.keys() & overrides.choices.keys() <= {"kernel", *plan.choices(), *plan.unused}
 
 
 def test_a_kernel_that_cannot_take_the_op_is_refused():

@@ -11,7 +11,7 @@ from kernelbook.design.catalogue import DeviceLike
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.planning import plan
 from kernelbook.design.timing import seconds_of, work_of
-from kernelbook.designs.hexagon.overrides import CHANGES, Overrides
+from kernelbook.designs.hexagon import npu
 
 _MODELS = ("gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b")
 
@@ -37,14 +37,14 @@ def op_times(case: Case, names: Iterable[str], prompts: Iterable[int], depth: in
 def ablation(case: Case, name: str, tokens: int, depth: int = 0) -> pd.Series:
     """The speedup of the old kernel from each of the pull request's changes alone, and from "all" of them."""
     op = case.op(name, tokens, depth)
-    merged = Overrides().filled("after", case.device.size("arch"))
+    merged = npu.changes("after", case.device)
 
     def seconds(*changes: str) -> float:
-        overrides = {change: getattr(merged, change) for change in changes}
+        overrides = {change: merged[change] for change in changes}
         return seconds_of(plan(op, case.device, variant="before", **overrides))
 
-    times = {change: seconds(change) for change in CHANGES}
-    times["all"] = seconds(*CHANGES)
+    times = {change: seconds(change) for change in merged}
+    times["all"] = seconds(*merged)
     return seconds() / pd.Series(times)
 
 

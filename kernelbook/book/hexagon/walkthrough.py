@@ -24,8 +24,8 @@ from kernelbook.validation import hexagon as published
 SOURCES: dict[str, list[Any]] = {
     "layout": [layouts.hmx_product],
     "solver": [solvers.chunk_cost, solvers.solve_chunk],
-    "product": [hmx_product.Steps.chunks],
-    "attention": [hmx_attention.Steps.head],
+    "product": [hmx_product.HmxTiled.body, hmx_product.HmxTiled.multiply_chunks],
+    "attention": [hmx_attention.HmxAttention.body, hmx_attention.HmxAttention.attend],
 }
 _CHECKED_ROWS, _CHECKED_EXPERTS = 1024, 8
 

@@ -4,7 +4,7 @@ import os
 
 from kernelbook.book.hexagon import case
 from kernelbook.design.catalogue import DeviceLike
-from kernelbook.designs.hexagon_rx2.plans import TYPES
+from kernelbook.designs.hexagon_rx2.backend import TYPES
 from kernelbook.errors import InputError
 from kernelbook.validation import rx2 as published
 

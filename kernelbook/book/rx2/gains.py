@@ -13,7 +13,7 @@ from kernelbook.design.plan import VARIANTS
 from kernelbook.design.planning import plan
 from kernelbook.design.running import run
 from kernelbook.design.timing import seconds_of
-from kernelbook.designs.hexagon_rx2.plans import TYPES
+from kernelbook.designs.hexagon_rx2.backend import TYPES
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelbook.designs.hexagon_rx2 import dots, loops
+from kernelbook.designs.hexagon_rx2 import attention, dots, row_pairs
 from kernelbook.designs.hexagon_rx2.hvx import LANES, Hvx
 from kernelbook.designs.hexagon_rx2.qfloat import Qf32, operand
 from kernelbook.errors import require_count
@@ -19,7 +19,9 @@ SOURCES: dict[str, list[Any]] = {
     "paired": [dots.reduce_two],
     "submitted": [dots.reduce_two_as_submitted],
     "dots": [dots.dot, dots.dot_rx2],
-    "scores": [loops.scores],
+    "scores": [attention.scores],
+    "attention": [attention.Attention.body, attention.attend],
+    "product": [row_pairs.RowPairs.body, row_pairs.two_rows, dots.tail],
     "cpu": [attend_few.scorer],
 }
 _B = 64  # what each lane of b holds, where a's hold 1: a lane's value then says how many of each it has summed

@@ -1,5 +1,7 @@
-"""What the instruction sets and the backend's formats fix, and the figures that a device file must give."""
+"""What the instruction sets and the backend's formats fix, and the parameters that a device file must give."""
 
+from kernelbook.cost.device import Device, Figure
+from kernelbook.design.hardware import Equivalents, Hardware
 from kernelbook.shapes import BLOCKS, round_up, row_bytes
 
 VTCM = "VTCM"
@@ -12,7 +14,7 @@ SCALE_BYTES = 256  # HMX's scale and bias for each of a tile's columns
 QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4", "iq4_nl")
 FLOATS = ("f16", "f32")
 
-FIGURES = {
+_NEEDS = {
     **dict.fromkeys(["arch", "threads"], "count"),
     **dict.fromkeys(["vtcm_size", "mapped_size"], "size"),
     **dict.fromkeys(["npu_bandwidth", "cpu_bandwidth", "remap_bandwidth"], "bandwidth"),
@@ -23,6 +25,36 @@ FIGURES = {
     **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op", "vector_op", "message"], "time"),
     **dict.fromkeys(["stream_vector", "sigmoid_vector", "gelu_vector", "recurrence_vector"], "time"),
 }
+_ESTIMATED_COUNTS = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
+
+
+def _for_generic_engines(device: Device) -> Equivalents:
+    """A worker is an HVX thread, with its share of VTCM. There is no cache, and `peak_rate` is HMX's."""
+    peak = 2 * SIDE * device.size("threads")
+    source = "A multiply and an add in each f32 lane of each HVX thread, at a cycle or more each."
+    rate = Figure(value=peak / 2, unit="FLOP/cycle", status="assumed", range=(peak / 8, peak), source=source)
+    return {
+        "workers": device.size("threads"),
+        "blocks_per_worker": 1,
+        "local_size": device.size("vtcm_size") // device.size("threads"),
+        "cache_size": 0,
+        "line_size": VECTOR,
+        "copy_bandwidth": "npu_bandwidth",
+        "cache_bandwidth": "npu_bandwidth",
+        "worker_bandwidth": "npu_bandwidth",
+        "copy_latency": "dma_request",
+        "compute_rate": rate,
+    }
+
+
+HARDWARE = Hardware(
+    _NEEDS,
+    optional=dict.fromkeys(_ESTIMATED_COUNTS, "count"),
+    defaults_from="hexagon",
+    defaulted=_ESTIMATED_COUNTS,
+    falls_back=False,
+    equivalents=_for_generic_engines,
+)
 
 
 def tile_in_dram(weight_type: str) -> int:

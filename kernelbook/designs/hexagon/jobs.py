@@ -1,41 +1,71 @@
 """A product as jobs that run one after another: each is one weight matrix, and the tokens that it takes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from functools import cache
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import bdtr
 
 from kernelbook.cost.steps import MOST_STEPS
+from kernelbook.design import MulMat, MulMatId, Operand, ceil_div
 from kernelbook.designs.hexagon.hardware import SIDE
-from kernelbook.designs.hexagon.program import HexagonPlan
+from kernelbook.designs.hexagon.npu import Caller
 from kernelbook.errors import InputError
-from kernelbook.shapes import MulMat, MulMatId, ceil_div
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class ProductPlan(HexagonPlan):
-    op: MulMat | MulMatId
-    group: int = 1  # slices of the activation in each job
-    routing: tuple[int, ...] | None = None  # each expert's tokens, once the ids are known
+class Job(NamedTuple):
+    """Its `x` is (slices, all tokens, k), and its `y` is (slices, all tokens, rows)."""
 
-    @property
-    def jobs(self) -> tuple[int, ...]:
-        """The tokens of each."""
-        count = self.op.experts if isinstance(self.op, MulMatId) else self.op.slices // self.group
-        if count > MOST_STEPS:
-            raise InputError(f"{self.op} has more than {MOST_STEPS:,} matrices; try a smaller op")
-        if isinstance(self.op, MulMatId):
-            return self.routing or typical_routing(self.op)
-        return (self.op.tokens,) * count
+    tokens: int
+    w: Operand  # (rows, k)
+    x: Operand
+    y: Operand
+    inputs: np.ndarray | None = None  # for an expert: the rows of x that it takes
+    outputs: np.ndarray | None = None  # and those of y that it gives
 
-    def for_operands(self, *arrays: Any) -> Self:
-        if isinstance(self.op, MulMatId):
-            counts = np.bincount(np.ravel(arrays[2]).astype(np.int64), minlength=self.op.experts)
-            return replace(self, routing=tuple(counts.tolist()))
-        return self
+    def activations(self, tokens: slice) -> Operand:
+        return self.x[:, tokens if self.inputs is None else self.inputs[None, tokens]]
+
+    def results(self, tokens: slice) -> Operand:
+        return self.y[:, tokens if self.outputs is None else self.outputs[None, tokens]]
+
+
+def tokens_of_jobs(op: MulMat | MulMatId, group: int) -> tuple[int, ...]:
+    """`group` slices of the activation make one job. Experts get their tokens by typical routing."""
+    count = op.experts if isinstance(op, MulMatId) else op.slices // group
+    if count > MOST_STEPS:
+        raise InputError(f"{op} has more than {MOST_STEPS:,} matrices; try a smaller op")
+    return typical_routing(op) if isinstance(op, MulMatId) else (op.tokens,) * count
+
+
+def jobs(caller: Caller, op: MulMat | MulMatId, group: int, operands: Any) -> Iterator[Job]:
+    """Those that have tokens, in turn."""
+    return _experts(caller, op, *operands) if isinstance(op, MulMatId) else _slices(caller, op, group, *operands)
+
+
+def _slices(caller: Caller, op: MulMat, group: int, w: Operand, x: Operand, y: Operand) -> Iterator[Job]:
+    for job in caller.in_turn(tokens_of_jobs(op, group)):
+        slices = slice(job * group, (job + 1) * group)
+        yield Job(op.tokens, w[op.weight_of(slices.start)], x[slices], y[slices])
+
+
+def _experts(caller: Caller, op: MulMatId, w: Operand, x: Operand, ids: Operand, y: Operand) -> Iterator[Job]:
+    """A pair is a token with one of its experts. Until the ids are known, each expert takes a run of neighbours."""
+    if ids.known is None:
+        counts = tokens_of_jobs(op, 1)
+        pairs = np.arange(op.tokens * op.used)
+    else:
+        counts = tuple(np.bincount(ids.known.ravel(), minlength=op.experts).tolist())
+        pairs = np.argsort(ids.known.ravel(), kind="stable")
+    ends = np.cumsum(counts)
+    x = x.reshape(1, op.inputs, op.k)
+    y = y.reshape(1, len(pairs), op.rows)
+    for expert in caller.in_turn(counts):
+        if counts[expert]:
+            own = pairs[ends[expert] - counts[expert] : ends[expert]]
+            yield Job(counts[expert], w[expert], x, y, own // op.used if op.shared else own, own)
 
 
 @cache

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from kernelbook.designs.base import Buffer
+from kernelbook.cost.buffers import BYTES
+from kernelbook.design import Buffer
 from kernelbook.designs.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR, VTCM
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
@@ -12,7 +13,6 @@ Layout = tuple[Buffer, ...]
 Sizes = list[tuple[str, Any]]  # names and bytes, in address order
 
 MASK_SLOTS = 4
-KEY_BLOCK = 64  # of the HVX attention kernel
 _MASK_CACHE = 16384
 
 
@@ -20,7 +20,7 @@ def stack(sizes: Iterable[tuple[str, int]], start: int = 0) -> Layout:
     buffers = []
     for name, size in sizes:
         if size:
-            buffers.append(Buffer(name, VTCM, start, size))
+            buffers.append(Buffer(name, (size,), BYTES, None, VTCM, start))
         start += size
     return tuple(buffers)
 
@@ -107,6 +107,7 @@ class Attending(NamedTuple):
     pipelined: bool
     new: bool = True
     compact_diagonal: bool = False
+    kv_copies: int = 2
 
 
 def hmx_attention(a: Attending, tokens: Any, keys: Any) -> Sizes:
@@ -125,8 +126,8 @@ def hmx_attention(a: Attending, tokens: Any, keys: Any) -> Sizes:
         ("probabilities", tiles(rows, keys)),
         ("diagonal", tiles(rows, SIDE if a.compact_diagonal else rows)),
     ]
-    arriving = _copies("raw K", round_up(keys * round_up(op.dk * F16, VECTOR), raw), 2)
-    arriving += _copies("raw V", round_up(keys * round_up(op.dv * F16, VECTOR), raw), 2)
+    arriving = _copies("raw K", round_up(keys * round_up(op.dk * F16, VECTOR), raw), a.kv_copies)
+    arriving += _copies("raw V", round_up(keys * round_up(op.dv * F16, VECTOR), raw), a.kv_copies)
     small = [
         ("statistics", 4 * round_up(rows * F32, 256)),
         ("row buffers", 2 * a.threads * round_up(keys * F16, 256)),
@@ -137,7 +138,7 @@ def hmx_attention(a: Attending, tokens: Any, keys: Any) -> Sizes:
     return queries + (work + arriving if a.new else arriving + work) + small
 
 
-def hvx_attention(op: FlashAttn, threads: int, keys: int = KEY_BLOCK) -> Layout:
+def hvx_attention(op: FlashAttn, threads: int, keys: int) -> Layout:
     sizes = {
         "Q rows": round_up(op.dk * F32, VECTOR),
         "K blocks": 2 * keys * round_up(op.dk * F16, VECTOR),

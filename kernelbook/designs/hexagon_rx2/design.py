@@ -1,7 +1,10 @@
-"""The all-HVX Hexagon backend of January 2026, before and after its dots learnt to reduce two rows at once."""
+"""The backend of January 2026 had one HVX kernel for each op, and left the rest to the CPU."""
 
-from kernelbook.designs.base import Design
-from kernelbook.designs.hexagon.hardware import FIGURES
-from kernelbook.designs.hexagon_rx2 import plans
+from kernelbook.design.dispatch import Backend
+from kernelbook.designs.hexagon.others import OnCpu
+from kernelbook.designs.hexagon_rx2.attention import Attention
+from kernelbook.designs.hexagon_rx2.backend import Small
+from kernelbook.designs.hexagon_rx2.hardware import HARDWARE
+from kernelbook.designs.hexagon_rx2.row_pairs import RowPairs
 
-DESIGN = Design("hexagon-rx2", FIGURES, plans.Overrides, plans.plan, roofline=plans.roofline)
+DESIGN = Backend("hexagon-rx2", [Attention, RowPairs, Small, OnCpu], HARDWARE)

@@ -1,4 +1,8 @@
-"""The pull request itself: sums across lanes, one vector or two at a time, and the dots that end in them."""
+"""The pull request itself: sums across lanes, one vector or two at a time, and the dots that end in them.
+
+qf32 is HVX's own float format. On newer chips it has hidden bits, which a shuffle or a rotate drops. The review says
+that is from v75; the manual and the merged code say v79, as we do.
+"""
 
 from typing import Any, Literal
 
@@ -7,7 +11,7 @@ import numpy as np
 from kernelbook.designs.hexagon_rx2.hvx import LANES, Hvx
 from kernelbook.designs.hexagon_rx2.qfloat import Qf32
 
-# Before the pull request; as it was first submitted; and as it was merged.
+# "single" is before the pull request, "first" is as it was first submitted, and "merged" is as it was merged.
 Version = Literal["single", "first", "merged"]
 
 
@@ -32,7 +36,7 @@ def reduce_two(hvx: Hvx, a: Any, b: Any) -> Any:
 
 
 def reduce_two_as_submitted(hvx: Hvx, a: Qf32, b: Qf32) -> Any:
-    """The same, but it shuffles and rotates qf32 itself."""
+    """`hvx_vec_reduce_sum_qf32x2`, as submitted. It moves qf32 itself, so it is wrong where there are hidden bits."""
     both = hvx.add(*hvx.shuffle(a, b))
     for lanes in (16, 8, 4, 2):
         both = hvx.add(both, hvx.rotate(both, lanes))
@@ -65,7 +69,7 @@ def dot(hvx: Hvx, q: Any, k: Any, scale: Any) -> Any:
 
 
 def dot_rx2(hvx: Hvx, q: Any, k0: Any, k1: Any, scale: Any, merged: bool = True) -> Any:
-    """The same for two keys, which share the query's loads, its narrowing, the sum and the store: (..., 2)."""
+    """`hvx_dot_f32_f16_aa_rx2`: two keys share the query's loads, its narrowing, the sum and the store: (..., 2)."""
     queries = _as_f16(hvx, q)
     a, b = (_lane_sums(hvx, queries, k, in_ieee=merged) for k in (k0, k1))
     both = reduce_two(hvx, a, b) if merged else reduce_two_as_submitted(hvx, a, b)
@@ -75,5 +79,8 @@ def dot_rx2(hvx: Hvx, q: Any, k0: Any, k1: Any, scale: Any, merged: bool = True)
 def tail(hvx: Hvx, a: Any, b: Any, version: Version) -> Any:
     """The end of a quantised dot of two weight rows: (..., 2)."""
     if version == "single":
-        return hvx.store(hvx.shuffle(*(hvx.to_ieee(reduce_one(hvx, sums)) for sums in (a, b)))[0], 2)
+        sum_a = hvx.to_ieee(reduce_one(hvx, a))
+        sum_b = hvx.to_ieee(reduce_one(hvx, b))
+        both, _ = hvx.shuffle(sum_a, sum_b)
+        return hvx.store(both, 2)
     return hvx.store(reduce_two(hvx, a, b) if version == "merged" else reduce_two_as_submitted(hvx, a, b), 2)

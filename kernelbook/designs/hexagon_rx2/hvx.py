@@ -5,6 +5,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+import jax
 import numpy as np
 
 from kernelbook.designs.hexagon_rx2 import qfloat
@@ -91,6 +92,4 @@ class Hvx:
             for items in zip(*sequences, strict=True):
                 state = step(state, *items)
             return state
-        import jax
-
         return jax.lax.scan(lambda state, items: (step(state, *items), None), state, sequences)[0]

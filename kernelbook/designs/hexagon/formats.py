@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from kernelbook.designs.hexagon.hardware import SCALE_BYTES, SIDE, VECTOR
+from kernelbook.designs.hexagon.hardware import QUANTISED, SCALE_BYTES, SIDE, VECTOR, tile_in_vtcm
 from kernelbook.designs.hexagon.layouts import int8_row
 from kernelbook.shapes import BLOCKS, round_up
 
 Tiles = Float[Array, " f16"]  # a matrix as HMX holds it, flat
-_MXFP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+MXFP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
 _SCALE_GROUP = 128  # tiled Q8_0 activations share a scale among this many values
 
 
@@ -35,6 +35,14 @@ def repack(rows: UInt8[np.ndarray, "rows bytes"], weight_type: str) -> UInt8[np.
     return np.concatenate([codes.swapaxes(2, 3).reshape(*outer, -1), scales.reshape(*outer, -1)], axis=-1)
 
 
+def as_delivered(rows: np.ndarray, weight_type: str) -> np.ndarray:
+    """Rows of a weight as the DMA puts them into VTCM: repacked tiles, each padded to whole vectors, or floats."""
+    if weight_type not in QUANTISED:
+        return rows
+    tiles = repack(rows.reshape(-1, rows.shape[-1]), weight_type)
+    return np.pad(tiles, ((0, 0), (0, 0), (0, tile_in_vtcm(weight_type) - tiles.shape[-1])))
+
+
 def _from_bytes(raw: jax.Array, dtype: Any) -> jax.Array:
     return jax.lax.bitcast_convert_type(raw.reshape(*raw.shape[:-1], -1, np.dtype(dtype).itemsize), dtype)
 
@@ -49,7 +57,7 @@ def unpack(tiles: UInt8[Array, "... bytes"], weight_type: str) -> tuple[Int[Arra
         pairs = jnp.stack([codes & 0xF, codes >> 4], axis=-1).astype(jnp.int8)
     values = pairs.reshape(*outer, SIDE // 2, SIDE, 2).swapaxes(-3, -2).reshape(*outer, SIDE, SIDE)
     if weight_type == "mxfp4":
-        return jnp.asarray(_MXFP4_DOUBLED)[values], scales.astype(jnp.int32) - 127, 0
+        return jnp.asarray(MXFP4_DOUBLED)[values], scales.astype(jnp.int32) - 127, 0
     factors = _from_bytes(scales, jnp.float16)
     if weight_type == "q4_1":
         return values, factors[..., 0::2], factors[..., 1::2]
@@ -67,6 +75,9 @@ def from_tiles(tiles: Tiles, columns: int) -> jax.Array:
     return tiles.transpose(0, 2, 4, 1, 3).reshape(-1, columns).astype(jnp.float32)
 
 
+widened = jax.jit(from_tiles, static_argnums=1)
+
+
 def put_rows(tiles: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """Narrow some rows of a matrix into their places among its tiles."""
     across = values.shape[1] // SIDE
@@ -79,7 +90,7 @@ def scale_block(scale: float) -> np.ndarray:
     """What HMX applies to each column of a finished tile: a scale, then a bias."""
     block = np.zeros((2, SCALE_BYTES // 4), np.float16)
     block[0] = scale
-    return block
+    return block.ravel()
 
 
 def finish(sums: jax.Array, block: jax.Array) -> Tiles:
