@@ -12,6 +12,9 @@ from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import Kernel
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, pieces, round_up
 
+if TYPE_CHECKING:
+    from kernelbook.design.suite import verify
+
 __all__ = [
     "Block",
     "Buffer",
@@ -30,5 +33,15 @@ __all__ = [
     "choice",
     "pieces",
     "round_up",
+    "verify",
     "with_neighbours",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The suite needs JAX, which reading a device does not."""
+    if name != "verify":
+        raise AttributeError(f"module 'kernelbook.design' has no attribute {name!r}")
+    from kernelbook.design.suite import verify
+
+    return verify

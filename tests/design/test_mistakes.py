@@ -1,0 +1,116 @@
+"""An author's mistake gives a message that points at their line."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from kernels import SplitK
+
+import kernelbook as kb
+from kernelbook.design import Buffer, Design, Engine, Kernel, MulMat, bundled
+
+OP = MulMat(32, 64, 4)
+
+
+def kernel_with(mistake):
+    class Mine(Kernel):
+        def blocks(self):
+            return 4
+
+        def layout(self):
+            return [Buffer("sums", (32,)), Buffer("w", (8, 64), copies=2)]
+
+        def body(self, block, w, x, y):
+            mistake(block, Engine(block, "core"), w, x, y)
+
+    return Mine
+
+
+MISTAKES = {
+    "equal shapes": lambda block, core, w, x, y: core.copy(x[0], into=block.buffer("sums")),
+    r"gives the shape \(4,\)": lambda block, core, w, x, y: core.compute(lambda x: x.sum(1), x, into=y[0]),
+    "Did you mean 'sums'": lambda block, core, w, x, y: block.buffer("sum"),
+    r"block.ring\('w'\)": lambda block, core, w, x, y: block.buffer("w"),
+    "not Ring": lambda block, core, w, x, y: core.copy(w[:8], into=block.ring("w")),
+    "`if` cannot test": lambda block, core, w, x, y: 1 if block.index == 0 else 2,
+    "same length": lambda block, core, w, x, y: core.copy(w[: block.index + 1], into=block.ring("w").next()),
+    "x is an input": lambda block, core, w, x, y: core.fill(x[0]),
+    "y cannot be read": lambda block, core, w, x, y: core.copy(y[0], into=block.buffer("sums")),
+    "waits for what": lambda block, core, w, x, y: core.wait(block.buffer("sums")),
+    "unknown parameter 'wmma'": lambda block, core, w, x, y: core.compute(jnp.dot, w, x[0], into=y[0], rate="wmma"),
+    "not within axis 0": lambda block, core, w, x, y: block.buffer("sums")[16:48],
+    "NameError": lambda block, core, w, x, y: tile_k,  # noqa: F821
+    "TypeError: dot_general": lambda block, core, w, x, y: core.compute(jnp.dot, w, x, into=y),
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_in_the_body(cause):
+    line = MISTAKES[cause].__code__.co_firstlineno
+    with pytest.raises(kb.InputError, match=rf"line {line}: `.*`: .*{cause}"):
+        kb.explain(kb.plan(OP, "gfx1151", kernel_with(MISTAKES[cause])))
+
+
+def test_a_mistake_is_not_hidden_by_a_fallback():
+    class Broken(SplitK):
+        def solve(self):
+            self.tile_k = 1 // 0
+
+    with pytest.raises(kb.InputError, match=r"Broken.solve, line \d+: .*ZeroDivisionError"):
+        kb.estimate("gpt-oss-20b", "gfx1151", design=Broken)
+
+
+def test_a_finding_names_both_lines():
+    message = kb.plan(MulMat(32, 640, 4), "gfx1151", SplitK, waits_for_release=False).check()[0].message
+    assert "`dma.copy(w[rows, k], into=w_tile)`" in message
+    assert "core.compute(multiply" in message
+
+
+def test_a_mistake_that_only_running_shows():
+    def mistake(block, core, w, x, y):
+        core.step("dot", does=lambda w: w.sum(axis=0), reads=[w], writes=[y[block.index]])
+
+    with pytest.raises(kb.InputError, match=r"mistake, line \d+: `core.step.*does not fit"):
+        kb.run(kb.plan(OP, "gfx1151", kernel_with(mistake)), np.ones((32, 64)), np.ones((4, 64)))
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"layout": lambda self: [Buffer("w", 64)]}, "Mine.layout must give buffers"),
+        ({"layout": lambda self: [Buffer("w", (4, 0))]}, "the buffer 'w': each size"),
+        ({"layout": lambda self: [Buffer("w", (4, 40), "q4_0")]}, "the buffer 'w': q4_0 comes in blocks"),
+        ({"layout": lambda self: [Buffer("w", (4,), "float32")]}, "unknown type 'float32'"),
+        ({"blocks": lambda self: self.op.rows / 16}, "Mine.blocks: .* not 2.0"),
+        ({"body": lambda self, block, w, x, y: None}, "adds no step"),
+        ({"body": lambda self, block, w, x, y: setattr(self, "count", 1)}, "frozen"),
+        ({"defaults": {"wmma_rate": "fast"}}, "the default of mine for wmma_rate"),
+        ({"__annotations__": {"device": int}, "device": 1}, "cannot be a choice"),
+        ({"__annotations__": {"workers": int}, "workers": 1}, "the name of a parameter"),
+    ],
+)
+def test_a_mistake_in_the_class(members, cause, tmp_path):
+    with pytest.raises(kb.InputError, match=cause):
+        device = "s25+" if "workers" not in members else datasheet(tmp_path)
+        kb.explain(kb.plan(OP, device, type("Mine", (SplitK,), {"__module__": __name__} | members)))
+
+
+def datasheet(folder):
+    path = folder / "gpu.toml"
+    path.write_text('[figures]\npeak_rate = "1 TFLOP/s"\ndram_bandwidth = "100 GB/s"\ndram_size = "8 GiB"\n')
+    return path
+
+
+def test_a_kernel_of_another_chip_is_refused():
+    class Mine(bundled("hexagon-vtcm", "hmx-tiled")):
+        pass
+
+    with pytest.raises(kb.InputError, match="gfx1151 cannot take the design mine, which builds on hexagon-vtcm"):
+        kb.plan(OP, "gfx1151", Mine)
+
+
+@pytest.mark.parametrize("design", [3, int, [SplitK]])
+def test_what_is_no_design(design):
+    with pytest.raises(kb.InputError, match="a design is"):
+        kb.plan(OP, "gfx1151", design)
+    with pytest.raises(kb.InputError, match="a design is"):
+        Design([design])
