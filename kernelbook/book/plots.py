@@ -7,10 +7,11 @@ from kernelbook.plots.diagrams import et_chip, et_tiles, hexagon_chip
 from kernelbook.plots.lanes import histograms, lanes
 from kernelbook.plots.maps import verdicts
 from kernelbook.plots.memory import chunk_map, memory_map
-from kernelbook.plots.roofline import level_roofline, op_rooflines, points, roofline
-from kernelbook.plots.speedup import kernel_times, op_speedup, speedup
+from kernelbook.plots.plans import roofline, speedup, timeline
+from kernelbook.plots.roofline import level_roofline, op_rooflines, points
+from kernelbook.plots.speedup import kernel_times, op_speedup
 from kernelbook.plots.sweeps import cells, curves
-from kernelbook.plots.workers import occupancy, timeline
+from kernelbook.plots.workers import occupancy
 
 __all__ = [
     "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "et_chip", "et_tiles",

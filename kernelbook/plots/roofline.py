@@ -95,6 +95,28 @@ def points(peaks: tuple[float, float], runs: Mapping[str, pd.DataFrame], provena
 
 
 @picture
+def plan_points(peaks: tuple[float, float], plans: pd.DataFrame) -> Figure:
+    """Each plan's modelled rate of arithmetic against its FLOP per byte, under the ceilings of the device.
+
+    The table has flops, bytes and seconds, by label.
+    """
+    figure = Figure((WIDTH, 4.2))
+    axes = figure.subplots()
+    intensity = plans["flops"] / plans["bytes"]
+    rate = plans["flops"] / plans["seconds"] / 1e9
+    _ceilings(axes, peaks, intensity, rate.min() / 4)
+    looks = zip(cycle([RED, ORANGE, GREEN, SKY, BLUE, PURPLE, GREY]), cycle("osD^vP"))
+    for label, (colour, marker) in zip(plans.index, looks, strict=False):
+        text = f"{short(label, 30)}: {rate[label]:,.0f} GFLOP/s"
+        axes.plot(
+            intensity[label], rate[label], marker, color=colour, markeredgecolor="white", markersize=8, label=text
+        )
+    axes.set_ylabel("GFLOP/s (modelled)")
+    figure.legend(loc="outside right center")
+    return figure
+
+
+@picture
 def op_rooflines(peaks: tuple[float, float], times: pd.DataFrame, marked: Collection[int] = ()) -> Figure:
     """A roofline for each op, with its modelled rate before and after as the tokens grow.
 

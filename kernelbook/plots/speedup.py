@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, PUBLISHED, RED, SKY, VARIANTS, WIDTH, log_log, picture
+from kernelbook.display import duration
+from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, PUBLISHED, RED, SKY, VARIANTS, WIDTH, log_log, picture, short
 
 
 @picture
@@ -18,6 +19,27 @@ def speedup(modelled: pd.DataFrame, published: pd.DataFrame | None = None, *, of
     rates, ratios = _before_and_after(figure, modelled, published)
     rates.set(title=f"Prefill rate {of and 'of'} {of}", xlabel="prompt, tokens", ylabel="tokens/s", xlim=0, ylim=0)
     ratios.set_xlabel("prompt, tokens")
+    return figure
+
+
+@picture
+def plan_speedups(plans: pd.DataFrame) -> Figure:
+    """Each plan's modelled speedup over the first, with its 80% interval.
+
+    The table has seconds, speedup, low and high, by label.
+    """
+    figure = Figure((WIDTH, 1 + 0.36 * len(plans)))
+    axes = figure.subplots()
+    places = range(len(plans))
+    axes.barh(places, plans["speedup"], 0.62, color=[GREY] + [SKY] * (len(plans) - 1))
+    axes.hlines(places, plans["low"], plans["high"], color="black", linewidth=1)
+    for place, row in enumerate(plans.to_dict("records")):
+        text = f"{row['speedup']:.2f}x, {duration(row['seconds'])}"
+        axes.annotate(text, (row["high"], place), (5, 0), textcoords="offset points", va="center")
+    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    axes.set_yticks(places, map(short, plans.index))
+    axes.set(xlim=(0, plans["high"].max() * 1.2), ylim=(len(plans) - 0.5, -0.5))
+    axes.set_xlabel(f"speedup over {short(plans.index[0], 30)} (modelled, with its 80% interval)")
     return figure
 
 

@@ -30,6 +30,12 @@ _KINDS = {
     "drain C": RED,
     "softmax": SKY,
     "store": RED,
+    # The steps of the generic engines.
+    **dict.fromkeys(["load w", "load k", "load v"], GREEN),
+    **dict.fromkeys(["load x", "load q", "load mask"], PURPLE),
+    "copy": ORANGE,
+    "compute": BLUE,
+    "reduce": RED,
 }
 
 
