@@ -9,13 +9,15 @@ import numpy as np
 
 from kernelbook.cost.device import UNITS
 from kernelbook.cost.workload import swept_seconds
-from kernelbook.design.catalogue import DesignLike, DeviceLike, load_device
+from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
+from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
 from kernelbook.display import duration
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import ModelLike, load_model
 from kernelbook.models.layers import CacheTypes
 from kernelbook.models.notes import idle_choices, past_context
+from kernelbook.models.overlay import about_the_kernels, with_gain
 from kernelbook.models.pricing import workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import KV_TYPES, Setup, covers
@@ -169,11 +171,14 @@ def estimate(
         int(ubatch),
         CacheTypes(kv_type, kv_type),
     )
+    backend = design_of(setup.device, design)
+    has_users_kernels = isinstance(backend, Overlay) and variant == "after"
     rates, all_ops = [], []
     for cached in depths:
         for test in tests:
             ops = setup.ops(*test, cached)
             rate = rate_of(setup, *test, cached, ops)
-            rates.append(rate)
+            rates.append(with_gain(setup, rate, ops) if has_users_kernels else rate)
             all_ops += ops
-    return Estimate(setup, rates, idle_choices(all_ops, design, variant))
+    notes = about_the_kernels(backend.name, all_ops) if has_users_kernels else []
+    return Estimate(setup, rates, notes + idle_choices(all_ops, design, variant))

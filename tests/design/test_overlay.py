@@ -1,0 +1,173 @@
+"""A user's design over a device's: finding it, dispatch, whole models and calibration."""
+
+import json
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+from kernels import SplitK
+
+import kernelbook as kb
+from kernelbook import files
+from kernelbook.book import plots
+from kernelbook.cost.device_files import as_toml
+from kernelbook.design import Design, MulMat, bundled, catalogue
+
+ROUTER = MulMat(32, 2880, 32)
+
+
+class Router(SplitK):
+    tile_rows = 32
+    depth = 4
+
+    def refusal(self):
+        if self.op.weight_type != "f32" or self.op.tokens <= 8:
+            return "it is for a router's prefill"
+
+
+def test_the_first_kernel_that_takes_an_op_runs_it():
+    design = Design([Router, SplitK])
+    kernels = [kb.plan(op, "gfx1151", design) for op in (ROUTER, MulMat(32, 64, 1), MulMat(32, 64, 1, "q8_0"))]
+    assert [plan.kernel for plan in kernels] == ["router", "split-k", "roofline"]
+    assert [name for name, _ in kernels[2].refused] == ["router", "split-k"]
+    assert kb.plan(ROUTER, "gfx1151", design, "before") == kb.plan(ROUTER, "gfx1151", design, kernel="hipblas")
+
+
+def test_buffers_that_do_not_fit_are_a_refusal():
+    plan = kb.plan(ROUTER, "gfx1151", Router, tile_k=1024)
+    assert (plan.kernel, plan.unused) == ("hipblas", ("tile_k",))
+    assert "local memory holds 131,072" in plan.refused[0][1]
+    with pytest.raises(kb.InputError, match="the router kernel cannot take this op: it needs"):
+        kb.plan(ROUTER, "gfx1151", Router, tile_k=1024, kernel="router")
+
+
+def test_a_users_choice_leaves_the_stock_kernels_alone():
+    class Never(SplitK):
+        def refusal(self):
+            return "never"
+
+    assert kb.plan(MulMat(32, 2048, 64), "gfx1151", Never, depth=7).choices()["depth"] == 2
+
+
+def test_a_new_default_keeps_its_limits():
+    class Wide(SplitK):
+        tile_k = 128
+
+    assert kb.plan(ROUTER, "gfx1151", Wide).tile_k == 128
+    with pytest.raises(kb.InputError, match="tile_k: must be greater"):
+        kb.plan(ROUTER, "gfx1151", Wide, tile_k=0)
+
+
+def test_a_default_counts_only_where_the_device_is_silent():
+    class Mine(SplitK):
+        defaults: ClassVar = {"step_time": "1 us", "launch": "1 ms", "my_rate": "3 GFLOP/s"}
+
+    figures = kb.plan(ROUTER, "gfx1151", Mine).device.figures
+    assert (figures["step_time"].base, figures["my_rate"].range) == (1e-6, (1.5, 6))
+    assert figures["launch"] == catalogue.load_device("gfx1151").figures["launch"]
+
+
+def test_an_unchanged_subclass_gains_exactly_nothing():
+    class Same(bundled("et", "pipelined")):
+        pass
+
+    stock, same = (kb.plan(ROUTER, "et-soc-1", design) for design in (None, Same))
+    assert kb.speedup(stock, same) == pytest.approx((1, 1, 1))
+    assert kb.explain(same).low == pytest.approx(kb.explain(stock).low)
+
+
+def test_a_speedup_between_devices_carries_the_doubt_of_both():
+    slow, fast = (kb.plan(ROUTER, device) for device in ("et-soc-1", "gfx1151"))
+    gain = kb.speedup(slow, fast)
+    assert gain.value == pytest.approx(kb.explain(slow).seconds / kb.explain(fast).seconds)
+    assert gain.high / gain.low > max(one.high / one.low for one in map(kb.explain, (slow, fast)))
+
+
+def test_what_a_model_gains_is_what_its_ops_save():
+    prefill, decode = mine = kb.estimate("gpt-oss-20b", "gfx1151", n_prompt=32, design=Router)
+    stock, _ = kb.estimate("gpt-oss-20b", "gfx1151", n_prompt=32)
+    before, after = (kb.explain(kb.plan(ROUTER, "gfx1151", design)).seconds for design in (None, Router))
+    saved = 32 / stock.tokens_per_s - 32 / prefill.tokens_per_s
+    assert saved == pytest.approx(23 * (before - after))  # the last layer's router sees only one token
+    assert prefill.speedup.value == pytest.approx(prefill.tokens_per_s / stock.tokens_per_s)
+    assert decode.speedup.value == pytest.approx(1)
+    assert "takes ffn_gate_inp" in mine.notes[0]
+    assert any("fail the check (race)" in note for note in mine.what_if(waits_for_release=False).notes)
+
+
+def test_a_design_that_takes_nothing_says_why():
+    notes = kb.estimate("llama-3.2-1b", "s25+", "Q4_0", design=Router).notes
+    assert "takes none of these ops, most often because it is for a router's prefill" in notes[0]
+
+
+def test_a_module_in_the_working_directory_from_the_commands(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_kernels.py").write_text((Path(__file__).parents[1] / "kernels.py").read_text())
+    code, out, _ = command("explain", str(ROUTER), "--device", "s25+", "--design", "my_kernels:SplitK", "--json")
+    assert (code, json.loads(out)["kernel"]) == (0, "split-k")
+    (tmp_path / "broken.py").write_text("import kernelbook\nkernelbook.plann\n")
+    for name, cause in [
+        ("my_kernels:Splitk2", "Did you mean 'SplitK'"),
+        ("my_kernels.py:SplitK", 'that is "mine:Mine"'),
+        ("no_such_module:Mine", "No module named 'no_such_module'"),
+        ("broken:Mine", "line 2: `kernelbook.plann`"),
+        ("my_kernels:tile", "a design is"),
+        ("mine", "module:NAME"),
+    ]:
+        code, _, err = command("estimate", "llama-3.2-1b", "--device", "s25+", "--design", name)
+        assert (code, cause in err) == (2, True), err
+
+
+def test_an_entry_point(tmp_path, monkeypatch, request):
+    info = tmp_path / "mine-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[kernelbook.designs]\nmine = kernels:SplitK\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    catalogue._entry_points.cache_clear()
+    request.addfinalizer(catalogue._entry_points.cache_clear)
+    assert kb.plan(ROUTER, "gfx1151", "mine") == kb.plan(ROUTER, "gfx1151", SplitK)
+
+
+def test_a_device_file_cannot_name_code(tmp_path):
+    (tmp_path / "d.toml").write_text('base = "gfx1151"\ndesign = "kernels:SplitK"\n')
+    with pytest.raises(kb.InputError, match="unknown design"):
+        kb.plan(ROUTER, tmp_path / "d.toml")
+
+
+def test_calibrating_fits_a_kernels_own_parameter_and_the_file_keeps_it(tmp_path):
+    class Slow(SplitK):
+        defaults: ClassVar = {"step_time": "4 us"}
+
+    def seconds(op, device, **changes):
+        return kb.explain(kb.plan(op, device, Slow, **changes)).seconds
+
+    ops = [MulMat(32, k, 32) for k in (512, 1024, 2048, 4096)]
+    log = "".join(f"  {op}: 100 runs - {seconds(op, 'gfx1151', step_time=6) * 1e6:.2f} us/run\n" for op in ops)
+    kb.calibrate(log, None, "gfx1151", design=Slow).save(tmp_path / "mine.toml")
+    unseen = MulMat(32, 3072, 32)
+    assert seconds(unseen, tmp_path / "mine.toml") == pytest.approx(seconds(unseen, "gfx1151", step_time=6), rel=0.02)
+    assert kb.plan(unseen, tmp_path / "mine.toml").kernel == "hipblas"
+
+
+@pytest.mark.parametrize("name", ["gfx1151", "8gen2"])
+def test_a_device_file_from_before_its_constants_were_parameters_keeps_its_times(name, tmp_path):
+    device = catalogue.load_device(name)
+    newer = catalogue.backend(device.design).hardware.defaulted
+    older = device.model_copy(update={"figures": {key: one for key, one in device.figures.items() if key not in newer}})
+    files.write_texts({tmp_path / "old.toml": as_toml(older.model_dump(mode="json", exclude_none=True))})
+    assert newer
+    assert catalogue.load_device(tmp_path / "old.toml").figures == device.figures
+
+
+def test_the_plots_take_plans():
+    plans = {"stock": kb.plan(ROUTER, "gfx1151"), "mine": kb.plan(ROUTER, "gfx1151", Router)}
+    bars = plots.speedup(plans).figure.axes[0].patches
+    assert [bar.get_width() for bar in bars] == pytest.approx([1, kb.speedup(*plans.values()).value])
+    point = plots.roofline(plans).figure.axes[0].lines[-1].get_xydata()[0]
+    assert point == pytest.approx([ROUTER.flops / ROUTER.bytes, ROUTER.flops / kb.explain(plans["mine"]).seconds / 1e9])
+    lanes = plots.timeline(plans).figure.axes[1].get_yticklabels()
+    assert {"DMA", "core"} <= {lane.get_text() for lane in lanes}
+    for plot in (plots.roofline, plots.speedup, plots.timeline):
+        with pytest.raises(kb.InputError, match="dict by label"):
+            plot(plans["mine"])
