@@ -59,6 +59,7 @@ class Block:
 
     def __init__(
         self,
+        kernel_class: type,
         pipeline: Pipeline,
         device: Device,
         buffers: Sequence[Buffer],
@@ -67,6 +68,7 @@ class Block:
         root: FrameType | None,
     ) -> None:
         """`root` is the frame that calls the body, if the steps are to note the user's lines."""
+        self.kernel_class = kernel_class
         self.pipeline = pipeline
         self.device = device
         self.buffers = {buffer.name: buffer for buffer in buffers}

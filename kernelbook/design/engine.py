@@ -134,7 +134,7 @@ class Engine:
         for result in results:
             _require_plain(result)
         reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
-        arithmetic = traced(function, arguments, results)
+        arithmetic = traced(self.block.kernel_class, function, arguments, results)
         chip = self.block.chip
         work = self._unpacking(reads)
         work[chip.step_time] += 1

@@ -250,7 +250,7 @@ class Kernel(Plan):
     def add_steps(self, pipeline: Pipeline, operands: Sequence[Operand], softmax: Softmax | None) -> None:
         """Call the body for each wave. A pipeline that is only timed gives every wave the first one's places."""
         root = sys._getframe() if self.is_users() else None
-        block = Block(pipeline, self.device, self.buffers, lambda: self.chip, softmax, root)
+        block = Block(type(self), pipeline, self.device, self.buffers, lambda: self.chip, softmax, root)
         waves = self.waves
         for wave in pipeline.rounds(waves, looks_back=0):
             numbers: Any = np.arange(waves[0])

@@ -151,12 +151,15 @@ def _described(argument: Any) -> tuple[tuple[int, ...], str]:
     return (), "f32" if np.asarray(argument).dtype.kind == "f" else "i32"
 
 
-def traced(function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Access]) -> Arithmetic:
+def traced(
+    kernel: type, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Access]
+) -> Arithmetic:
+    """Each class has its own traces, since what the function calls in turn may have changed since the last one."""
     if not callable(function):
         raise InputError(f"the first argument of compute is a function, not {type(function).__name__}")
     inputs = tuple(map(_described, arguments))
     shapes = tuple(result.shape for result in results)
-    slot = _slot((_identity(function), inputs, shapes))
+    slot = _slot((kernel, _identity(function), inputs, shapes))
     if not slot:
         slot.append(Arithmetic(function, inputs, shapes))
     return slot[0]

@@ -184,6 +184,20 @@ def test_a_function_sees_the_values_that_it_held_when_it_was_given(gpu):
     assert error(kb.plan(MulMat(3, 8, 1), gpu, Scaled)) < 1e-5
 
 
+def test_a_class_that_is_defined_again_sees_what_has_changed(gpu):
+    notebook = {"__name__": "__main__", "Engine": Engine, "Kernel": Kernel}
+    exec("def product(w, x): return SCALE * x @ w.T", notebook)
+    cell = """class Mine(Kernel):
+        def body(self, block, w, x, y):
+            Engine(block, "core").compute(lambda w, x: product(w, x), w, x, into=y)
+    """
+    for scale in (2, 3):
+        notebook["SCALE"] = scale
+        exec(cell, notebook)
+        result = kb.run(kb.plan(MulMat(1, 8, 1), gpu, notebook["Mine"]), np.ones((1, 8)), np.ones((1, 8)))
+        assert result.item() == 8 * scale
+
+
 def test_attention_and_experts(gpu):
     class Attention(Kernel):
         op: FlashAttn
