@@ -18,6 +18,10 @@ class Choice:
     for_dispatch: bool = False
     type: Any = None  # from the attribute's annotation
 
+    @property
+    def has_limits(self) -> bool:
+        return (self.least, self.most, self.multiple_of) != (None, None, None)
+
     @cached_property
     def _reader(self) -> TypeAdapter[Any]:
         limited: Any = Annotated[self.type, Field(ge=self.least, le=self.most, multiple_of=self.multiple_of)]

@@ -18,17 +18,18 @@ from kernelbook.cost.checker import Finding
 from kernelbook.cost.device import Device
 from kernelbook.cost.operands import Operand
 from kernelbook.cost.steps import Pipeline
-from kernelbook.design import checking, generic
+from kernelbook.design import authoring, checking, generic
 from kernelbook.design.block import Block
 from kernelbook.design.choices import Choice, declared
 from kernelbook.design.hardware import Hardware
-from kernelbook.design.operands import Softmax, operands_of, softmax_of
+from kernelbook.design.operands import Softmax, operands_of, softmax_of, tensors_of
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import FALLBACK, Plan
-from kernelbook.errors import InputError, require_count, unknown
+from kernelbook.errors import InputError, require_count
 from kernelbook.shapes import MulMat, Op, pieces
 
-_TAKEN = {"design", *Plan.__annotations__}  # a choice cannot have one of these names
+_INSTANCE_NAMES = {"request", "is_named", *Plan.__annotations__}  # which the frame sets on every plan
+_TAKEN = {"design", *_INSTANCE_NAMES}  # a choice cannot have one of these names
 
 
 class Request(NamedTuple):
@@ -65,16 +66,25 @@ class Kernel(Plan):
     _is_frozen = False
 
     def __init_subclass__(cls) -> None:
+        try:
+            hints = get_type_hints(cls)
+        except NameError as error:
+            raise KernelError(f"an annotation in {cls.__name__}: {error}") from None
+        if "op" in vars(cls):
+            raise KernelError(f"{cls.__name__}.op takes an annotation and no value, as in `op: FlashAttn`")
         if "op" in get_annotations(cls):
-            cls.OPS = get_type_hints(cls)["op"]
+            cls.OPS = hints["op"]
         inherited = {name: one for base in cls.__bases__ for name, one in getattr(base, "CHOICES", {}).items()}
-        cls.CHOICES = declared(cls, inherited)
+        no_choices = {*authoring.SETTINGS, *(_INSTANCE_NAMES - get_annotations(cls).keys())}
+        cls.CHOICES = {name: one for name, one in declared(cls, inherited).items() if name not in no_choices}
         for name, one in cls.CHOICES.items():
             if name in _TAKEN or hasattr(Kernel, name):
                 raise KernelError(f"{cls.__name__}.{name} cannot be a choice: every kernel already has a {name}")
             setattr(cls, name, one.default)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+        if cls.is_users():
+            authoring.require_sound_class(cls, {*dir(Kernel), *_INSTANCE_NAMES})
 
     # What an author writes.
 
@@ -130,7 +140,9 @@ class Kernel(Plan):
 
     # The frame's own.
 
-    def __init__(self, request: Request, refused: tuple[tuple[str, str], ...]) -> None:
+    def __init__(self, request: Request | None = None, refused: tuple[tuple[str, str], ...] = (), **_: Any) -> None:
+        if not isinstance(request, Request):
+            raise InputError(f"give the class itself and its choices, as in kb.plan(op, device, {type(self).__name__})")
         self.request = request
         self.op = request.op
         self.device = request.device
@@ -153,33 +165,30 @@ class Kernel(Plan):
         """Make this a frozen plan, or give the reason why the kernel does not take the op."""
         if isinstance(self.op, MulMat) and self.op.slices > 1 and not self.batched:
             return "it takes no batches"
+        if self.is_users():
+            authoring.require_signatures(type(self), tuple(one.name for one in tensors_of(self.op, self.batched)))
         with self._blaming():
-            refusal = (None if self.is_named else self.declines()) or self.refusal() or self.solve()
-            if refusal:
-                return str(refusal)
-            self.places = tuple(self.memories())
-            self.buffers = placed(self._declared_buffers())
+            for method in (self.refusal, self.solve) if self.is_named else (self.declines, self.refusal, self.solve):
+                refusal = authoring.reason_from(method)
+                if refusal:
+                    return refusal
+            self._lay_out()
             if not self.MAY_OVERFLOW and self.overflow():
                 return self.overflow()
             self.reason = "chosen by an override" if self.is_named else self.why()
         self._is_frozen = True
         return None
 
-    def _declared_buffers(self) -> list[Buffer]:
-        buffers = list(self.layout())
-        for buffer in buffers if self.is_users() else ():
-            place = f"{type(self).__name__}.layout"
-            if not isinstance(buffer, Buffer) or not isinstance(buffer.shape, tuple):
-                raise KernelError(f"{place} must give buffers such as Buffer('sums', (4, 32)), not {buffer!r:.80}")
-            try:
-                for extent in (*buffer.shape, 1 if buffer.copies is None else buffer.copies):
-                    require_count("each size, and the number of copies,", extent)
-                if buffer.memory not in self.capacities:
-                    raise unknown("memory", buffer.memory, self.capacities)
-                require_count("its bytes", buffer.size)
-            except InputError as error:
-                raise KernelError(f"{place}, the buffer {buffer.name!r}: {error}") from None
-        return buffers
+    def _lay_out(self) -> None:
+        if not self.is_users():
+            self.places = tuple(self.memories())
+            self.buffers = placed(self.layout())
+            return
+        place = type(self).__name__
+        for name in self.CHOICES:
+            authoring.require_constant(f"{place}.{name}", getattr(self, name))
+        self.places = authoring.checked_memories(f"{place}.memories", self.memories())
+        self.buffers = placed(authoring.checked_buffers(f"{place}.layout", self.layout(), list(self.capacities)))
 
     def overflow(self) -> str | None:
         """Which memory the buffers do not fit in, if any."""
@@ -245,7 +254,15 @@ class Kernel(Plan):
     def waves(self) -> list[int]:
         """The blocks in each."""
         count = prod(self._grid) if isinstance(self._grid, tuple) else self._grid
-        return pieces(count, self.resident()) if count > 1 else [1]
+        if count == 1:
+            return [1]
+        with self._blaming():
+            resident = self.resident()
+        try:
+            require_count("the blocks that run at once", resident)
+        except InputError as error:
+            raise KernelError(f"{type(self).__name__}.resident: {error}") from None
+        return pieces(count, resident)
 
     def add_steps(self, pipeline: Pipeline, operands: Sequence[Operand], softmax: Softmax | None) -> None:
         """Call the body for each wave. A pipeline that is only timed gives every wave the first one's places."""

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 from kernelbook.cost.steps import TooLong
 from kernelbook.errors import InputError
@@ -21,10 +22,22 @@ def _is_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
-def _place(frame: FrameType, line: int) -> str:
-    text = linecache.getline(frame.f_code.co_filename, line).strip()
-    place = f"{frame.f_code.co_qualname.replace('.<locals>', '')}, line {line}"
+def _place(code: CodeType, line: int) -> str:
+    text = linecache.getline(code.co_filename, line).strip()
+    place = f"{code.co_qualname.replace('.<locals>', '')}, line {line}"
     return f"{place}: `{text}`" if text else place
+
+
+def defined_at(function: Any) -> str:
+    """The first line of a function or a method, and nothing for any other value."""
+    code = getattr(function, "__code__", None)
+    return _place(code, code.co_firstlineno) if code else ""
+
+
+def failing_line(error: Exception) -> str:
+    """The innermost line of the user's own code that an error passed through, if any."""
+    own = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if _is_users(frame)]
+    return _place(*own[-1]) if own else ""
 
 
 def calling_line(root: FrameType) -> str:
@@ -32,7 +45,7 @@ def calling_line(root: FrameType) -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not root:
         if _is_users(frame):
-            return _place(frame, frame.f_lineno)
+            return _place(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return ""
 
@@ -51,7 +64,7 @@ def blaming_the_author() -> Iterator[None]:
     except (KernelError, TooLong):
         raise
     except Exception as error:
-        own = [(frame, line) for frame, line in walk_tb(error.__traceback__) if _is_users(frame)]
-        if not own:
+        line = failing_line(error)
+        if not line:
             raise
-        raise KernelError(f"{_place(*own[-1])}: {reworded(error)}") from error
+        raise KernelError(f"{line}: {reworded(error)}") from error

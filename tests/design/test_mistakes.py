@@ -6,7 +6,7 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook.design import Buffer, Design, Engine, Kernel, MulMat, bundled
+from kernelbook.design import Buffer, Design, Engine, FlashAttn, Kernel, MulMat, bundled, choice
 
 OP = MulMat(32, 64, 4)
 
@@ -85,6 +85,27 @@ def test_a_mistake_that_only_running_shows():
         ({"body": lambda self, block, w, x, y: setattr(self, "count", 1)}, "frozen"),
         ({"defaults": {"wmma_rate": "fast"}}, "the default of mine for wmma_rate"),
         ({"__annotations__": {"device": int}, "device": 1}, "cannot be a choice"),
+        ({"body": lambda self, block, w, x: None}, r"line \d+: .*`def body\(self, block, w, x, y\)`"),
+        ({"__annotations__": {"op": MulMat | FlashAttn}, "blocks": 4}, r"Mine.blocks: .*`def blocks\(self\)`"),
+        ({"layout": lambda self: None}, "Mine.layout must give buffers in a list"),
+        ({"layout": lambda self: [Buffer("w", (4,)), Buffer("w", (8,))]}, "'w': another has the same name"),
+        ({"layout": lambda self: [Buffer("w", (4,), offset=8 / 2)]}, "'w': its offset must be a whole number"),
+        ({"memories": lambda self: []}, "Mine.memories must give a list"),
+        ({"resident": lambda self: 0}, "Mine.resident: .* not 0"),
+        ({"resident": lambda self: 1 // 0}, r"line \d+: .*ZeroDivisionError"),
+        ({"refusal": lambda self: True}, r"line \d+: .*a reason .* not True"),
+        ({"solve": lambda self: 64}, r"line \d+: .*a reason .* not 64"),
+        ({"check": lambda self: []}, r"line \d+: .*already has its own `check`"),
+        ({"buffers": lambda self: []}, "already has its own `buffers`"),
+        ({"__init__": lambda self: None}, r"Use solve\(\)"),
+        ({"name": "roofline"}, "cannot have the name 'roofline'"),
+        ({"defaults": ["wmma_rate"]}, "Mine.defaults is a dict"),
+        ({"op": FlashAttn}, "as in `op: FlashAttn`"),
+        ({"__annotations__": {"op": int}}, "Mine.op is MulMat"),
+        ({"__annotations__": {"op": "Attn"}}, "an annotation in Mine: name 'Attn'"),
+        ({"unroll": choice(4)}, "Mine.unroll: a choice needs an annotation"),
+        ({"tile_k": 0}, "the default of Mine.tile_k: must be greater"),
+        ({"__annotations__": {"sizes": list}, "sizes": [1]}, "Mine.sizes: .* use a tuple"),
         ({"__annotations__": {"workers": int}, "workers": 1}, "the name of a parameter"),
     ],
 )
@@ -92,6 +113,20 @@ def test_a_mistake_in_the_class(members, cause, tmp_path):
     with pytest.raises(kb.InputError, match=cause):
         device = "s25+" if "workers" not in members else datasheet(tmp_path)
         kb.explain(kb.plan(OP, device, type("Mine", (SplitK,), {"__module__": __name__} | members)))
+
+
+def test_a_setting_with_an_annotation_is_no_choice():
+    class Mine(SplitK):
+        name: str = "tiles"
+        batched: bool = False
+
+    plan = kb.plan(OP, "gfx1151", Mine)
+    assert (plan.kernel, plan.choices()) == ("tiles", kb.plan(OP, "gfx1151", SplitK).choices())
+
+
+def test_a_kernel_is_not_called():
+    with pytest.raises(kb.InputError, match=r"kb.plan\(op, device, SplitK\)"):
+        SplitK(tile_k=128)
 
 
 def datasheet(folder):
