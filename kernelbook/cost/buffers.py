@@ -6,6 +6,8 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelbook.errors import InputError, unknown
 from kernelbook.shapes import BLOCKS
 
@@ -13,6 +15,7 @@ LOCAL = "local memory"
 BYTES = "bytes"  # the type of a buffer that holds whatever is written to it
 TYPES = BLOCKS | {BYTES: (1, 1)}  # the values and the bytes of one block
 _NEXT = -1
+_WHOLE_NUMBER = (int, np.integer)
 
 
 class Memory(NamedTuple):
@@ -141,9 +144,12 @@ class Part:
             first = 0 if index.start is None else index.start
             stop = extent if index.stop is None else index.stop
         else:
-            first, stop = index, index + 1
+            first = index
+            stop = index + 1 if isinstance(index, _WHOLE_NUMBER) else index
         if getattr(first, "ndim", 0) or getattr(stop, "ndim", 0) or getattr(index, "step", None):
             raise InputError(f"{self.buffer.name} is a local buffer: every block takes the same slice, with no step")
+        if not (isinstance(first, _WHOLE_NUMBER) and isinstance(stop, _WHOLE_NUMBER)):
+            raise InputError(f"a buffer is indexed with whole numbers and slices, not with {index!r:.40}")
         if not 0 <= first < stop <= extent:
             raise InputError(f"{first}:{stop} is not within axis {axis} of {self.buffer.name}, which has {extent}")
         return int(first), int(stop)

@@ -191,7 +191,11 @@ def _faults_of_writers(runs: Runs, steps: Sequence[Step], result: Tensor, line: 
         yield Finding("unwritten-output", f"no block writes {count}, such as {place(reached[gaps.argmax()])}")
 
     clash = _clash(runs.start, runs.stop, np.where(runs.store == _STORES.index("added"), _ANYONE, runs.worker))
-    if clash:
+    if clash and runs.worker[clash[0]] == runs.worker[clash[1]]:
+        first, second = (name_of(steps, runs.step[run]) for run in clash)
+        both = f"{first} and {second} both write {place(runs.start[clash[1]])}, and only one is a reduction"
+        yield Finding("two-writers", f"{both}. The result is cleared for a reduction, so let both add")
+    elif clash:
         both = f"{writers(*clash)} both write {place(runs.start[clash[1]])}"
         yield Finding("two-writers", f"{both}, and not both with a reduction")
     elif line:

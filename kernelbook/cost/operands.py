@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from math import prod
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
-from kernelbook.cost.buffers import size_of
+from kernelbook.cost.buffers import TYPES, size_of
 from kernelbook.errors import InputError
 
 # How a write reaches the result: through the worker's own cache, past it, or as an atomic sum.
@@ -55,7 +56,7 @@ class Axis(NamedTuple):
         else:
             low, high = max(low, first), min(high, first + length)
         if not is_slice:
-            if isinstance(index, np.ndarray) and index.ndim == 2:
+            if isinstance(index, np.ndarray) and index.ndim == 2 and index.dtype.kind in "iu":
                 return Axis(first, index.shape[1], low, high, True, index)
             return Axis(first + _whole_number(index), 1, low, high, False)
         if index.step is not None:
@@ -116,13 +117,24 @@ class Operand:
     def __getitem__(self, key: Any) -> "Operand":
         return Operand(self.tensor, (*self.keys, key), self.is_masked, self.workers, self.active, self.store)
 
+    def __iter__(self) -> NoReturn:
+        """Python would otherwise count through `__getitem__` for ever."""
+        raise InputError(f"{self.name} is an operand, not a list or an array: slice it, and give that to an engine")
+
     def masked(self) -> "Operand":
         """The same, but what lies out of range reads as zero and is not written."""
         return Operand(self.tensor, self.keys, True, self.workers, self.active, self.store)
 
     def where(self, active: Any) -> "Operand":
         """The same, for the blocks for which `active` holds. The others read zeros and write nothing."""
-        return Operand(self.tensor, self.keys, self.is_masked, self.workers, self.active & active, self.store)
+        if isinstance(active, np.ndarray) and not (active.ndim <= 1 and self._fits_the_blocks(active)):
+            raise InputError(f"where takes one truth value for each block, and not an array of shape {active.shape}")
+        taking_part = self.active & (active != 0)
+        return Operand(self.tensor, self.keys, self.is_masked, self.workers, taking_part, self.store)
+
+    def _fits_the_blocks(self, array: np.ndarray) -> bool:
+        """Whether its first axis has an item for each block, or one for all."""
+        return array.ndim == 0 or not isinstance(self.workers, np.ndarray) or len(array) in (1, len(self.workers))
 
     def uncached(self) -> "Operand":
         """The same, but a write goes past the block's cache, so that blocks can share a line of an incoherent one."""
@@ -134,9 +146,13 @@ class Operand:
     def seen_by(self, workers: Any, active: Any) -> "Operand":
         return Operand(self.tensor, self.keys, self.is_masked, workers, active, self.store)
 
-    def reshape(self, *shape: int) -> "Operand":
-        """The whole operand under another shape."""
-        if self.keys or np.prod(shape) != np.prod(self.tensor.shape):
+    def reshape(self, *sides: Any) -> "Operand":
+        """The whole operand under another shape, which is given as in NumPy."""
+        shape = tuple(sides[0]) if len(sides) == 1 and isinstance(sides[0], tuple | list) else sides
+        size = prod(self.tensor.shape)
+        if shape.count(-1) == 1 and 0 not in shape:
+            shape = tuple(size // -prod(shape) if side == -1 else side for side in shape)
+        if self.keys or prod(shape) != size or min(shape, default=0) < 1:
             raise InputError(f"only the whole of {self.name}, {self.tensor.shape}, can be reshaped, to an equal size")
         tensor = self.tensor._replace(shape=shape)
         return Operand(tensor, (), self.is_masked, self.workers, self.active, self.store)
@@ -152,9 +168,19 @@ class Operand:
             if len(indices) > len(kept):
                 raise InputError(f"{self.name} has {len(kept)} axes here, so it cannot take {len(indices)} indices")
             for number, index in zip(kept, indices, strict=False):
+                if isinstance(index, np.ndarray) and not self._fits_the_blocks(index):
+                    rule = "an array has an item for each block, and one of shape (1 or blocks, n) lists places"
+                    raise InputError(f"{self.name} cannot be indexed with the shape {index.shape} here: {rule}")
                 axes[number] = axes[number].cut(index)
         self._axes = tuple(axes)
         return self._axes
+
+    def require_whole_blocks(self) -> None:
+        """Of its format, since a quantised value cannot be read without its block's scale."""
+        last = self.axes()[-1]
+        values, _ = TYPES[self.type]
+        if values > 1 and (last.listed is not None or np.any(last.first % values) or last.length % values):
+            raise InputError(f"{self.name} is {self.type}, so it is cut at multiples of {values} values")
 
     @property
     def name(self) -> str:

@@ -5,12 +5,14 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from kernelbook.cost.buffers import Buffer, Part
 from kernelbook.cost.device import Device
 from kernelbook.cost.steps import Pipeline, Work
 from kernelbook.design.generic import Chip
 from kernelbook.design.operands import Softmax
-from kernelbook.errors import InputError, unknown
+from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.shapes import ceil_div
 
 
@@ -83,6 +85,11 @@ class Block:
         return self._chip()
 
     @property
+    def width(self) -> int:
+        """The items of `index`. A short last wave repeats its last block, whose copies write nothing."""
+        return np.size(self.index[0] if isinstance(self.index, tuple) else self.index)
+
+    @property
     def sharing(self) -> int:
         """How many of the wave's blocks are on the busiest worker."""
         return ceil_div(self.count, self.chip.workers)
@@ -122,7 +129,11 @@ class Block:
         one up to `looks_back` rounds earlier, by default as many as the longest ring has copies. 0 says that a round
         has ended before the next starts.
         """
-        if looks_back is None:
+        if not isinstance(kinds, Sequence | int | np.integer):
+            raise InputError(f"rounds takes a whole number or a list, alike in every block, not {kinds!r:.40}")
+        if looks_back is not None:
+            require_count("looks_back", looks_back, least=0)
+        else:
             looks_back = max(map(len, self._copies.values()), default=1)
         return self.pipeline.rounds(kinds if isinstance(kinds, Sequence) else [0] * kinds, looks_back)
 

@@ -1,14 +1,15 @@
 """An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
 from kernelbook.cost.buffers import TYPES, Part
+from kernelbook.cost.device import UNITS
 from kernelbook.cost.operands import Operand
 from kernelbook.cost.steps import IN_FLIGHT, NO_WORK, Access, Work
 from kernelbook.design import generic
@@ -26,6 +27,10 @@ class Engine:
     """
 
     def __init__(self, block: Block, name: str) -> None:
+        if not isinstance(block, Block):
+            raise InputError(
+                f"an engine is made from the block and a name, as in Engine(block, 'DMA'), not {block!r:.40}"
+            )
         self.block = block
         self.name = name
         self.last: int | None = None  # its latest step
@@ -60,7 +65,8 @@ class Engine:
         origin = ""
         if block.root:
             origin = calling_line(block.root)
-            self._require_sound(work, traffic, reads, (*updates, *writes))
+            self._require_costs(work, traffic)
+            self._require_sound(reads, updates, writes)
         self.last = block.pipeline.add(
             kind,
             self.name,
@@ -76,12 +82,28 @@ class Engine:
         self._waits = []
         return self.last
 
-    def _require_sound(self, work: Work, traffic: Work, reads: Sequence[Access], writes: Sequence[Access]) -> None:
+    def _require_costs(self, *costs: Work) -> None:
         timed = self.block.device.timed
-        for name in (*work, *traffic):
-            if name not in timed and not name.startswith("<"):
-                raise unknown("parameter", name, timed, "A kernel's `defaults` can add one.")
+        for cost in costs:
+            if not isinstance(cost, Mapping):
+                raise InputError(f"work and traffic are amounts by parameter, as in {{'launch': 1}}, not {cost!r:.40}")
+            for name, amount in cost.items():
+                if name not in timed and not name.startswith("<"):
+                    raise unknown("parameter", name, timed, "A kernel's `defaults` can add one.")
+                _require_amount(f"the amount of {name}", amount)
+
+    def _require_sound(self, reads: Sequence[Access], updates: Sequence[Access], writes: Sequence[Access]) -> None:
+        if any(isinstance(accesses, Part | Operand) for accesses in (reads, updates, writes)):
+            raise InputError("reads, writes and updates are lists, as in reads=[tile]")
+        writes = (*updates, *writes)
         _require_places(*reads, *writes)
+        if not self.block.pipeline.is_timed:  # only then does a chip's own engine need its windows
+            for access in (*reads, *writes):
+                if isinstance(access, Operand):
+                    access.require_whole_blocks()
+        for access in updates:
+            if isinstance(access, Operand):
+                raise InputError(f"only a buffer can be updated, and not {access.name}: add to the result with reduce")
         for access in reads:
             if isinstance(access, Operand) and access.tensor.is_result:
                 raise InputError(f"{access.name} cannot be read: keep sums in a buffer, or add to it with reduce")
@@ -134,6 +156,7 @@ class Engine:
         for result in results:
             _require_plain(result)
         reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
+        self._require_numbers(arguments, flops, rate)
         arithmetic = traced(self.block.kernel_class, function, arguments, results)
         chip = self.block.chip
         work = self._unpacking(reads)
@@ -146,6 +169,18 @@ class Engine:
         step = self.step(kind, work, traffic=traffic, does=arithmetic.bound(arguments), reads=reads, writes=results)
         self._asks_after = [step]
         return step
+
+    def _require_numbers(self, arguments: Sequence[Any], flops: float | None, rate: str | None) -> None:
+        blocks = self.block.width
+        for argument in arguments:
+            if getattr(argument, "ndim", 0) == 1 and len(argument) != blocks:
+                rule = f"an array among the arguments has a number for each of the {blocks} block(s)"
+                raise InputError(f"{rule}, and this one has {len(argument)}: make a table within the function")
+        if flops is not None:
+            _require_amount("flops", flops)
+        figure = self.block.device.figures.get(rate or "")
+        if figure and UNITS[figure.unit].measures != "rate":
+            raise InputError(f"rate names a parameter in FLOP/s, and {rate} is in {figure.unit}")
 
     def fill(self, into: Access, value: float = 0) -> int:
         """Set all of a buffer, or of a window of the result, to one number."""
@@ -196,6 +231,11 @@ def _require_places(*accesses: Any) -> None:
     for access in accesses:
         if not isinstance(access, Part | Operand):
             raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
+
+
+def _require_amount(name: str, amount: Any) -> None:
+    if not isinstance(amount, int | float | np.number) or not 0 <= amount < inf:
+        raise InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
 
 
 def _require_plain(result: Access) -> None:

@@ -73,7 +73,7 @@ def _distinct_tiles(window: Operand, blocks: int) -> int:
     if not axes:
         return 1
     firsts = [axis.first if axis.listed is None else axis.places()[:, 0] for axis in axes]
-    return len(set(zip(*(np.asarray(first)[:blocks].tolist() for first in firsts), strict=True)))
+    return len(set(zip(*(first[:blocks].tolist() for first in np.broadcast_arrays(*firsts)), strict=True)))
 
 
 def traffic(chip: Chip, window: Operand, blocks: int, sharing: int) -> dict[str, int]:

@@ -132,7 +132,6 @@ def _in_bytes(axis: Axis, window: Operand) -> Axis:
     values, size = TYPES[window.type]
     if values == 1:
         return axis
-    if axis.listed is not None or np.any(axis.first % values) or axis.length % values:
-        raise InputError(f"{window.name} is {window.type}, so it is cut at multiples of {values} values")
+    window.require_whole_blocks()
     first, length, low, high = (number // values * size for number in (axis.first, axis.length, axis.low, axis.high))
     return Axis(first, length, low, high)

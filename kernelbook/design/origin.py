@@ -53,6 +53,10 @@ def calling_line(root: FrameType) -> str:
 def reworded(error: Exception) -> str:
     if "truth value of an array" in str(error):
         return "all blocks take the same steps, so `if` cannot test `block.index`: use masked() or where()"
+    if "only integer scalar arrays" in str(error):
+        return "all blocks take the same steps, so what comes from `block.index` is an array, and not one number"
+    if type(error).__name__.startswith(("Tracer", "Concretization")):
+        return "the function of a compute gets JAX's values: use jax.numpy and not NumPy, and jnp.where and not `if`"
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 

@@ -13,8 +13,9 @@ from kernelbook.design import arguments
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.machine import Dram, LocalMemory
 from kernelbook.design.operands import Given, operands_of
-from kernelbook.design.origin import KernelError, reworded
-from kernelbook.design.plan import Plan, require_plan
+from kernelbook.design.origin import KernelError, failing_line, reworded
+from kernelbook.design.plan import FALLBACK, Plan, require_plan
+from kernelbook.errors import InputError
 
 
 def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
@@ -24,7 +25,11 @@ def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
     """
     require_plan(plan)
     assert isinstance(plan, Kernel)
-    return run_in_order(plan, arguments.given(plan.op, arrays, options), unlucky_order)
+    given = arguments.given(plan.op, arrays, options)
+    if plan.kernel == FALLBACK and plan.refused:
+        refusals = "; ".join(f"{kernel} was refused: {reason}" for kernel, reason in plan.refused)
+        raise InputError(f"there is no device kernel to run: {refusals}; and {plan.reason}")
+    return run_in_order(plan, given, unlucky_order)
 
 
 def run_in_order(plan: Kernel, given: Given, order: Callable[[Pipeline], Iterable[Step]]) -> jax.Array:
@@ -34,10 +39,10 @@ def run_in_order(plan: Kernel, given: Given, order: Callable[[Pipeline], Iterabl
     for step in order(pipeline):
         try:
             machine.take(step)
-        except (ValueError, TypeError, IndexError) as error:
+        except Exception as error:
             if not step.origin:
                 raise
-            raise KernelError(f"{step.origin}: {reworded(error)}") from error
+            raise KernelError(f"{failing_line(error) or step.origin}: {reworded(error)}") from error
     return jax.device_put(machine.dram.result.reshape(given.result_shape))
 
 
@@ -58,7 +63,7 @@ class _Machine:
         values = [self._holder(access).read(access) for access in step.reads + step.writes[: step.updates]]
         results = step.does(*values) if step.does else tuple(values)
         if not isinstance(results, tuple):
-            results = (results,)
+            results = () if results is None else (results,)
         if len(results) != len(step.writes):
             raise ValueError(f"the step {step.kind!r} gives {len(results)} value(s) for {len(step.writes)} place(s)")
         for access, result in zip(step.writes, results, strict=True):

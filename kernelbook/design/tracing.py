@@ -145,7 +145,7 @@ def _slot(key: Hashable) -> list[Arithmetic]:
 def _described(argument: Any) -> tuple[tuple[int, ...], str]:
     if isinstance(argument, Part | Operand):
         return argument.shape, argument.type
-    if not isinstance(argument, int | float | np.number | np.ndarray) or np.ndim(argument) > 1:
+    if not isinstance(argument, int | float | np.number | np.ndarray | jax.Array) or np.ndim(argument) > 1:
         kinds = "buffers, operands, numbers and arrays with a number for each block"
         raise InputError(f"the arguments of compute are {kinds}, not {type(argument).__name__}")
     return (), "f32" if np.asarray(argument).dtype.kind == "f" else "i32"

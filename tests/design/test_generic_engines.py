@@ -184,6 +184,24 @@ def test_a_function_sees_the_values_that_it_held_when_it_was_given(gpu):
     assert error(kb.plan(MulMat(3, 8, 1), gpu, Scaled)) < 1e-5
 
 
+@pytest.mark.parametrize("shape", [(-1, 5), ((2, 5),), (2, -1)])
+def test_numpys_habits(gpu, shape):
+    """A shape as a tuple or with -1, a number as a truth value, and one of JAX's numbers as an argument."""
+
+    class Habits(Kernel):
+        def blocks(self):
+            return 3
+
+        def body(self, block, w, x, y):
+            token = block.index - 1
+            result = y.reshape(*shape)[token].where(block.index)
+            arguments = w, x[token].masked(), jnp.sqrt(4.0)
+            Engine(block, "core").compute(lambda w, x, two: w @ x * two / 2, *arguments, into=result)
+
+    plan = kb.plan(MulMat(5, 8, 2), gpu, Habits)
+    assert (plan.check(), error(plan) < 1e-5) == ([], True)
+
+
 def test_a_class_that_is_defined_again_sees_what_has_changed(gpu):
     notebook = {"__name__": "__main__", "Engine": Engine, "Kernel": Kernel}
     exec("def product(w, x): return SCALE * x @ w.T", notebook)

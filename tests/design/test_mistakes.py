@@ -38,6 +38,23 @@ MISTAKES = {
     "waits for what": lambda block, core, w, x, y: core.wait(block.buffer("sums")),
     "unknown parameter 'wmma'": lambda block, core, w, x, y: core.compute(jnp.dot, w, x[0], into=y[0], rate="wmma"),
     "not within axis 0": lambda block, core, w, x, y: block.buffer("sums")[16:48],
+    "are lists": lambda block, core, w, x, y: core.step("dot", reads=w),
+    "w is an operand, not a list": lambda block, core, w, x, y: list(w),
+    "only a buffer can be updated": lambda block, core, w, x, y: core.step("add", updates=[y]),
+    "amounts by parameter": lambda block, core, w, x, y: core.step("dot", 3),
+    "the amount of launch": lambda block, core, w, x, y: core.step("dot", {"launch": block.index}),
+    "flops must be": lambda block, core, w, x, y: core.compute(jnp.dot, w, x[0], into=y[0], flops=-1),
+    "launch is in us": lambda block, core, w, x, y: core.compute(jnp.dot, w, x[0], into=y[0], rate="launch"),
+    "this one has 32": lambda block, core, w, x, y: core.compute(jnp.sin, np.ones(32), into=y[0]),
+    "use jax.numpy": lambda block, core, w, x, y: core.compute(np.dot, w, x[0], into=y[0]),
+    r"the shape \(32,\) here": lambda block, core, w, x, y: core.fill(y[0, np.arange(32)]),
+    r"the shape \(3, 2\) here": lambda block, core, w, x, y: core.fill(y[0, np.zeros((3, 2), int)]),
+    "for each block": lambda block, core, w, x, y: y.where(np.arange(32) < 9),
+    "rounds takes a whole": lambda block, core, w, x, y: block.rounds(block.index + 1),
+    "looks_back must be": lambda block, core, w, x, y: block.rounds(4, looks_back=-1),
+    "not one number": lambda block, core, w, x, y: range(block.index),
+    "a buffer is indexed with whole": lambda block, core, w, x, y: block.buffer("sums")[: 16 / 3],
+    "from the block and a name": lambda block, core, w, x, y: Engine("DMA", block),
     "NameError": lambda block, core, w, x, y: tile_k,  # noqa: F821
     "TypeError: dot_general": lambda block, core, w, x, y: core.compute(jnp.dot, w, x, into=y),
 }
@@ -71,6 +88,42 @@ def test_a_mistake_that_only_running_shows():
 
     with pytest.raises(kb.InputError, match=r"mistake, line \d+: `core.step.*does not fit"):
         kb.run(kb.plan(OP, "gfx1151", kernel_with(mistake)), np.ones((32, 64)), np.ones((4, 64)))
+
+
+@pytest.mark.parametrize(
+    ("does", "cause"),
+    [(lambda w: w.transposed, "`.*w.transposed.*`: AttributeError"), (lambda w: None, "`core.step.*gives 0 value")],
+)
+def test_a_mistake_in_an_engines_arithmetic(does, cause):
+    def mistake(block, core, w, x, y):
+        core.step("dot", does=does, reads=[w], writes=[block.buffer("sums")])
+
+    with pytest.raises(kb.InputError, match=cause):
+        kb.run(kb.plan(OP, "gfx1151", kernel_with(mistake)), np.ones((32, 64)), np.ones((4, 64)))
+
+
+def test_a_cut_within_a_block_of_a_format_is_found_without_running():
+    def mistake(block, core, w, x, y):
+        core.compute(jnp.dot, w[:, 128:384], x[block.index, 128:384], into=y[block.index])
+
+    with pytest.raises(kb.InputError, match=r"`core.compute.*cut at multiples of 256"):
+        kb.plan(MulMat(32, 512, 4, "q4_k"), "gfx1151", kernel_with(mistake)).check()
+
+
+def test_clearing_the_result_before_a_reduction_names_both_lines():
+    def mistake(block, core, w, x, y):
+        core.fill(y[block.index])
+        core.reduce(x[block.index, :32], into=y[block.index])
+
+    (finding,) = kb.plan(OP, "gfx1151", kernel_with(mistake)).check()
+    assert "core.fill" in finding.message
+    assert "core.reduce" in finding.message
+
+
+def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
+    plan = kb.plan(OP, datasheet(tmp_path), SplitK, tile_k=1024)
+    with pytest.raises(kb.InputError, match="split-k was refused: it needs 164,096 B"):
+        kb.run(plan, np.ones((32, 64)), np.ones((4, 64)))
 
 
 @pytest.mark.parametrize(
