@@ -38,7 +38,7 @@ def plan_with(
     if not overrides and not isinstance(backend, Overlay):
         return _plan(op, device, backend, variant, {})
 
-    choices = _spelt_out(overrides, [*backend.override_names, *device.figures])
+    choices = spelt_out(overrides, [*backend.override_names, *device.figures])
     figures = {name: choices.pop(name) for name in device.figures if name in choices}
     changed = device.with_values(figures) if figures else device
     made = _plan(op, changed, backend, variant, backend.read(choices))
@@ -52,7 +52,7 @@ def plan_with(
         return made
 
 
-def _spelt_out(overrides: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def spelt_out(overrides: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     spelt = {choose("override", name, names): value for name, value in overrides.items()}
     if len(spelt) < len(overrides):
         raise InputError(f"an override is given twice, in another letter case: {', '.join(overrides)}")

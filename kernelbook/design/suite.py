@@ -1,9 +1,9 @@
 """`verify`: the tests that every kernel must pass, whoever wrote it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from math import isclose
 from typing import Any, NamedTuple
 
@@ -20,17 +20,17 @@ from kernelbook.design.dispatch import Backend, Overlay
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import FALLBACK
-from kernelbook.design.planning import plan_with
+from kernelbook.design.planning import plan_with, spelt_out
 from kernelbook.design.running import run_in_order
 from kernelbook.design.timing import seconds_of
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops import reference
-from kernelbook.ops.weights import dequantize, quantize
+from kernelbook.ops.weights import TYPES, dequantize, quantize
 from kernelbook.shapes import BIG_OPS, BLOCKS, FlashAttn, MulMat, MulMatId, Op
 from kernelbook.spelling import parse_op
 from kernelbook.text import Document, Table
 
-_OPS_FOR_EACH_KERNEL = 4
+_OPS_OF_EACH_KIND = 4
 _LONGER = 9  # times the rows and k, or the keys, of an op that is only timed, so that its loops get cut short
 _TYPES = ("f32", "q4_0", "bf16", "f16", "q8_0")
 # Rows, k and tokens, the most ragged first. The later ones are for kernels that need round sizes.
@@ -51,6 +51,19 @@ _ATTENTION = [
     FlashAttn(heads=3, kv_heads=1, tokens=1, kv=500, dk=64, dv=64, mask=False, sinks=True),
     FlashAttn(heads=2, kv_heads=2, tokens=5, kv=70, dk=40, dv=64),
     FlashAttn(heads=4, kv_heads=2, tokens=64, kv=512, dk=128, dv=128),
+]
+# Each has one feature that is easy to forget, so that a kernel that refuses one is still tried on the others.
+_FEATURES: list[list[Op]] = [
+    [FlashAttn(heads=4, kv_heads=2, tokens=5, kv=70, dk=64, dv=64, sequences=2)],
+    [FlashAttn(heads=6, kv_heads=2, tokens=5, kv=70, dk=64, dv=64, max_bias=8)],
+    [FlashAttn(heads=4, kv_heads=2, tokens=5, kv=70, dk=64, dv=64, logit_softcap=2)],
+    [FlashAttn(heads=4, kv_heads=2, tokens=5, kv=70, dk=64, dv=64, key_type="q8_0", value_type="q8_0")],
+    [
+        MulMat(48, 256, tokens, type, batch=batch, repeat=repeat)
+        for batch, repeat in [((3, 2), (2, 2)), ((3, 1), (1, 1))]
+        for tokens in (3, 1)
+        for type in TYPES
+    ],
 ]
 _FEW_WORKERS = {"workers": Figure(value=3, unit="count"), "blocks_per_worker": Figure(value=1, unit="count")}
 
@@ -103,23 +116,32 @@ def verify(
     backend = design_of(device, design)
     kernels = backend.design.kernels if isinstance(backend, Overlay) else backend.kernels
     given = None if ops is None else [parse_op(op) if isinstance(op, str) else op for op in _as_list(ops)]
-    if "kernel" in overrides:
-        kernels = tuple(one for one in kernels if one.name == backend.read({"kernel": overrides["kernel"]})["kernel"])
+    overrides = spelt_out(overrides, [*backend.override_names, *device.figures])
+    named = backend.read({name: one for name, one in overrides.items() if name not in device.figures}).get("kernel")
+    groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given]
+    is_users = isinstance(backend, Overlay)
     trials = Verification()
+    refusals: dict[Op, str] = {}
     for kernel in kernels:
-        if kernel.name == FALLBACK or not (given or any(kernel.applies(op) for op in _ragged_ops())):
+        if kernel.name == FALLBACK or named not in (None, kernel.name):
             continue
-        refusals: list[str] = []
-        plans = _plans(kernel, given or _ragged_ops(), device, backend, overrides, refusals)
+        refused: dict[Op, str] = {}
         own = [
-            _trial(made, backend, orders, tolerance) for made in islice(plans, len(given or ()) or _OPS_FOR_EACH_KERNEL)
+            _trial(made, backend, orders, tolerance)
+            for made in _plans(kernel, groups, device, backend, overrides, refused)
         ]
-        if not own and isinstance(backend, Overlay):
-            reason = refusals[0] if refusals else "they are of another kind"
+        if not own and is_users:
+            reason = next(iter(refused.values()), "they are of another kind")
             own = [Trial(kernel.name, "any op", None, [f"it takes none of the ops, so give ops=[...]: {reason}"])]
         trials += own
+        refusals |= refused
     if not len(trials):
         raise InputError(f"no kernel of the design {backend.name} takes any of these ops")
+    tried = {trial.op for trial in trials}
+    if is_users and "any op" not in tried:
+        for op in (op for op in given or () if str(op) not in tried):
+            reason = refusals.get(op, "it is of another kind")
+            trials.append(Trial(backend.name, str(op), None, [f"no kernel takes it, so it was not tried: {reason}"]))
     return trials
 
 
@@ -127,56 +149,96 @@ def _as_list(ops: Iterable[Op | str]) -> list[Op | str]:
     return [ops] if isinstance(ops, Op | str) else list(ops)
 
 
-def _ragged_ops() -> Iterator[Op]:
+class _Group(NamedTuple):
+    """A kernel is tried on the first few of these that it takes, each of another shape."""
+
+    ops: Sequence[Op]
+    most: int
+
+
+def _ragged_ops() -> list[_Group]:
     """Each shape comes in every type in turn, starting from another type than the shape before it."""
+    products: list[Op] = []
+    experts: list[Op] = []
+    rarer_types = [type for type in TYPES if type not in _TYPES]
     for number, (rows, k, tokens) in enumerate(_PRODUCTS):
         first = number % len(_TYPES)
-        for type in (*_TYPES[first:], *_TYPES[:first]):
+        for type in (*_TYPES[first:], *_TYPES[:first], *rarer_types):
             if k % BLOCKS[type][0] == 0:
-                yield MulMat(rows, k, tokens, type)
-                yield MulMatId(rows, k, tokens, experts=4, used=2, shared=number % 2 == 0, weight_type=type)
-    yield from _ATTENTION
-    yield MulMat(48, 192, 1, "bf16", batch=(3, 1))
+                products.append(MulMat(rows, k, tokens, type))
+                experts.append(MulMatId(rows, k, tokens, experts=4, used=2, shared=number % 2 == 0, weight_type=type))
+    kinds = [_Group(ops, _OPS_OF_EACH_KIND) for ops in (products, experts, _ATTENTION)]
+    return kinds + [_Group(ops, 1) for ops in _FEATURES]
 
 
 def _plans(
     kernel: type[Kernel],
-    ops: Iterable[Op],
+    groups: Iterable[_Group],
     device: Device,
     backend: Backend,
     overrides: Mapping[str, Any],
-    refusals: list[str],
+    refusals: dict[Op, str],
 ) -> Iterator[Kernel]:
-    """One for each shape that the kernel takes. Every other one has only a few workers, so that it runs in waves."""
-    shapes: list[Any] = []
-    for op in ops:
-        shape = (op.rows, op.k, op.tokens) if isinstance(op, MulMat | MulMatId) else op
-        if not kernel.applies(op) or not isinstance(op, BIG_OPS) or (shape in shapes and not isinstance(ops, list)):
-            continue
-        has_few = isinstance(backend, Overlay) and len(shapes) % 2 == 1 and not kernel.TIMES_ONE_BLOCK
-        chip = device.with_figures(_FEW_WORKERS) if has_few else device
-        try:
-            made = plan_with(op, chip, backend, kernel.VARIANTS[-1], {**overrides, "kernel": kernel.name})
-        except KernelError:
-            raise
-        except InputError as error:
-            refusals.append(str(error))
-            continue
-        shapes.append(shape)
-        yield made
+    """Every other one has only a few workers, so that it runs in waves."""
+    count = 0
+    for ops, most in groups:
+        shapes: list[Any] = []
+        for op in ops:
+            shape = (op.rows, op.k, op.tokens) if isinstance(op, MulMat | MulMatId) else op
+            if not kernel.applies(op) or not isinstance(op, BIG_OPS) or shape in shapes or len(shapes) == most:
+                continue
+            has_few = isinstance(backend, Overlay) and count % 2 == 1 and not kernel.TIMES_ONE_BLOCK
+            chip = device.with_figures(_FEW_WORKERS) if has_few else device
+            try:
+                with _naming(op):
+                    made = plan_with(op, chip, backend, kernel.VARIANTS[-1], {**overrides, "kernel": kernel.name})
+            except KernelError:
+                raise
+            except InputError as error:
+                refusals[op] = str(error)
+                continue
+            shapes.append(shape)
+            count += 1
+            yield made
+
+
+@contextmanager
+def _naming(op: Op) -> Iterator[None]:
+    """The author did not choose the op, and so cannot know on which one their code failed."""
+    try:
+        yield
+    except KernelError as error:
+        raise KernelError(f"{error} (for {op})") from error
 
 
 def _trial(made: Kernel, backend: Backend, orders: int, tolerance: float) -> Trial:
-    failures = [f"{rule}: {message}" for rule, message in made.check()]
-    arrays, options, expected = _example(made.op)
-    given = arguments.given(made.op, arrays, options)
-    shuffled: list[Any] = [partial(Pipeline.legal_order, seed=seed) for seed in range(orders - 1)]
-    errors = [reference.nmse(run_in_order(made, given, order), expected) for order in [unlucky_order, *shuffled]]
+    with _naming(made.op):
+        failures = [f"{rule}: {message}" for rule, message in made.check()]
+        costed_only = [type for type in _stored_types(made.op) if type not in TYPES]
+        errors = [] if costed_only else _errors(made, orders)
+        timing_faults = _cut_short_faults(made)
     wrong = sum(error > tolerance for error in errors)
     if wrong:
         failures.append(f"its result is wrong in {wrong} of {orders} legal orders, with an NMSE of {max(errors):.2g}")
-    failures += _cut_short_faults(made) or _cut_short_faults(_longer(made, backend))
-    return Trial(made.kernel, str(made.op), max(errors), failures)
+    if costed_only:
+        failures.append(f"its result is untested, since {costed_only[0]} is costed but not run: try it on q8_0")
+    if not timing_faults:
+        longer = _longer(made, backend)
+        with _naming(longer.op):
+            timing_faults = _cut_short_faults(longer)
+    return Trial(made.kernel, str(made.op), max(errors, default=None), failures + timing_faults)
+
+
+def _stored_types(op: Any) -> tuple[str, ...]:
+    return (op.key_type, op.value_type) if isinstance(op, FlashAttn) else (op.weight_type,)
+
+
+def _errors(made: Kernel, orders: int) -> list[float]:
+    """The NMSE in each order of the steps."""
+    arrays, options, expected = _example(made.op)
+    given = arguments.given(made.op, arrays, options)
+    shuffled: list[Any] = [partial(Pipeline.legal_order, seed=seed) for seed in range(orders - 1)]
+    return [reference.nmse(run_in_order(made, given, order), expected) for order in [unlucky_order, *shuffled]]
 
 
 def _longer(made: Kernel, backend: Backend) -> Kernel:
@@ -188,7 +250,8 @@ def _longer(made: Kernel, backend: Backend) -> Kernel:
     else:
         longer = replace(op, rows=op.rows * _LONGER, k=op.k * _LONGER)
     try:
-        return backend.plan(longer, made.device, made.variant, made.request.overrides)
+        with _naming(longer):
+            return backend.plan(longer, made.device, made.variant, made.request.overrides)
     except KernelError:
         raise
     except InputError:
@@ -215,7 +278,9 @@ def _example(op: Any) -> tuple[tuple[Any, ...], dict[str, Any], np.ndarray]:
         q = values(op.sequences, op.heads, op.tokens, op.dk)
         k = quantize(values(op.sequences, op.kv_heads, op.kv, op.dk), op.key_type)
         v = quantize(values(op.sequences, op.kv_heads, op.kv, op.dv), op.value_type)
-        mask = np.where(np.tri(op.tokens, op.kv, max(op.kv - op.tokens, 0)), 0, -np.inf) if op.mask else None
+        # With only zeros where a key is seen, a kernel could ignore the mask's values, and ALiBi, and still pass.
+        biases = random.uniform(-2, 0, (op.tokens, op.kv)).astype(np.float16)
+        mask = np.where(np.tri(op.tokens, op.kv, max(op.kv - op.tokens, 0)), biases, -np.inf) if op.mask else None
         options: dict[str, Any] = {"max_bias": op.max_bias, "logit_softcap": op.logit_softcap}
         options["sinks"] = values(op.heads) if op.sinks else None
         return (q, k, v, mask), options, reference.flash_attn_ext(q, dequantize(k), dequantize(v), mask, **options)
