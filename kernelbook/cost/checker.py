@@ -34,7 +34,7 @@ class _Cell:
 def check(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> list[Finding]:
     """The first fault of each rule in each buffer."""
     first: dict[tuple[str, str], Finding] = {}
-    uses = _first_uses(steps)
+    uses = first_uses(steps)
     for fault in (*_overflows(buffers, capacities), *_overruns(steps, uses), *_hazards(steps, uses)):
         first.setdefault((fault.rule, fault.buffer), Finding(fault.rule, fault.message))
     return list(first.values())
@@ -46,7 +46,7 @@ def unlucky_order(pipeline: Pipeline) -> Iterable[Step]:
     A buffer that is overwritten in the order as issued shows there. Otherwise the first step that lacks a wait
     is hurried ahead of its rival.
     """
-    first = {fault.rule: fault.step for fault in reversed(_hazards(pipeline.steps, _first_uses(pipeline.steps)))}
+    first = {fault.rule: fault.step for fault in reversed(_hazards(pipeline.steps, first_uses(pipeline.steps)))}
     return pipeline.steps if "overlap" in first else pipeline.legal_order(hurry=first.get("race"))
 
 
@@ -67,7 +67,7 @@ def _overflows(buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> Iter
             yield _Fault("out-of-bounds", buffer.name, f"{extent}, but {buffer.memory} holds {capacity:,}")
 
 
-def _first_uses(steps: Sequence[Step]) -> dict[Extent, int]:
+def first_uses(steps: Sequence[Step]) -> dict[Extent, int]:
     uses: dict[Extent, int] = {}
     for number, step in enumerate(steps):
         for access in step.reads + step.writes:
@@ -76,8 +76,8 @@ def _first_uses(steps: Sequence[Step]) -> dict[Extent, int]:
     return uses
 
 
-def _overruns(steps: Sequence[Step], first_uses: Mapping[Extent, int]) -> Iterator[_Fault]:
-    for (buffer, runs), number in first_uses.items():
+def _overruns(steps: Sequence[Step], uses: Mapping[Extent, int]) -> Iterator[_Fault]:
+    for (buffer, runs), number in uses.items():
         for start, stop in runs:
             if start < buffer.offset or stop > buffer.offset + buffer.size:
                 extent = f"bytes {start - buffer.offset:,} to {stop - buffer.offset:,} of {buffer.name}"

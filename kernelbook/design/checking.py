@@ -10,10 +10,11 @@ from kernelbook.cost.buffers import Buffer
 from kernelbook.cost.checker import Finding
 from kernelbook.cost.coverage import Uneven, check_operands
 from kernelbook.cost.operands import Tensor
-from kernelbook.cost.steps import Gap, Pipeline, TooLong
+from kernelbook.cost.steps import Gap, Pipeline, Step, TooLong
 from kernelbook.design.plan import Plan
 
 _MOST_STEPS = 40_000  # about a second's worth
+_FIRST_STEPS = 2_000  # enough to go round any buffer of tiles, and few enough for each candidate of a search
 _TOO_LARGE = "the op is too large to follow all of its operands, so check a smaller one too"
 
 
@@ -22,14 +23,37 @@ class Followed(NamedTuple):
     unchecked: str | None = None  # why the operands could not be followed
 
 
-def local_findings(plan: Plan, buffers: Sequence[Buffer]) -> list[Finding]:
-    """A buffer may look unwritten only because the rounds that write it were left out."""
+def local_findings(plan: Plan, buffers: Sequence[Buffer], add_steps: Callable[[Pipeline], None]) -> list[Finding]:
+    """A buffer may look unwritten only because the rounds that write it were left out, and a race may lie in those."""
     short = plan.pipeline()
     findings = checker.check(short.steps, buffers, plan.capacities)
-    is_in_doubt = short.repeats and any(finding.rule in ("unwritten", "overlap") for finding in findings)
-    if is_in_doubt and sum(short.counts()) < _MOST_STEPS:
+    doubtful = [finding for finding in findings if short.repeats and finding.rule in ("unwritten", "overlap")]
+    if doubtful and sum(short.counts()) < _MOST_STEPS:
         return checker.check(plan.pipeline(whole=True).steps, buffers, plan.capacities)
+    if not plan.is_users():
+        return findings
+    if doubtful:  # only a read that the start of the whole pipeline reaches can be cleared
+        start = _start(add_steps, _MOST_STEPS)
+        reached = tuple({checker.name_of(start, number) for number, step in enumerate(start) if step.origin})
+        standing = [one for one in findings if one not in doubtful or not one.message.startswith(reached)]
+        return list(dict.fromkeys(standing + checker.check(start, buffers, plan.capacities)))
+    if not findings and _moves_through_a_buffer(short):
+        return checker.check(_start(add_steps, _FIRST_STEPS), buffers, plan.capacities)
     return findings
+
+
+def _start(add_steps: Callable[[Pipeline], None], most_steps: int) -> list[Step]:
+    """The first steps of the whole pipeline, with no round left out."""
+    pipeline = Pipeline(whole=True, most_steps=most_steps)
+    with suppress(TooLong):
+        add_steps(pipeline)
+    return pipeline.steps
+
+
+def _moves_through_a_buffer(pipeline: Pipeline) -> bool:
+    """Whether a loop was cut short while it still came to new parts, as with `tiles[turn % 4]` in place of a ring."""
+    first_uses = checker.first_uses(pipeline.steps).values()
+    return any(repeat.first <= number < repeat.stop for repeat in pipeline.repeats for number in first_uses)
 
 
 def follow(add_steps: Callable[[Pipeline], None], result: Tensor, line: int) -> Followed:

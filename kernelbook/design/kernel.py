@@ -303,18 +303,17 @@ class Kernel(Plan):
 
     def check_locally(self) -> list[Finding]:
         """The part of the check that needs only one block."""
-        return checking.local_findings(self, self.all_buffers())
+        return checking.local_findings(self, self.all_buffers(), self._add_checked_steps)
+
+    def _add_checked_steps(self, pipeline: Pipeline) -> None:
+        self.add_steps(pipeline, operands_of(self.op, self.batched), softmax_of(self.op))
 
     @cached_property
     def _followed(self) -> checking.Followed:
         operands = operands_of(self.op, self.batched)
         if not operands or self.name == FALLBACK:
             return checking.Followed([])
-
-        def add_steps(pipeline: Pipeline) -> None:
-            self.add_steps(pipeline, operands, softmax_of(self.op))
-
-        return checking.follow(add_steps, operands[-1].tensor, self.incoherent_line)
+        return checking.follow(self._add_checked_steps, operands[-1].tensor, self.incoherent_line)
 
 
 def _pipeline(kernel: Kernel, whole: bool) -> Pipeline:

@@ -155,6 +155,40 @@ def test_a_buffer_that_a_long_loop_fills_is_not_taken_for_unwritten(gpu):
     assert (plan.check(), error(plan) < 1e-5) == ([], True)
 
 
+@pytest.mark.parametrize(("staged_turns", "expected"), [(16, set()), (15, {"unwritten"})])
+def test_a_staged_buffer_in_an_op_too_large_to_follow_whole(gpu, staged_turns, expected):
+    class Staged(Kernel):
+        def blocks(self):
+            return self.op.tokens
+
+        def layout(self):
+            return [Buffer("x", (self.op.k,))]
+
+        def body(self, block, w, x, y):
+            core, staged = Engine(block, "core"), block.buffer("x")
+            for turn in block.rounds(staged_turns):
+                core.copy(x[block.index, tile(turn, 8)], into=staged[tile(turn, 8)])
+            core.compute(jnp.dot, w, staged, into=y[block.index])
+
+    assert rules(kb.plan(MulMat(5, 128, 8000), gpu, Staged)) == expected
+
+
+@pytest.mark.parametrize(("copies", "turns", "has_race"), [(4, 40, True), (16, 20_000, True), (40, 40, False)])
+def test_a_race_that_begins_after_the_loop_looks_steady(gpu, copies, turns, has_race):
+    class OwnRing(Kernel):
+        def layout(self):
+            return [Buffer("tiles", (copies, 8))]
+
+        def body(self, block, w, x, y):
+            dma, core = Engine(block, "DMA"), Engine(block, "core")
+            for turn in block.rounds(turns):
+                row = block.buffer("tiles")[turn % copies]
+                core.wait(dma.copy(w[turn], into=row))
+                core.compute(jnp.dot, row, x[0], into=y[0, turn])
+
+    assert rules(kb.plan(MulMat(turns, 8, 1), gpu, OwnRing)) == ({"race"} if has_race else set())
+
+
 @pytest.mark.parametrize("has_barrier", [True, False])
 def test_a_barrier_orders_all_engines(gpu, has_barrier):
     class Halves(Kernel):
