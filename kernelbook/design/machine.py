@@ -51,6 +51,11 @@ class LocalMemory:
         if part.type == BYTES:
             values = np.ascontiguousarray(values).reshape(*view.shape[:-1], -1).view(np.uint8)
             view = view[..., : values.shape[-1]]
+        if self.is_shared and values.ndim > view.ndim and len(values) > 1:
+            memory = part.buffer.memory
+            raise InputError(
+                f"all blocks share {memory}, so {part.buffer.name} cannot hold values that differ by block"
+            )
         with np.errstate(over="ignore"):
             view[...] = values
 

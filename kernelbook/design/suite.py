@@ -264,7 +264,7 @@ def _cut_short_faults(made: Kernel) -> list[str]:
     if isclose(short, whole, rel_tol=1e-6):
         return []
     cause = "some rounds of a block.rounds loop are not alike, or wait further back than its looks_back"
-    return [f"with its loops cut short, {made.op} takes {short / whole:.4f} times as long as whole: {cause}"]
+    return [f"with its loops cut short, {made.op} is timed {100 * (short / whole - 1):+.2g}% off: {cause}"]
 
 
 def _example(op: Any) -> tuple[tuple[Any, ...], dict[str, Any], np.ndarray]:

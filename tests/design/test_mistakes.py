@@ -6,7 +6,7 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook.design import Buffer, Design, Engine, FlashAttn, Kernel, MulMat, bundled, choice
+from kernelbook.design import Buffer, Design, Engine, FlashAttn, Kernel, Memory, MulMat, bundled, choice
 
 OP = MulMat(32, 64, 4)
 
@@ -118,6 +118,18 @@ def test_clearing_the_result_before_a_reduction_names_both_lines():
     (finding,) = kb.plan(OP, "gfx1151", kernel_with(mistake)).check()
     assert "core.fill" in finding.message
     assert "core.reduce" in finding.message
+
+
+def test_a_shared_memory_cannot_hold_each_blocks_own_values():
+    def mistake(block, core, w, x, y):
+        core.copy(x[block.index, :32], into=block.buffer("sums"))
+
+    class Shared(kernel_with(mistake)):
+        def memories(self):
+            return [Memory("local memory", 2**16, count=1)]
+
+    with pytest.raises(kb.InputError, match=r"`core.copy.*sums cannot hold values that differ by block"):
+        kb.run(kb.plan(OP, "gfx1151", Shared), np.ones((32, 64)), np.ones((4, 64)))
 
 
 def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
