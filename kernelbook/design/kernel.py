@@ -166,7 +166,9 @@ class Kernel(Plan):
         if isinstance(self.op, MulMat) and self.op.slices > 1 and not self.batched:
             return "it takes no batches"
         if self.is_users():
-            authoring.require_signatures(type(self), tuple(one.name for one in tensors_of(self.op, self.batched)))
+            cls: type = type(self)
+            operands = tuple(tensor.name for tensor in tensors_of(self.op, self.batched))
+            authoring.require_signatures(cls, operands)
         with self._blaming():
             for method in (self.refusal, self.solve) if self.is_named else (self.declines, self.refusal, self.solve):
                 refusal = authoring.reason_from(method)
