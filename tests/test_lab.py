@@ -19,7 +19,7 @@ from kernelbook.errors import InputError
 
 def test_copying_out_never_replaces_an_edit(tmp_path):
     assert lab.copy_out(tmp_path) == []
-    assert len(list(tmp_path.glob("*.ipynb"))) == 7
+    assert len(list(tmp_path.glob("*.ipynb"))) == 8
     edited, removed = tmp_path / "01_et_gemv.ipynb", tmp_path / "docs" / "api.md"
     edited.write_text("mine")
     removed.unlink()
