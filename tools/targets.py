@@ -49,6 +49,25 @@ start = time.perf_counter()
 eval(sys.argv[1]).block_until_ready()
 print(f"{time.perf_counter() - start:.2f} s")
 """
+TUNE = """
+import sys, time
+import kernelbook as kb
+
+start = time.perf_counter()
+table = eval(sys.argv[1])
+print(f"{len(table)} distinct plans and {len(table.rejected)} rejected in {time.perf_counter() - start:.1f} s")
+"""
+# Of about 500 candidates each.
+TUNINGS = {
+    "Hexagon's matmul": """kb.tune("MUL_MAT(type_a=q4_0,m=2048,n=512,k=2048)", "s26+", prep_threads=[1, 2, 4, 8],
+        chunk_tokens=range(64, 513, 64), chunk_rows=range(64, 1025, 64))""",
+    "Hexagon's attention": """kb.tune("FLASH_ATTN_EXT(hsk=128,hsv=128,nh=8,nr23=[4,1],kv=2048,nb=512)", "s26+",
+        block_tokens=range(16, 513, 16), block_keys=range(64, 1025, 64))""",
+    "RDNA's matmul": """kb.tune("MUL_MAT(m=32,n=512,k=2048)", "gfx1151", double_buffered=[False, True],
+        tile_tokens=range(1, 11), depth=range(5), grid=[8, 16, 20, 32, 40])""",
+    "ET's matmul": """kb.tune("MUL_MAT(m=2048,n=512,k=2048)", "et-soc-1", window=range(1, 11),
+        buffer_depth=range(1, 6), reuse=[1, 2, 3, 4, 6, 8, 12, 16, 24, 32])""",
+}
 CALLS = [
     "kb.mul_mat(w, x)",
     "kb.mul_mat(cache, x)",
@@ -161,6 +180,12 @@ def estimates() -> None:
         print(f"A header with 777,050 strings: {median_ms(partial(read_header, path), 3):.0f} ms")
 
 
+def tuning() -> None:
+    """Each in a process of its own, so that nothing is remembered."""
+    for name, call in TUNINGS.items():
+        print(f"kb.tune, {name}: {python('-c', TUNE, call)}")
+
+
 def explorers() -> None:
     """Each slider goes through all of its values, none of which has been drawn before."""
     from kernelbook.book import explorer
@@ -199,6 +224,6 @@ def real_weights() -> None:
 
 
 # The reports go first, since they would otherwise count this process's memory.
-for target in (reports, layer, first_calls, layouts, descriptors, logs, estimates, explorers, real_weights):
+for target in (reports, layer, first_calls, layouts, descriptors, logs, estimates, tuning, explorers, real_weights):
     if target.__name__ in sys.argv or all(argument.endswith(".gguf") for argument in sys.argv[1:]):
         target()
