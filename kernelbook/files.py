@@ -25,7 +25,7 @@ def bundled(folder: str, suffix: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((ROOT / folder).glob(f"*{suffix}"))}
 
 
-def locate(what: str, name: str | os.PathLike[str], known: dict[str, Path], suffix: str) -> Path:
+def locate(what: str, name: str | os.PathLike[str], known: dict[str, Path], suffix: str, hint: str = "") -> Path:
     """The file that `name` stands for: one of `known`, or a path."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a {what} is a name or a path, not {name!r}")
@@ -33,7 +33,7 @@ def locate(what: str, name: str | os.PathLike[str], known: dict[str, Path], suff
     is_path = os.path.isfile(text) or os.sep in text or text.lower().endswith(suffix)
     if is_path and text.lower() not in known:
         return existing_file(what, text)
-    return known[choose(what, text, known, f"The path of a {suffix} file works too.")]
+    return known[choose(what, text, known, f"The path of a {suffix} file works too. {hint}".strip())]
 
 
 def existing_file(what: str, name: str | os.PathLike[str]) -> Path:
@@ -96,13 +96,17 @@ def _warn(message: str) -> None:
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:
+    write_files({path: text.encode(errors="replace") for path, text in texts.items()})
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
     """Write every file in full before any is replaced, so that a failure leaves the earlier ones whole."""
-    drafts = {path: path.parent / f".{path.name}.{os.getpid()}.part" for path in texts}
+    drafts = {path: path.parent / f".{path.name}.{os.getpid()}.part" for path in contents}
     try:
-        for path, text in texts.items():
+        for path, content in contents.items():
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it is a folder")
-            drafts[path].write_text(text, encoding="utf-8", errors="replace", newline="\n")
+            drafts[path].write_bytes(content)
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:

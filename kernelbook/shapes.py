@@ -5,14 +5,31 @@ A weight is `rows` x `k` and an activation `tokens` x `k`, because authors use M
 
 from dataclasses import dataclass
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES
 
 from kernelbook.errors import InputError, require_count
 
+
+class _NewType(NamedTuple):
+    number: int  # in a GGUF file
+    values: int  # in a block
+    bytes: int
+
+
+# The gguf package may be older than these.
+_NEW_TYPES = {
+    "nvfp4": _NewType(number=40, values=64, bytes=36),
+    "q1_0": _NewType(number=41, values=128, bytes=18),
+    "q2_0": _NewType(number=42, values=64, bytes=18),
+    "f8_e4m3": _NewType(number=43, values=1, bytes=1),
+}
 # Type name -> (values, bytes) of one block.
 BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+BLOCKS |= {name: (new.values, new.bytes) for name, new in _NEW_TYPES.items()}
+TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGML_QUANT_SIZES}
+TYPE_NAMES |= {new.number: name for name, new in _NEW_TYPES.items()}
 F32 = 4
 F16 = 2
 
@@ -30,6 +47,11 @@ def pieces(length: int, size: int) -> list[int]:
     """The lengths that `length` is cut into. Only the last may be short."""
     whole, rest = divmod(length, size)
     return [size] * whole + [rest] * (rest > 0)
+
+
+def is_quantised(type_name: str) -> bool:
+    values, _ = BLOCKS[type_name]
+    return values > 1
 
 
 def row_bytes(type_name: str, k: int) -> int:
@@ -210,20 +232,27 @@ class FlashAttn:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Gated delta-net: each token in turn fades, reads, corrects and reads again each head's square f32 state."""
+    """Each token in turn fades each head's f32 state of `size` x `key_size`, adds to it and reads it.
+
+    A gated delta net `corrects`: it also reads the state first, to add only what is missing. Mamba's scan does not.
+    """
 
     tokens: int
-    heads: int
+    heads: int  # of all the sequences
     size: int
+    key_size: int
+    corrects: bool = True
 
     @property
     def flops(self) -> int:
-        return 7 * self.tokens * self.heads * self.size**2
+        for_each_value = 7 if self.corrects else 5
+        return for_each_value * self.tokens * self.heads * self.size * self.key_size
 
     @property
     def bytes(self) -> int:
-        """Q, K, V and the result, and the state in and out."""
-        return self.heads * self.size * F32 * (4 * self.tokens + 2 * self.size)
+        """The inputs and the result, and the state in and out. Mamba's heads share their keys, which are few."""
+        vectors = 4 if self.corrects else 2
+        return self.heads * self.size * F32 * (vectors * self.tokens + 2 * self.key_size)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ def plain(text: str) -> str:
     return " ".join(UNPRINTABLE.sub("", text).split())
 
 
+def binary_size(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
 def in_markdown(text: str) -> str:
     if _HARMLESS.fullmatch(text):
         return text

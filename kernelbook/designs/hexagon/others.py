@@ -77,7 +77,7 @@ class Streamed(HexagonKernel):
         own = ceil_div(tasks, self.threads) / tasks  # the busiest thread's share
         work = {"stream_vector": own * op.bytes / VECTOR}
         if isinstance(op, Recurrence):
-            work["recurrence_vector"] = own * op.tokens * op.heads * op.size**2 / SIDE
+            work["recurrence_vector"] = own * op.tokens * op.heads * op.size * op.key_size / SIDE
         else:
             work["gelu_vector" if op.gelu else "sigmoid_vector"] = own * op.gated / SIDE
         caller = Caller(block, self)
