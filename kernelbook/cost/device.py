@@ -32,6 +32,8 @@ UNITS = {
     **_family("rate", -1, {"FLOP/cycle": 1, "GFLOP/s": 1e9, "TFLOP/s": 1e12}),
 }
 
+CALIBRATED = ", calibrated"  # ends the title of a device that was fitted to a user's log
+
 Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 
@@ -120,6 +122,7 @@ class Device(_Table):
     name: str
     title: str = ""
     design: str = "roofline"
+    build: Annotated[int, Strict(), Field(gt=0)] | None = None  # of llama.cpp, unless an estimate names another
     sources: dict[str, str] = {}
     figures: dict[str, Figure]
     fit: Fit = Fit()

@@ -13,7 +13,7 @@ from kernelbook.errors import InputError, choose, describe
 from kernelbook.structured import read_toml
 
 FORMAT = 1
-_INHERITED = ("design", "sources", "figures", "fit", "extras")
+_INHERITED = ("design", "build", "sources", "figures", "fit", "extras")
 
 
 def device_file(name: str | os.PathLike[str]) -> Path:

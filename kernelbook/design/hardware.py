@@ -10,6 +10,8 @@ from kernelbook.design import assumed
 
 # Every device file has these parameters.
 PEAKS = {"peak_rate": "rate", "dram_bandwidth": "bandwidth", "dram_size": "size"}
+# One that shares its memory with its system may say how much of it the system keeps.
+RESERVE = "system_reserve"
 # A chip with kernels of its own needs these too.
 TIMING = {"clock": "frequency", "launch": "time"}
 
@@ -31,7 +33,7 @@ class Hardware:
 
     def require(self, device: Device) -> None:
         needs = {**PEAKS, **(TIMING if self.needs else {}), **self.needs}
-        optional = {**assumed.GENERIC_FIGURES, **TIMING, **self.optional}
+        optional = {**assumed.GENERIC_FIGURES, **TIMING, RESERVE: "size", **self.optional}
         if self.falls_back:
             optional |= assumed.FALLBACK_FIGURES
         device.require(needs, {name: measures for name, measures in optional.items() if name not in needs})

@@ -1,0 +1,97 @@
+"""A language model as the shapes of its layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from pathlib import Path
+
+from kernelbook.models.families import Family
+from kernelbook.models.layers.layer import Layer
+from kernelbook.models.matrix import Matrix
+from kernelbook.shapes import F32
+
+MOST_LAYERS = 1024
+
+
+def context_length(stated: object) -> int | None:
+    """No shape depends on it, so a model whose source states nonsense is still read."""
+    return int(stated) if isinstance(stated, int | float) and 1 <= stated < inf else None
+
+
+def _alike(layers: Iterable[Layer]) -> Counter[Layer]:
+    """With the count of each that differs in more than its number."""
+    return Counter(layer.converted(lambda matrix: matrix._replace(name=f"{matrix.role}.weight")) for layer in layers)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    family: Family
+    layers: tuple[Layer, ...]
+    head: Matrix
+    tables: tuple[Matrix, ...] = ()  # that are stored and never multiplied, such as an embedding that is not tied
+    draft: tuple[Matrix, ...] = ()  # of a multi-token head in the file. Plain decoding does not even load it
+    spare_draft: tuple[Matrix, ...] = ()  # of one that the usual files leave out
+    vector_bytes: int = 0  # of norms, biases and the like
+    context: int | None = None  # the most tokens that it was trained on, if its source says
+    quant: str | None = None  # the name of its mix of types, if that is known
+    is_file: bool = False  # its shapes and types are those of a GGUF file
+    path: Path | None = None  # of that file, if the weights are at hand
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return self.head.k
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        """Those that are multiplied, with the head last."""
+        return [*(matrix for layer in self.layers for matrix in layer.matrices), self.head]
+
+    @property
+    def stored(self) -> list[Matrix]:
+        return [*self.matrices, *self.tables, *self.draft]
+
+    @cached_property
+    def bytes(self) -> int:
+        """As llama-bench counts them."""
+        return sum(matrix.bytes for matrix in self.stored) + self.vector_bytes
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(matrix.values for matrix in self.stored) + self.vector_bytes // F32
+
+    @cached_property
+    def sharing_layers(self) -> int:
+        """How many layers, at the end, read the cache of earlier ones."""
+        return sum(bool(layer.attention and layer.attention.shares_cache) for layer in self.layers)
+
+    @cached_property
+    def leading(self) -> Counter[Layer]:
+        """The layers that keep a cache of their own, but for the model's last."""
+        return _alike(self.layers[: -max(self.sharing_layers, 1)])
+
+    @cached_property
+    def sharing(self) -> Counter[Layer]:
+        """The layers that share a cache, but for the model's last."""
+        return _alike(self.layers[-max(self.sharing_layers, 1) : -1])
+
+    def retyped(self, type_of: Callable[[Matrix], str]) -> "Model":
+        def convert(matrix: Matrix) -> Matrix:
+            return matrix._replace(type=type_of(matrix))
+
+        return replace(
+            self,
+            layers=tuple(layer.converted(convert) for layer in self.layers),
+            head=convert(self.head),
+            tables=tuple(map(convert, self.tables)),
+            draft=tuple(map(convert, self.draft)),
+        )
+
+    def as_type(self, type: str) -> "Model":
+        return self.retyped(lambda _: type)
+
+    def assuming(self, *sentences: str) -> "Model":
+        return replace(self, assumptions=self.assumptions + sentences)

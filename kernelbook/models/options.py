@@ -1,0 +1,48 @@
+"""How llama.cpp is told to run a model."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelbook.design.dispatch import Habits
+from kernelbook.errors import InputError, require_count
+from kernelbook.models import builds
+from kernelbook.shapes import is_quantised
+
+BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
+MOST_SEQUENCES = 256  # llama.cpp's own limit
+KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+
+class CacheTypes(NamedTuple):
+    key: str = "f16"
+    value: str = "f16"
+
+
+@dataclass(frozen=True)
+class Options:
+    ubatch: int = 512
+    batch: int = BATCH
+    cache: CacheTypes = field(default_factory=CacheTypes)
+    flash_attn: bool = True
+    parallel: int = 1  # sequences, which advance together and each have a cache of their own
+    build: int = builds.NEWEST
+    restores_depth: bool = False  # the cached tokens come from a saved state, as in llama-bench
+    habits: Habits = field(default_factory=Habits)  # of the backend
+
+    def __post_init__(self) -> None:
+        for name in ("ubatch", "batch", "parallel", "build"):
+            require_count(name, getattr(self, name))
+            object.__setattr__(self, name, int(getattr(self, name)))  # NumPy's integers do not go into JSON
+        most = min(MOST_SEQUENCES, self.micro_batch)
+        if self.parallel > most:
+            raise InputError(f"parallel may be at most {most}, with micro-batches of {self.micro_batch:,} tokens")
+        if is_quantised(self.cache.value) and not self.flash_attn:
+            raise InputError(f"llama.cpp needs flash attention for a {self.cache.value} cache of values")
+
+    @property
+    def micro_batch(self) -> int:
+        """The most tokens in one pass."""
+        return min(self.ubatch, self.batch)
+
+    def has(self, change: builds.Change) -> bool:
+        return change.is_in(self.build)
