@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 
 import gguf
@@ -10,6 +11,8 @@ from jax._src import compiler
 from kernelbook import cli
 from kernelbook.cost.device_files import device_file
 from kernelbook.design.catalogue import load_device
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # only tests/models/test_hub.py asks a hub, which is its own
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
