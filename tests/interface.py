@@ -20,8 +20,9 @@ import kernelbook as kb
 from kernelbook import book, cli, design, files
 from kernelbook.design.catalogue import PACKAGES, backend, load_device
 from kernelbook.display import RECORD_KEY
+from kernelbook.models import presets
+from kernelbook.models.options import KV_TYPES
 from kernelbook.models.quants import QUANTS
-from kernelbook.models.setup import KV_TYPES
 from kernelbook.reports.notebooks import Notebook
 
 BOOK = {name: getattr(book, name) for name in book.__all__}
@@ -109,7 +110,7 @@ def choice_facts():
     for name in files.bundled("data/devices", ".toml"):
         for parameter, figure in load_device(name).figures.items():
             yield f"device {name} has {parameter} in {figure.unit}"
-    yield from (f"model {name} is a preset" for name in files.bundled("data/models", ".toml"))
+    yield from (f"model {name} is a preset" for name in presets.paths())
     yield from (f"quant takes {name}" for name in QUANTS)
     yield from (f"kv_type takes {name}" for name in KV_TYPES)
     for name, path in files.bundled("notebooks", ".ipynb").items():

@@ -11,6 +11,11 @@ import kernelbook as kb
 from kernelbook import book, files
 
 STORED = Path(__file__).parent / "stored"
+# Rates that a release got wrong, each with the factor of its correction.
+CORRECTED = {
+    # Each layer with a shared expert was charged norms that llama.cpp does not run.
+    ("074e93e/calibrated/rdna.toml", "pp4096"): 1.007,
+}
 
 
 def read(path):
@@ -63,7 +68,8 @@ def test_a_calibrated_device_gives_the_rates_that_it_was_calibrated_to(path, mon
         phase, tokens, depth = re.fullmatch(r"(pp|tg)(\d+)(?: @ d(\d+))?", test).groups("0")
         n_prompt, n_gen = (tokens, 0) if phase == "pp" else (0, tokens)
         (now,) = kb.estimate(case["model"], path, case["quant"], n_prompt, n_gen, depth, variant=case["variant"])
-        assert now.tokens_per_s == pytest.approx(rate, rel=0.005), test
+        correction = CORRECTED.get((path.relative_to(STORED).as_posix(), test), 1)
+        assert now.tokens_per_s == pytest.approx(rate * correction, rel=0.005), test
 
 
 def renamed(w, activation, *, implementation="auto"): ...

@@ -1,26 +1,22 @@
-"""Check estimates against llama.cpp's own programs, which must be on the PATH. Run nothing else meanwhile.
+"""Check calibration against llama.cpp's own programs, which must be on the PATH. Run nothing else meanwhile.
 
-sizes             llama-quantize's size for each config of the tests, which are stored beside them
-rates FOLDER OUT  llama-bench on the Llama-like model in a Hugging Face FOLDER: fit some rows, predict the rest
+    python tools/against_llama_cpp.py FOLDER OUT
+
+It runs llama-bench on the Llama in a Hugging Face FOLDER, fits some rows, and predicts the rest.
 """
 
 import json
 import random
-import re
 import struct
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 import kernelbook as kb
-from kernelbook.models.quants import QUANTS
 
-CONFIGS = Path(__file__).parents[1] / "tests" / "models" / "configs"
-ARCHITECTURES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 PASSES = 12  # over all the tests, each time in another order, since a shared machine drifts
 # Prompt, generation and depth.
 FITTED = [(32, 0, 0), (512, 0, 0), (0, 32, 0), (128, 0, 1024), (0, 32, 1024)]
@@ -28,26 +24,8 @@ PREDICTED = [(64, 0, 0), (256, 0, 0), (1024, 0, 0), (0, 64, 0)]
 PREDICTED += [(*test, depth) for depth in (512, 2048) for test in [(64, 0), (512, 0), (0, 32)]]
 
 
-def shapes(c: dict) -> dict[str, tuple[int, ...]]:
-    """The tensors of a converted model."""
-    width, heads = c["hidden_size"], c["num_attention_heads"]
-    size, experts = c.get("head_dim") or width // heads, c.get("num_local_experts") or c.get("num_experts")
-    hidden, kv = c.get("moe_intermediate_size") or c["intermediate_size"], c["num_key_value_heads"] * size
-    layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (heads * size, width), "attn_k": (kv, width)}
-    layer |= {"attn_v": (kv, width), "attn_output": (width, heads * size)}
-    dense = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    layer |= (
-        {f"{n}_exps": (experts, *s) for n, s in dense.items()} | {"ffn_gate_inp": (experts, width)}
-        if experts
-        else dense
-    )
-    found = {"token_embd": (c["vocab_size"], width), "output_norm": (width,)}
-    found |= {} if c.get("tie_word_embeddings") else {"output": found["token_embd"]}
-    return found | {f"blk.{n}.{name}": shape for n in range(c["num_hidden_layers"]) for name, shape in layer.items()}
-
-
 def writer(path: Path, c: dict) -> gguf.GGUFWriter:
-    w = gguf.GGUFWriter(path, ARCHITECTURES.get(c["model_type"], "llama"))
+    w = gguf.GGUFWriter(path, "llama")
     w.add_block_count(c["num_hidden_layers"])
     w.add_context_length(c["max_position_embeddings"])
     w.add_embedding_length(c["hidden_size"])
@@ -57,39 +35,11 @@ def writer(path: Path, c: dict) -> gguf.GGUFWriter:
     w.add_layer_norm_rms_eps(1e-5)
     w.add_vocab_size(c["vocab_size"])
     w.add_tokenizer_model("none")  # llama-bench needs no words
-    if experts := c.get("num_local_experts") or c.get("num_experts"):
-        w.add_expert_count(experts)
-        w.add_expert_used_count(c["num_experts_per_tok"])
     return w
 
 
 def run(command: str, folder: Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command.split(), cwd=folder, check=True, capture_output=True, text=True, errors="replace")
-
-
-def sizes() -> None:
-    """A dry run reads no weights, so the files are sparse."""
-    found: dict[str, dict[str, float]] = {}
-    for path in sorted(CONFIGS.glob("*.json")):
-        with tempfile.TemporaryDirectory() as folder:
-            config, file, total = json.loads(path.read_text()), Path(folder) / "model.gguf", 0
-            w = writer(file, config)
-            for name, shape in shapes(config).items():
-                dtype = np.dtype(np.float32 if len(shape) == 1 or name.endswith("gate_inp") else np.float16)
-                w.add_tensor_info(f"{name}.weight", shape, dtype, size := int(np.prod(shape)) * dtype.itemsize)
-                total += size + 64
-            w.write_header_to_file()
-            w.write_kv_data_to_file()
-            w.write_ti_data_to_file()
-            w.close()
-            with file.open("r+b") as sparse:
-                sparse.truncate(file.stat().st_size + total)
-            for quant in QUANTS:
-                log = run(
-                    f"llama-quantize --dry-run model.gguf {quant.replace('MXFP4', 'MXFP4_MOE')}", Path(folder)
-                ).stderr
-                found.setdefault(path.stem, {})[quant] = float(re.findall(r"quant size *= *([\d.]+) MiB", log)[-1])
-    (CONFIGS.parent / "quantize-mib.json").write_text(json.dumps(found, indent=1) + "\n")
 
 
 def convert(folder: Path, path: Path) -> None:
@@ -130,4 +80,4 @@ def rates(folder: Path, out: Path) -> None:
     )
 
 
-{"sizes": sizes, "rates": rates}[sys.argv[1]](*map(Path, sys.argv[2:]))
+rates(*map(Path, sys.argv[1:]))

@@ -15,11 +15,13 @@ from kernelbook.design.plan import VARIANTS, Plan
 from kernelbook.design.planning import plan
 from kernelbook.design.timing import seconds_of, work_of
 from kernelbook.errors import require_count
-from kernelbook.models import load_model
+from kernelbook.models import builds
 from kernelbook.models.gguf_file import load_weight
-from kernelbook.models.passes import BATCH, prompt_ops
+from kernelbook.models.matrix import Matrix
+from kernelbook.models.options import BATCH, Options
+from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.sources import load_model
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import Op
 
@@ -28,6 +30,7 @@ class BaseCase(ABC):
     """A notebook's parameters, checked and loaded. Each pull request's `Case` gives names to the model's ops."""
 
     DESIGN: ClassVar[str]
+    BUILD: ClassVar[int]  # of llama.cpp, at about the time of the pull request
 
     def __init__(
         self,
@@ -45,13 +48,13 @@ class BaseCase(ABC):
         require_count("seed", seed, 0)
         self.device = load_device(device)
         self.stored = load_model(model)  # in the types of its file or preset
-        self.habits = design_of(self.device, self.DESIGN).habits
         self.model = self.stored  # a subclass may change its types to those that the design takes
         self.name = self.stored.name
         self.seed = seed
         self.rounds = rounds
         self.ubatch = min(ubatch, BATCH)
         self.tokens = min(tokens, self.ubatch)
+        self.options = Options(self.ubatch, build=self.BUILD, habits=design_of(self.device, self.DESIGN).habits)
 
     @abstractmethod
     def op(self, name: str, tokens: int) -> Op:
@@ -66,7 +69,7 @@ class BaseCase(ABC):
 
     def ops(self, tokens: int, depth: int = 0) -> Counter[Op]:
         """Call counts for a prompt that follows `depth` cached tokens. One token is a step of decode."""
-        return prompt_ops(self.model, tokens, ubatch=self.ubatch, depth=depth, habits=self.habits)
+        return prompt_ops(self.model, tokens, self.options, depth=depth)
 
     def workload(self, tokens: int, variant: str, depth: int = 0, /, **overrides: Any) -> Workload:
         own = self._overrides(variant, overrides)
@@ -88,6 +91,11 @@ class BaseCase(ABC):
         if size > room:
             excess = f"{size / 1e9:.3g} GB, and the device has {room / 1e9:.3g} GB"
             sentences.append(f"They do not fit: they take {excess}. The rates are as if they did.")
+        if self.model.sharing_layers:
+            sentences.append(
+                f"The ops are those of llama.cpp at the pull request. Today's {builds.DROPPED_TOKENS.effect}, "
+                "and so does far less in prefill."
+            )
         return " ".join([*sentences, *self.stored.assumptions])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from kernelbook.calibration.cells import Cell, agreement, cells_of, one_run
 from kernelbook.calibration.result import Calibration, FittedParameter, FittedRow
 from kernelbook.cost import fitting
-from kernelbook.cost.device import UNITS, Device, Figure, Fit
+from kernelbook.cost.device import CALIBRATED, UNITS, Device, Figure, Fit
 from kernelbook.design.assumed import FALLBACK_RATES
 from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled, load_device
 from kernelbook.design.plan import FALLBACK, VARIANTS
@@ -19,12 +19,13 @@ from kernelbook.logs.costing import beyond_context, ignored_parameters, model_fo
 from kernelbook.logs.labels import polarity
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
-from kernelbook.logs.settings import ignored_settings
+from kernelbook.logs.settings import about_builds, ignored_settings, setup_for
 from kernelbook.logs.source import Source
-from kernelbook.models import ModelLike
+from kernelbook.models import builds
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import workload
 from kernelbook.models.setup import Setup
+from kernelbook.models.sources import ModelLike
 
 _MOST_FOLDS = 16
 _MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carries into the device file
@@ -38,7 +39,6 @@ _FEW = 3  # a phase with fewer rows cannot judge its own error
 _USUAL_ERROR = 0.1  # so it gets that of an unseen model
 _ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
 _MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
-_CALIBRATED = ", calibrated"
 
 
 def _freed(figure: Figure, name: str, device: Device) -> Figure:
@@ -133,7 +133,7 @@ def _merged(
     for kind in dict.fromkeys(one.kind for one in seen):
         of_the_mean = _error(*misses[:, [one.kind == kind for one in seen]])
         errors[kind] = round(hypot(of_the_mean, scatter[kind]), 4)  # a run misses the mean as well
-        if old.title.endswith(_CALIBRATED):  # it may have seen these very rows
+        if old.title.endswith(CALIBRATED):  # it may have seen these very rows
             errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
     # Timings of ops, or of a prompt and its generation together, move the rates of both phases.
     of_both = round(max(scatter.get("op", 0), scatter.get("mixed", 0)), 4)
@@ -231,7 +231,7 @@ def calibrate(
     if model is not None:
         loaded, said = model_for(rows, model, quant)
         setup = Setup(loaded, device, design, variant)
-        notes += said + beyond_context(rows, loaded)
+        notes += said + beyond_context(rows, loaded) + about_builds(rows, setup)
         ignored += ignored_settings(rows, loaded)
     cells = cells_of(rows, setup, device, design, variant)
     if not cells:
@@ -251,7 +251,7 @@ def calibrate(
     seen = _observations(cells)
     outcome = _fit(device, seen)
     notes += outcome.notes
-    if device.title.endswith(_CALIBRATED):
+    if device.title.endswith(CALIBRATED):
         notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
     if variant == "after" and device.design.lower() != FALLBACK and polarity(rows[0].side or "") < 0:
         notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
@@ -259,8 +259,9 @@ def calibrate(
     parameters = _parameters(device, outcome.device)
     fitted = outcome.device.with_figures(
         _with_sources(outcome.device, parameters, source),
-        title=(device.title or device.name).removesuffix(_CALIBRATED) + _CALIBRATED,
+        title=(device.title or device.name).removesuffix(CALIBRATED) + CALIBRATED,
         fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
+        build=setup_for(rows[0], setup).options.build if setup else builds.default_for(device),
         design=design if design and is_bundled(design) else device.design,
     )
     table = [

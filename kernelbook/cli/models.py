@@ -12,12 +12,16 @@ from kernelbook.cli.printing import print_json, progress
 @click.command(cls=options.Command)
 @click.argument("model")
 @options.device
-@options.quant
+@click.option("--quant", metavar="Q,Q", help="Mixes of types, such as Q4_K_M or UD-Q4_K_XL.")
+@click.option("--size", metavar="SIZE", help="The file's size, such as '4.58 GiB'. The mix is adjusted to match.")
 @options.counts("-p", "--n-prompt", default=512, help="Prompt lengths; 0 skips prefill.")
 @options.counts("-n", "--n-gen", default=128, help="Tokens to generate; 0 skips decode.")
 @options.counts("-d", "--depth", default=0, help="Tokens that are already cached.")
 @click.option("--ubatch", "-ub", default=512, show_default=True, help="The largest micro-batch.")
 @click.option("--kv-type", default="f16", show_default=True, help="The type of the KV cache.")
+@click.option("--flash-attn", "-fa", type=bool, default=True, metavar="0|1", help="Flash attention. Default: 1.")
+@click.option("--parallel", "-np", default=1, show_default=True, help="Sequences that advance together.")
+@click.option("--build", type=int, metavar="N", help="llama.cpp's build number. Default: the newest that is modelled.")
 @options.design
 @options.variant
 @options.settings
@@ -26,7 +30,8 @@ from kernelbook.cli.printing import print_json, progress
 def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Model llama-bench's rates for a model on a device.
 
-    MODEL is a preset, a GGUF file, or a config.json or its folder. --set dram_bandwidth=2x asks what-if.
+    MODEL is a preset, a GGUF file, a config.json or its folder, or a Hugging Face name such as owner/repo:Q4_K_M.
+    --set dram_bandwidth=2x asks what-if.
     """
     changes, factors = options.assignments("--set", settings), options.assignments("--faster", faster)
     result = kb.estimate(**arguments)

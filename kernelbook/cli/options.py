@@ -17,7 +17,7 @@ variant = click.option("--variant", default="after", show_default=True, help="be
 settings = click.option(
     "--set", "settings", multiple=True, metavar="NAME=VALUE", help="Change a choice or a device figure."
 )
-model = click.option("--model", help="A preset, a GGUF file, or a config.json or its folder.")
+model = click.option("--model", help="A preset, a GGUF file, a config.json or its folder, or a Hugging Face name.")
 quant = click.option("--quant", metavar="Q", help="A mix of llama-quantize, such as Q4_K_M.")
 
 

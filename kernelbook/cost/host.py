@@ -17,6 +17,14 @@ from kernelbook.errors import InputError
 HOST = "host"
 # Names the folder of a measurement that is not cached. A report's kernels inherit it, and so do not measure again.
 _SPARE_FOLDER = "_KERNELBOOK_UNCACHED_HOST"
+_RESERVE = """
+[figures.system_reserve]
+value = {value:.2g}
+unit = "GiB"
+status = "assumed"
+range = [{low:.2g}, {high:.2g}]
+source = "What the system keeps: a quarter of the memory, up to 4 GiB."
+"""
 _ATTENTION_TILE = """
 [figures.attention_tile]
 value = 64
@@ -83,7 +91,9 @@ def _device_text(measurement: Measurement) -> str:
 
     title = f"{_title()}, measured while busy" if measurement.disturbance else _title()
     text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(title)}\ndesign = "roofline"\n'
-    text += _parameter_text("dram_size", psutil.virtual_memory().total / 2**30, "GiB", "As the system reports it")
+    memory = psutil.virtual_memory().total / 2**30
+    text += _parameter_text("dram_size", memory, "GiB", "As the system reports it")
+    text += _RESERVE.format(value=min(memory / 4, 4), low=min(memory / 16, 1), high=min(memory / 2, 8))
     for peak, rates in measurement.rates.items():
         source = f"{peak.method} on every thread, the best of {ROUNDS} rounds"
         if measurement.disturbance:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,37 +11,66 @@ from typing import NamedTuple
 from kernelbook.cost.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Row
-from kernelbook.models import ModelLike, load_model
+from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
 from kernelbook.models.pricing import Priced, planned
-from kernelbook.models.quants import QUANTS, mix_name
-from kernelbook.models.shapes import Model
+from kernelbook.models.quants import QUANTS, is_dynamic
+from kernelbook.models.sizing import size_in_bytes
+from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.shapes import MulMat, Op
 from kernelbook.spelling import parse_op
 
-_SCALES = {"MiB": 2**20, "GiB": 2**30, "": 1}
+_ROUNDING = 0.01  # of a file's size: a smaller difference is not made up for
 _SAME_SIZE = 0.1
-_OTHER_QUANT = re.compile(r"\b(?:[IT]?Q\d_\w{1,5}|NVFP4)\b")
+_FURTHEST_DYNAMIC = 0.35  # of Unsloth's files, from the mix that it is named after
+_QUANT = re.compile(r"\b(?:UD-)?(?:[IT]?Q\d_\w{1,5}|[A-Z]{2}FP4|B?F16|F32)\b")
+# How llama-bench describes a mix, and what llama-quantize calls it.
+_DESCRIPTIONS = {
+    "Q2_K - MEDIUM": "Q2_K",
+    "IQ3_S MIX": "IQ3_M",
+    " - SMALL": "_S",
+    " - MEDIUM": "_M",
+    " - LARGE": "_L",
+}
 
 
 def _mixes(rows: Sequence[Row]) -> list[str]:
     """Those that the rows' model cells name. One that is not listed counts only if there is no other."""
-    text = "; ".join({str(row.settings.get("model", "")) for row in rows}).upper().replace(" - MEDIUM", "_M")
-    listed = [known for known in QUANTS if re.search(rf"\b{known}\b", text)]
-    return listed or sorted(_OTHER_QUANT.findall(text))[:1]
+    text = "; ".join({str(row.settings.get("model", "")) for row in rows}).upper()
+    for description, name in _DESCRIPTIONS.items():
+        text = text.replace(description, name)
+    named = set(_QUANT.findall(text))
+    return [known for known in QUANTS if known in named] or sorted(named)[:1]
+
+
+def _sizes(rows: Sequence[Row]) -> list[int]:
+    """Of the rows' model files."""
+    sizes = []
+    for size in dict.fromkeys(str(row.details.get("size")) for row in rows):
+        with suppress(InputError):
+            sizes.append(size_in_bytes(size))
+    return sizes
 
 
 def _about_size(rows: Sequence[Row], model: Model) -> list[str]:
     notes = []
-    for size in dict.fromkeys(str(row.details.get("size")) for row in rows):
-        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MG]iB|)", size)
-        if not found:
-            continue
-        logged_bytes = float(found[1]) * _SCALES[found[2]]
-        if abs(logged_bytes / model.bytes - 1) > _SAME_SIZE:
-            sizes = f"{logged_bytes / 2**30:.3g} GiB, and {model.name} has {model.bytes / 2**30:.3g}"
+    for size in _sizes(rows):
+        if abs(size / model.bytes - 1) > _SAME_SIZE:
+            sizes = f"{size / 2**30:.3g} GiB, and {model.name} has {model.bytes / 2**30:.3g}"
             notes.append(f"The log's model has {sizes}: is it the same model, with the same quant?")
     return notes
+
+
+def _at_the_logged_size(rows: Sequence[Row], name: ModelLike, model: Model) -> Model:
+    """llama-bench calls a file with a mix of its own by the usual one's name, and only its size tells."""
+    sizes = _sizes(rows)
+    if model.is_file or not model.quant or len(sizes) != 1:
+        return model
+    difference = abs(sizes[0] / model.bytes - 1)
+    if _ROUNDING < difference < (_FURTHEST_DYNAMIC if is_dynamic(model.quant) else _SAME_SIZE):
+        with suppress(InputError):  # no mix has that size
+            return load_model(name, model.quant, sizes[0])
+    return model
 
 
 def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
@@ -49,9 +79,10 @@ def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[
     mixes = _mixes(rows)
     notes = []
     if quant:
-        if mixes and mix_name(quant) not in mixes:
-            notes.append(f"The log's {' and '.join(mixes)} is ignored: the model is taken as {mix_name(quant)}.")
-    elif mixes and not model.path:
+        taken = model.quant or quant
+        if mixes and taken not in mixes:
+            notes.append(f"The log's {' and '.join(mixes)} is ignored: the model is taken as {taken}.")
+    elif mixes and not model.is_file:
         if mixes[0] not in QUANTS:
             raise InputError(
                 f"the log's model is {mixes[0]}, a mix that is not listed: give its GGUF file, or the nearest --quant"
@@ -61,6 +92,7 @@ def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[
             notes.append(f"The model is taken as {mixes[0]}, as the log says.")
         else:
             notes.append(f"The log's {' and '.join(mixes)} is ignored: the model keeps its own types. Give --quant.")
+    model = _at_the_logged_size(rows, name, model)
     return model, [*notes, *_about_size(rows, model), *model.assumptions]
 
 

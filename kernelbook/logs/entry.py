@@ -10,7 +10,7 @@ from kernelbook.logs.source import Source
 
 if TYPE_CHECKING:
     from kernelbook.design.catalogue import DeviceLike
-    from kernelbook.models import ModelLike
+    from kernelbook.models.sources import ModelLike
 
 
 def compare(

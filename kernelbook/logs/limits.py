@@ -13,11 +13,12 @@ from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
 from kernelbook.logs.costing import beyond_context, counts_of, ignored_parameters, model_for, op_of, prompts_in
 from kernelbook.logs.rows import Call, Row
-from kernelbook.logs.settings import ignored_settings, setup_for
-from kernelbook.models import ModelLike
-from kernelbook.models.passes import BATCH, ops_of
+from kernelbook.logs.settings import about_builds, ignored_settings, setup_for
+from kernelbook.models.options import BATCH, Options
+from kernelbook.models.passes import ops_of
 from kernelbook.models.pricing import workload
 from kernelbook.models.setup import Setup
+from kernelbook.models.sources import ModelLike
 from kernelbook.shapes import BIG_OPS, MulMat, Op
 
 CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"
@@ -78,7 +79,7 @@ class _Run:
             raise InputError("the log has several models, and --model can stand for only one: cut the others out")
         loaded, notes = model_for(rows, model, quant)
         self.setup = Setup(loaded, device)
-        self.notes = notes + beyond_context(rows, loaded)
+        self.notes = notes + beyond_context(rows, loaded) + about_builds(rows, self.setup)
         self._prompts = prompts_in(rows)
         self._passes: dict[tuple[Any, ...], Counter[Op]] = {}
 
@@ -88,7 +89,7 @@ class _Run:
         if counts is None:
             return None
         own = setup_for(row, self.setup)
-        key = counts, own.ubatch, own.batch, own.cache
+        key = counts, own.options
         if key not in self._passes:
             self._passes[key] = ops_of(own.nodes(*counts))
         n_prompt, n_gen, _ = counts
@@ -108,7 +109,7 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
     counts: dict[int, float] = {}
     totals = []
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
-        own = replace(setup, ubatch=tokens, batch=max(tokens, BATCH), variant="before")
+        own = replace(setup, options=Options(ubatch=tokens, batch=max(tokens, BATCH)), variant="before")
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
         ops = own.ops(*test)
         calls = ops_of(own.nodes(*test))

@@ -4,17 +4,21 @@ A setting is used, or describes the machine, or has a value that the cost model 
 so one that llama-bench gains later cannot pass unseen.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from kernelbook.logs.pairing import DEFAULTS
 from kernelbook.logs.rows import Row, Settings
-from kernelbook.models.layers import CacheTypes
-from kernelbook.models.setup import KV_TYPES, Setup
-from kernelbook.models.shapes import Model
+from kernelbook.models import builds
+from kernelbook.models.model import Model
+from kernelbook.models.notes import about_the_build
+from kernelbook.models.options import KV_TYPES, CacheTypes, Options
+from kernelbook.models.setup import Setup
+from kernelbook.shapes import is_quantised
 
-USED = ("n_batch", "n_ubatch", "type_k", "type_v")
+USED = ("n_batch", "n_ubatch", "type_k", "type_v", "flash_attn")
 
 # The work is the same whatever these are. A device stands for them, so a calibration takes them in.
 _OF_THE_MACHINE = {
@@ -24,6 +28,8 @@ _OF_THE_MACHINE = {
     *("no_op_offload", "no_host", "fit_min_ctx", "fitc"),  # they act only together with one of `_PLACING`
 }
 _CPU_BACKENDS = ("cpu", "blas")
+_OFF = ("0", "off", "false", "disabled")
+_BUILD_NUMBER = re.compile(r"\((\d{4,9})\)")  # a shallow clone counts only its own few commits
 _LISTED = 5  # values or lines that a note names
 
 _Value = str | int
@@ -82,10 +88,7 @@ _ASSUMPTIONS = _PLACING | {
     "type_v": _CACHE_TYPE,
     "f16_kv": _Assumption(_one_of(1), "the cache is taken as f16"),
     "embeddings": _Assumption(_one_of(0), "the run is taken to make logits, for a batch's last token only"),
-    "flash_attn": _Assumption(
-        _one_of(1, -1, "enabled"),
-        "a run with flash attention off is modelled with it on, which matters most at long contexts",
-    ),
+    "flash_attn": _Assumption(_one_of(1, -1, "on", "true", "enabled", "auto", *_OFF), "flash attention is taken as on"),
 }
 _UNKNOWN = _Assumption(_one_of(), "the cost model does not know this setting")
 
@@ -95,11 +98,39 @@ def _used(row: Row, name: str, model: Model) -> _Value:
     return value if _ASSUMPTIONS[name].holds(value, model) else DEFAULTS[name]
 
 
+def _build_number(row: Row) -> int | None:
+    found = _BUILD_NUMBER.search(row.build or "")
+    return int(found[1]) if found else None
+
+
 def setup_for(row: Row, setup: Setup) -> Setup:
-    """With the row's own settings."""
-    used = {name: _used(row, name, setup.model) for name in USED}
-    cache = CacheTypes(str(used["type_k"]).lower(), str(used["type_v"]).lower())
-    return replace(setup, batch=int(used["n_batch"]), ubatch=int(used["n_ubatch"]), cache=cache)
+    """With the row's own settings and build."""
+    model = setup.model
+    cache = CacheTypes(str(_used(row, "type_k", model)).lower(), str(_used(row, "type_v", model)).lower())
+    is_off = str(row.settings.get("flash_attn")).lower() in _OFF
+    options = Options(
+        ubatch=int(_used(row, "n_ubatch", model)),
+        batch=int(_used(row, "n_batch", model)),
+        cache=cache,
+        flash_attn=not is_off or is_quantised(cache.value),  # llama.cpp cannot run such a cache without it
+        build=_build_number(row) or builds.default_for(setup.device),
+        restores_depth=row.format != "timings",  # those are of a real conversation, and not of llama-bench
+    )
+    return replace(setup, options=options)
+
+
+def about_builds(rows: Sequence[Row], setup: Setup) -> list[str]:
+    rates = [row for row in rows if row.level == "model"]
+    by_build = {row.build: row for row in rates}
+    notes = [note for row in by_build.values() for note in about_the_build(setup.model, setup_for(row, setup).options)]
+    assumed = builds.default_for(setup.device)
+    could_differ = setup.model.sharing_layers and builds.DROPPED_TOKENS.is_in(assumed)
+    if could_differ and not all(map(_build_number, by_build.values())):
+        notes.append(
+            f"The log names no build, so it is taken as {assumed}, which {builds.DROPPED_TOKENS.effect}. "
+            "An older one does far more in prefill: keep llama-bench's line 'build: COMMIT (NUMBER)' in the log."
+        )
+    return list(dict.fromkeys(notes))
 
 
 def _ignored(settings: Settings, model: Model) -> list[str]:

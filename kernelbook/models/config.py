@@ -1,100 +1,117 @@
-"""A model's shapes, from its Hugging Face config.json."""
+"""A model's layers, from its Hugging Face config.json, as llama.cpp's converter would write them."""
 
 import reprlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from kernelbook import files
 from kernelbook.errors import InputError
-from kernelbook.models.presets import from_sizes
-from kernelbook.models.shapes import MOST_LAYERS, Model
-from kernelbook.structured import read_json
+from kernelbook.models.config_keys import Keys
+from kernelbook.models.config_layers import ATTENTION, FEED_FORWARD_KINDS, LayerBuilder, layer_kinds
+from kernelbook.models.families import family_of
+from kernelbook.models.layers.layer import Layer
+from kernelbook.models.layers.recurrent import Recurrent
+from kernelbook.models.matrix import Matrix
+from kernelbook.models.model import MOST_LAYERS, Model, context_length
+from kernelbook.shapes import F32
 
-FAMILIES = ("llama", "mistral", "mistral3", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _TYPES = {
     **dict.fromkeys(["float32", "float", "fp32", "f32"], "f32"),
     **dict.fromkeys(["float16", "half", "fp16", "f16"], "f16"),
     **dict.fromkeys(["bfloat16", "bf16"], "bf16"),
 }
-_TYPE_KEYS = ("dtype", "torch_dtype")  # the newer name wins, as in transformers
-_LARGEST = 1 << 24
-_LARGEST_FILE = 16 * files.MIB
 
 
-def _table(path: Path) -> dict[str, Any]:
-    config = read_json(path, _LARGEST_FILE)
-    if not isinstance(config, dict):
-        raise InputError(f"{path} is not a model's config: it holds no JSON object")
-    inner = config.get("text_config")
-    if not isinstance(inner, dict):
-        return config
-    unset = [key for key in _TYPE_KEYS if inner.get(key) is None]  # transformers writes null, and means the outer one
-    return config | {key: value for key, value in inner.items() if key not in unset}
-
-
-def _stored_type(config: dict[str, Any]) -> tuple[str, list[str]]:
+def _stored_type(keys: Keys) -> tuple[str, list[str]]:
     """The type of the weights, and what had to be assumed."""
-    key = next((key for key in _TYPE_KEYS if config.get(key)), None)
-    if key is None:
+    stated = keys.get("dtype")
+    if not stated:
         return "bf16", ["It names no dtype, so without --quant its weights are taken as BF16."]
-    spelling = str(config[key]).strip().lower().removeprefix("torch.")
+    spelling = str(stated).strip().lower().removeprefix("torch.")
     if spelling in _TYPES:
         return _TYPES[spelling], []
-    ignored = f"Its {key}, {reprlib.repr(config[key])}, is ignored, since that is no ggml type"
+    ignored = f"Its {keys.spelling('dtype')}, {reprlib.repr(stated)}, is ignored, since that is no ggml type"
     return "bf16", [f"{ignored}: without --quant its weights are taken as BF16."]
 
 
-def read_config(path: Path) -> Model:
-    config = _table(path)
-    if "model_type" not in config:
-        raise InputError(f"{path} lacks the key model_type")
-    if (family := str(config["model_type"]).lower()) not in FAMILIES:
-        known = ", ".join(FAMILIES)
-        raise InputError(
-            f"{path} has the model_type {family!r:.40}, and only {known} are read from a config: give a GGUF file"
-        )
-    needed = ["num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"]
-    if "num_local_experts" in config or family == "mixtral":
-        experts = "num_local_experts"
+def _vector_bytes(layers: list[Layer], width: int) -> int:
+    """Nearly all of them: a norm for each block and for the head, the convolutions' taps, and experts' biases."""
+    values = width
+    for layer in layers:
+        values += len(layer.blocks) * width * (2 if layer.post_norms else 1)
+        values += sum(mixer.taps * mixer.channels for mixer in layer.mixers if isinstance(mixer, Recurrent))
+        if layer.biases:
+            values += sum(matrix.experts * matrix.rows for matrix in layer.matrices)
+    return values * F32
+
+
+def _draft_head(keys: Keys, layers: int, width: int, vocabulary: int, type: str) -> list[Matrix]:
+    """A multi-token head is one more layer, behind a matrix that joins the last state to the next embedding."""
+    matrices: list[Matrix] = []
+    for number in range(layers, layers + keys.count("num_nextn_predict_layers", 0, most=MOST_LAYERS)):
+        builder = LayerBuilder(keys, number, layers, type)
+        matrices += builder.layer(ATTENTION, whole=True).matrices
+        matrices.append(builder.matrix("nextn.eh_proj", width, 2 * width))
+        if keys.family.architecture in ("glm4moe", "deepseek2"):  # theirs has an embedding and an output of its own
+            for role in ("nextn.embed_tokens", "nextn.shared_head_head"):
+                matrices.append(builder.matrix(role, vocabulary, width))
+    return matrices
+
+
+def _assumptions(keys: Keys, layers: list[Layer]) -> list[str]:
+    sentences = []
+    if keys.defaulted:
+        listed = ", ".join(f"{key}={value}" for key, value in keys.defaulted.items())
+        sentences.append(f"It leaves these to its family's defaults: {listed}.")
+    if keys.get("num_key_value_heads") is None and not keys.get("kv_lora_rank"):
+        sentences.append("It lacks num_key_value_heads, so every head is taken to have its own K and V.")
+    if keys.get("quantization_config") and "mxfp4_experts" not in keys.family.traits:
+        sentences.append("Its quantization_config is left out, since that is no ggml type: give --quant.")
+    has_a_window = any(layer.attention and layer.attention.window for layer in layers)
+    if keys.get("sliding_window") and keys.get("use_sliding_window") is not False and not has_a_window:
+        sentences.append("Its sliding window is left out, as llama.cpp leaves it out in this family.")
+    return sentences
+
+
+def from_config(keys: Keys, name: str) -> Model:
+    kinds = layer_kinds(keys)
+    keys.require("hidden_size", "vocab_size", "num_attention_heads")
+    width = keys.count("hidden_size")
+    vocabulary = keys.count("vocab_size")
+    type, about_the_type = _stored_type(keys)
+    builders = [LayerBuilder(keys, number, len(kinds), type) for number in range(len(kinds))]
+    layers = [builder.layer(kind) for builder, kind in zip(builders, kinds, strict=True)]
+    if not any(layer.mixers for layer in layers):
+        raise InputError(f"{keys.name} has only layers of the kinds {' and '.join(FEED_FORWARD_KINDS)}")
+
+    embedding = Matrix("token_embd.weight", vocabulary, width, type)
+    tables = [matrix for builder in builders for matrix in builder.idle]
+    if keys.get("tie_word_embeddings") is True:
+        head = embedding
     else:
-        experts = "num_experts" if family == "qwen3_moe" else ""
-    needed += [experts, "num_experts_per_tok"] * bool(experts)
-    needed += ["moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"]
-    if missing := [key for key in needed if config.get(key) is None]:
-        raise InputError(f"{path} lacks the key{'s' * (len(missing) > 1)} {', '.join(missing)}")
+        head = embedding._replace(name="output.weight")
+        tables.append(embedding)
+    own_input = keys.count("hidden_size_per_layer_input", 0)
+    if own_input:
+        words = keys.count("vocab_size_per_layer_input", vocabulary)
+        tables.append(Matrix("per_layer_token_embd.weight", words, own_input * len(layers), type))
 
-    def count(key: str, default: int | None = None, most: int = _LARGEST) -> int:
-        value = default if config.get(key) is None else config[key]
-        if type(value) not in (int, float) or not 0 < value <= most or value % 1:  # type: ignore[operator]
-            raise InputError(f"{path}: {key} must be a whole number from 1 to {most:,}, not {reprlib.repr(value)}")
-        return int(value)  # type: ignore[arg-type]
-
-    width, heads, layers = (
-        count("hidden_size"),
-        count("num_attention_heads"),
-        count("num_hidden_layers", most=MOST_LAYERS),
+    family = keys.family
+    if "moe" in kinds:  # Nemotron-H with experts is an architecture of its own
+        family = family_of(f"{family.architecture}_moe")
+    draft = tuple(_draft_head(keys, len(layers), width, vocabulary, type))
+    model = Model(
+        name,
+        family,
+        tuple(layers),
+        head,
+        tables=tuple(tables),
+        vector_bytes=_vector_bytes(layers, width),
+        context=context_length(keys.get("max_position_embeddings")),
+        assumptions=(*about_the_type, *_assumptions(keys, layers)),
     )
-    kv_heads = count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise InputError(f"{path}: num_attention_heads, {heads}, is not a multiple of num_key_value_heads, {kv_heads}")
-    stored, assumptions = _stored_type(config)
-    sizes: dict[str, Any] = {"type": stored, "head_type": stored, "layers": layers, "width": width, "heads": heads}
-    sizes |= {"kv_heads": kv_heads, "head_size": count("head_dim", 128 if family == "qwen3" else width // heads)}
-    sizes |= {"vocabulary": count("vocab_size"), "tied": config.get("tie_word_embeddings") is True}
-    sizes["context"] = config.get("max_position_embeddings")
-    sizes |= {"head_norms": family.startswith("qwen3"), "assumptions": assumptions}
-    if experts:
-        sizes |= {"experts": count(experts), "experts_used": count("num_experts_per_tok", most=count(experts))}
-        sizes["expert_feed_forward"] = count(needed[-1])
-        listed, step = config.get("mlp_only_layers"), count("decoder_sparse_step", 1)
-        if dense := [n for n in range(layers) if (n + 1) % step or (isinstance(listed, list) and n in listed)]:
-            sizes["run"] = [{"only": dense, "experts": 0, "feed_forward": count("intermediate_size")}]
-    else:
-        sizes["feed_forward"] = count("intermediate_size")
-    if config.get("num_key_value_heads") is None:
-        sizes["assumptions"].append("It lacks num_key_value_heads, so every head is taken to have its own K and V.")
-    if config.get("quantization_config"):
-        sizes["assumptions"].append("Its quantization_config is left out, since that is no ggml type: give --quant.")
-    if config.get("sliding_window") and config.get("use_sliding_window", True):
-        sizes["assumptions"].append("Its sliding window is left out, as llama.cpp leaves it out in this family.")
-    return from_sizes(path.resolve().parent.name if path.name.lower() == "config.json" else path.stem, sizes)
+    return replace(model, draft=draft) if "keeps_draft_head" in family.traits else replace(model, spare_draft=draft)
+
+
+def read_config(path: Path) -> Model:
+    name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
+    return from_config(Keys(path, path), name)

@@ -1,7 +1,7 @@
 """`kb.estimate`: a whole model's rates on a device, what limits them, and what would raise them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from math import inf
 from typing import Any
 
@@ -12,56 +12,62 @@ from kernelbook.cost.workload import swept_seconds
 from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
-from kernelbook.display import duration
 from kernelbook.errors import InputError, choose, require_count
-from kernelbook.models import ModelLike, load_model
-from kernelbook.models.layers import CacheTypes
-from kernelbook.models.notes import idle_choices, past_context
+from kernelbook.models import builds, estimate_text
+from kernelbook.models.estimate_text import Run
+from kernelbook.models.notes import about_the_build, idle_choices, past_context, unvalidated_options
+from kernelbook.models.options import KV_TYPES, CacheTypes, Options
 from kernelbook.models.overlay import about_the_kernels, with_gain
 from kernelbook.models.pricing import workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
-from kernelbook.models.setup import KV_TYPES, Setup, covers
-from kernelbook.models.what_if import what_if
+from kernelbook.models.setup import Setup, covers
+from kernelbook.models.sources import ModelLike, load_model
+from kernelbook.models.what_if import what_if, with_changes
 from kernelbook.text import Document, Table, plain
 
-_SHOWN = 0.02  # the least share of the time for which an op is listed
+
+def _notes(run: Run) -> list[str]:
+    model = run.setup.model
+    options = run.setup.options
+    notes = list(model.assumptions)
+    unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in run.rates if not rate.validated)
+    if unvalidated:
+        types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
+        notes.append(
+            f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
+            "the rate may lie outside its interval. Calibrate to a log of your own."
+        )
+    notes += unvalidated_options(options)
+    notes += about_the_build(model, options)
+    notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in run.rates})
+    if options.ubatch > options.batch and any(rate.n_prompt > options.batch for rate in run.rates):
+        notes.append(f"ubatch={options.ubatch} is cut to {options.batch:,}, the size of llama-bench's batch.")
+    return notes
 
 
-def _figure(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np.ndarray:
+    test = rate.n_prompt, rate.n_gen, rate.depth
+    figure = setup.device.figures.get(name)
+    if figure and UNITS[figure.unit].power:
+        return swept_seconds(workload(setup.ops(*test)), setup.device, name, np.array(values, float))
+    setups = [with_changes(setup, {name: value}) for value in values]  # a size, a count or a choice changes the plans
+    return np.array([workload(one.ops(*test)).seconds(one.device) for one in setups])
 
 
 class Estimate(Document, list[Rate]):
-    """A rate for each test."""
+    """A rate for each quant and test."""
 
-    def __init__(
-        self, setup: Setup, rates: Iterable[Rate], remarks: Sequence[str] = (), changes: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, runs: Sequence[Run], remarks: Sequence[str] = (), changes: Sequence[str] = ()) -> None:
         """`changes` are the what-ifs that led here, in words."""
-        super().__init__(rates)
+        super().__init__(rate for run in runs for rate in run.rates)
+        self._runs = runs
         self._changes = changes
-        self._setup, self.model, self.device = setup, plain(setup.model.name), setup.device.name
-        self.figures = setup.device.figures
-        self.notes = [*remarks, *setup.model.assumptions]
-        if unvalidated := dict.fromkeys(PHASES[rate.kind] for rate in self if not rate.validated):
-            types = ", ".join(sorted(kind.split()[1] for kind in covers(setup.model, "any")))
-            self.notes.append(
-                f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
-                "the rate may lie outside its interval. Calibrate to a log of your own."
-            )
-        if setup.cache != CacheTypes():
-            self.notes.append(f"No published measurement validates a {setup.cache.key} cache.")
-        self.notes += past_context(setup.model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in self})
-        if setup.ubatch > setup.batch and any(rate.n_prompt > setup.batch for rate in self):
-            self.notes.append(f"ubatch={setup.ubatch} is cut to {setup.batch:,}, the size of llama-bench's batch.")
-        if over := [rate.test for rate in self if rate.memory["needed"] > rate.memory["present"]]:
-            self.notes.append(
-                f"The model does not fit in the device's memory in {', '.join(over)}. The rates are as if it did."
-            )
+        self._misfits = list(filter(None, map(estimate_text.misfit, runs)))
+        first = runs[0].setup
+        self.model = plain(first.model.name)
+        self.device = first.device.name
+        self.figures = first.device.figures
+        self.notes = list(dict.fromkeys([*self._misfits, *remarks, *(note for run in runs for note in _notes(run))]))
 
     def what_if(self, faster: Mapping[str, Any] | None = None, **changes: Any) -> "Estimate":
         """The rates, each with its `speedup`, if ops were this many times `faster` and after these changes.
@@ -69,68 +75,63 @@ class Estimate(Document, list[Rate]):
         A change is to a device figure (a number in its unit, or a factor such as "2x") or to a choice of the design.
         The result keeps this estimate's own changes, and its speedups are over this estimate.
         """
-        outcome = what_if(self._setup, self, faster or {}, changes)
-        heading = f"What if: {outcome.change}."
+        outcomes = [what_if(run.setup, run.rates, faster or {}, changes) for run in self._runs]
+        change = outcomes[0].change
+        heading = f"What if: {change}."
         if self._changes:
             heading += f" That is on top of {'; '.join(self._changes)}, which the speedups do not count."
-        return Estimate(outcome.setup, outcome.rates, [heading, *outcome.notes], [*self._changes, outcome.change])
+        runs = [Run(outcome.setup, outcome.rates) for outcome in outcomes]
+        notes = _of_each(runs, [outcome.notes for outcome in outcomes])
+        return Estimate(runs, [heading, *notes], [*self._changes, change])
 
-    def sweep(self, figure: str, values: Iterable[float]) -> Any:
-        """A table of each test's tokens per second, for each value of a device figure in its own unit."""
+    def sweep(self, figure: str, values: Iterable[Any]) -> Any:
+        """A table of each test's tokens per second, for each value of a device figure or of a choice of the design."""
         import pandas as pd  # the command does without it
 
-        setup, device = self._setup, self._setup.device
-        figure, values = choose("figure", figure, device.figures), list(values)
-        if not values or not all(isinstance(value, int | float | np.number) and 0 < value < inf for value in values):
-            raise InputError(f"a sweep needs positive values of {figure}, in {device.figures[figure].unit}")
+        first = self._runs[0].setup
+        name = choose("figure", figure, [*self.figures, *design_of(first.device, first.design).override_names])
+        values = list(values)
+        are_positive = all(isinstance(value, int | float | np.number) and 0 < value < inf for value in values)
+        if name in self.figures and not (values and are_positive):
+            raise InputError(f"a sweep needs positive values of {name}, in {self.figures[name].unit}")
         columns = {}
-        for rate in self:
-            test = rate.n_prompt, rate.n_gen, rate.depth
-            if UNITS[device.figures[figure].unit].power:
-                seconds = swept_seconds(workload(setup.ops(*test)), device, figure, np.array(values, float))
-            else:  # a size or a count changes the plans
-                setups = (replace(setup, device=device.with_values({figure: value})) for value in values)
-                seconds = np.array([workload(one.ops(*test)).seconds(one.device) for one in setups])
-            columns[rate.test] = (rate.n_prompt + rate.n_gen) / seconds
-        return pd.DataFrame(columns, pd.Index(values, name=figure))
+        for setup, rates in self._runs:
+            for rate in rates:
+                label = f"{rate.quant} {rate.test}" if len(self._runs) > 1 else rate.test
+                columns[label] = setup.tokens(rate.n_prompt, rate.n_gen) / _swept_seconds(setup, rate, name, values)
+        return pd.DataFrame(columns, pd.Index(values, name=name))
 
     def as_json(self) -> list[dict[str, Any]]:
-        about = {"model": self.model, "device": self.device, "provenance": "modelled", "notes": self.notes}
-        return [asdict(rate) | {"speedup": rate.speedup and rate.speedup._asdict()} | about for rate in self]
+        records = []
+        for setup, rates in self._runs:
+            about = {"model": plain(setup.model.name), "device": self.device, "provenance": "modelled"}
+            for rate in rates:
+                speedup = rate.speedup and rate.speedup._asdict()
+                records.append(asdict(rate) | {"speedup": speedup} | about | {"notes": self.notes})
+        return records
 
     def parts(self) -> list[str | Table]:
-        model, gains = self._setup.model, any(rate.speedup for rate in self)
-        header = ["model", "size", "params", "device", "test", "t/s (modelled)", "80% interval", "roofline"]
-        first = [self.model, _gib(model.bytes), f"{model.parameters / 1e9:.2f} B", self.device]
-        rows = [
-            [
-                *first,
-                r.test,
-                _figure(r.tokens_per_s),
-                f"{_figure(r.low)} to {_figure(r.high)}",
-                _figure(r.roofline_tokens_per_s),
-            ]
-            + (["{:.2f}x ({:.2f} to {:.2f})".format(*r.speedup)] if r.speedup else [])
-            for r in self
+        first, *others = self._runs
+        if others:
+            details = estimate_text.memory_table(self._runs)
+        else:
+            details = [*estimate_text.breakdown(first), estimate_text.memory_sentence(first)]
+        return [
+            *self._misfits,
+            estimate_text.rates_table(self._runs),
+            estimate_text.how_it_is_run(first.setup),
+            *details,
+            *self.notes[len(self._misfits) :],
         ]
-        parts: list[str | Table] = [Table(header + ["speedup"] * gains, rows)]
-        for rate in {rate.kind: rate for rate in self}.values():  # the last test of each phase
-            seconds = (rate.n_prompt + rate.n_gen) / rate.tokens_per_s
-            parts.append(
-                f"Where {rate.test} spends its {duration(seconds)}; "
-                f"{rate.fallback_share:.0%} is in ops that no design models:"
-            )
-            rows = [
-                [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["kernel"], op["bound"]]
-                for op in rate.ops
-                if op["share"] >= _SHOWN
-            ]
-            parts.append(Table(["share", "of", "type", "calls", "kernel", "limited by"], rows))
-        memory = {
-            name: _gib(size) for name, size in max((rate.memory for rate in self), key=lambda m: m["needed"]).items()
-        }
-        text = "Memory: about {needed} of {present} (weights {weights}, cache {cache}, compute {compute})."
-        return [*parts, text.format_map(memory), *self.notes]
+
+
+def _of_each(runs: Sequence[Run], notes: Sequence[list[str]]) -> list[str]:
+    """A note that does not hold for every quant names its own."""
+    return [
+        note if all(note in others for others in notes) else f"{run.label}: {note}"
+        for run, own in zip(runs, notes, strict=True)
+        for note in own
+    ]
 
 
 def _counts(name: str, given: int | str | Iterable[int]) -> list[int]:
@@ -144,10 +145,38 @@ def _counts(name: str, given: int | str | Iterable[int]) -> list[int]:
     return list(dict.fromkeys(map(int, counts)))
 
 
+def _quants(given: str | Iterable[str] | None) -> list[str | None]:
+    if not isinstance(given, Iterable):
+        return [given]
+    names = given.split(",") if isinstance(given, str) else given
+    distinct = {str(name).strip().upper(): str(name).strip() for name in names}
+    return [name for name in distinct.values() if name] or [None]
+
+
+def _flag(name: str, given: Any) -> bool:
+    if given not in (True, False):
+        raise InputError(f"{name} is True or False, not {given!r}")
+    return bool(given)
+
+
+def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[str]]:
+    """With notes on its design."""
+    design = design_of(setup.device, setup.design)
+    has_users_kernels = isinstance(design, Overlay) and setup.variant == "after"
+    rates, all_ops = [], []
+    for test in tests:
+        ops = setup.ops(*test)
+        rate = rate_of(setup, *test, ops)
+        rates.append(with_gain(setup, rate, ops) if has_users_kernels else rate)
+        all_ops += ops
+    notes = about_the_kernels(design.name, all_ops) if has_users_kernels else []
+    return Run(setup, rates), notes + idle_choices(all_ops, setup.design, setup.variant)
+
+
 def estimate(
     model: ModelLike,
     device: DeviceLike,
-    quant: str | None = None,
+    quant: str | Iterable[str] | None = None,
     n_prompt: int | str | Iterable[int] = 512,
     n_gen: int | str | Iterable[int] = 128,
     depth: int | str | Iterable[int] = 0,
@@ -156,29 +185,30 @@ def estimate(
     variant: str = "after",
     *,
     kv_type: str = "f16",
+    build: int | None = None,
+    flash_attn: bool = True,
+    size: float | str | None = None,
+    parallel: int = 1,
 ) -> Estimate:
-    """What llama-bench would give. As there, the counts may be lists, and 0 skips a test."""
-    require_count("ubatch", ubatch)
-    tests = [(n, 0) for n in _counts("n_prompt", n_prompt) if n] + [(0, n) for n in _counts("n_gen", n_gen) if n]
-    if not tests or not (depths := _counts("depth", depth)):
+    """What llama-bench would give. As there, the counts may be lists, and 0 skips a test. `quant` may be a list too."""
+    lengths = [(n, 0) for n in _counts("n_prompt", n_prompt) if n] + [(0, n) for n in _counts("n_gen", n_gen) if n]
+    tests = [(*length, cached) for cached in _counts("depth", depth) for length in lengths]
+    if not tests:
         raise InputError("there is no test to estimate: n_prompt and n_gen are both 0")
-    variant, kv_type = choose("variant", variant, VARIANTS), choose("cache type", kv_type, KV_TYPES)
-    setup = Setup(
-        load_model(model, quant),
-        load_device(device, design),
-        design,
-        variant,
-        int(ubatch),
-        CacheTypes(kv_type, kv_type),
+    quants = _quants(quant)
+    if size is not None and len(quants) > 1:
+        raise InputError("size is that of one file, so it needs one quant")
+    variant = choose("variant", variant, VARIANTS)
+    kv_type = choose("cache type", kv_type, KV_TYPES)
+    loaded = load_device(device, design)
+    options = Options(
+        ubatch=ubatch,
+        cache=CacheTypes(kv_type, kv_type),
+        flash_attn=_flag("flash_attn", flash_attn),
+        parallel=parallel,
+        build=builds.default_for(loaded) if build is None else build,
+        restores_depth=parallel == 1,  # llama-bench runs one sequence
     )
-    backend = design_of(setup.device, design)
-    has_users_kernels = isinstance(backend, Overlay) and variant == "after"
-    rates, all_ops = [], []
-    for cached in depths:
-        for test in tests:
-            ops = setup.ops(*test, cached)
-            rate = rate_of(setup, *test, cached, ops)
-            rates.append(with_gain(setup, rate, ops) if has_users_kernels else rate)
-            all_ops += ops
-    notes = about_the_kernels(backend.name, all_ops) if has_users_kernels else []
-    return Estimate(setup, rates, notes + idle_choices(all_ops, design, variant))
+    models = [load_model(model, one, size) for one in quants]
+    runs, notes = zip(*(_run(Setup(one, loaded, design, variant, options), tests) for one in models), strict=True)
+    return Estimate(runs, _of_each(runs, notes))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,25 +17,32 @@ if TYPE_CHECKING:
     from kernelbook.ops.weights import Weight
 
 
-def open_gguf(path: Path) -> Header:
+PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+
+
+def whole_header(path: Path, read: Callable[[Path], Header], exists: Callable[[Path], bool]) -> Header:
     """The keys and all the tensors. One part of a split file alone would pass for a smaller model."""
-    header = read_header(path)
+    header = read(path)
     count = header.keys.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return header
-    named = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
-    if not named:
+    if not PART.search(path.name):
         raise InputError(f"{path} is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
     parts = []
     for number in range(1, count + 1):
-        part = path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
-        if not part.is_file():
+        part = path.with_name(PART.sub(f"-{number:05}-of-{count:05}", path.name))
+        if not exists(part):
             raise InputError(f"{path} is one of {count} parts, and {part.name} is missing")
-        parts.append(read_header(part))
+        parts.append(header if part == path else read(part))
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    if len(tensors) != (expected := parts[0].keys.get("split.tensors.count", len(tensors))):
+    expected = parts[0].keys.get("split.tensors.count", len(tensors))
+    if len(tensors) != expected:
         raise InputError(f"the parts of {path} hold {len(tensors)} tensors, and should hold {expected}")
     return Header(parts[0].keys, tensors, sum(part.missing for part in parts))
+
+
+def open_gguf(path: Path) -> Header:
+    return whole_header(path, read_header, Path.is_file)
 
 
 def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
@@ -50,11 +58,12 @@ def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
         raise unknown("tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)")
     if len(tensor.shape) < 2:
         raise InputError(f"{name} has shape {tensor.shape}, and a weight has shape (..., rows, k)")
-    raw, kind = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start), tensor.type.name.lower()
+    raw = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
+    kind = tensor.type
     if kind in TYPES:
         return from_bytes(raw, kind, tensor.shape)
     try:
-        values = gguf.dequantize(raw.reshape(*tensor.shape[:-1], -1), tensor.type)
-    except NotImplementedError:
+        values = gguf.dequantize(raw.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[kind.upper()])
+    except (KeyError, NotImplementedError):
         raise InputError(f"{name} has type {kind}, which the gguf package cannot dequantise") from None
     return Weight(quantize(values, "f32").data, "f32", f"dequantised from {kind}")

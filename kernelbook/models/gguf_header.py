@@ -10,9 +10,10 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from kernelbook.errors import InputError
+from kernelbook.shapes import BLOCKS, TYPE_NAMES
 
 _CODES = {
     GGUFValueType[name]: code
@@ -23,17 +24,15 @@ _CODES = {
     )
 }
 _LONGEST_KEPT = 4096  # arrays with one value for each layer are kept, and the tokenizer's are not
-_MOST_ENTRIES, _MOST_VALUES = (
-    1 << 17,
-    1 << 22,
-)  # tensors or keys; and values that are read one by one. Models have far fewer
+_MOST_ENTRIES = 1 << 17  # tensors or keys. Models have far fewer
+_MOST_VALUES = 1 << 22  # that are read one by one
 _LENGTH = struct.Struct("<Q")
 
 
 class Tensor(NamedTuple):
     path: Path
     shape: tuple[int, ...]  # in NumPy's order, the reverse of the file's
-    type: GGMLQuantizationType
+    type: str
     start: int
     size: int
 
@@ -44,15 +43,21 @@ class Header(NamedTuple):
     missing: int = 0  # bytes of the tensors' data
 
 
+class CutOffError(InputError):
+    """The bytes at hand end before the header does."""
+
+
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 0
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
+        self.path = path
+        self.data = data
+        self.at = 0
         self.values = 0
 
     def need(self, size: int) -> None:
         if self.at + size > len(self.data):
             ends = f"its header needs at least {self.at + size:,} bytes, and the file has {len(self.data):,}"
-            raise InputError(f"{self.path} is cut off or damaged: {ends}")
+            raise CutOffError(f"{self.path} is cut off or damaged: {ends}")
 
     def skip(self, size: int) -> int:
         self.need(size)
@@ -94,10 +99,10 @@ class _Cursor:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if (magic := file.read(4)) != b"GGUF":
-                raise InputError(f"{path} is not a GGUF file: {_instead(magic + file.read(60))}")
+            if not file.peek(1):
+                raise InputError(f"{path} is not a GGUF file: it is empty")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Cursor(path, data))
+                return parse_header(path, data, len(data))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
@@ -105,11 +110,14 @@ def read_header(path: Path) -> Header:
 def _instead(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, so run `git lfs pull` to fetch the model"
-    return f"it starts with {start[:8]!r}, not b'GGUF'" if start else "it is empty"
+    return f"it starts with {start[:8]!r}, not b'GGUF'"
 
 
-def _parse(cursor: _Cursor) -> Header:
-    path = cursor.path
+def parse_header(path: Path, start: mmap.mmap | bytes, file_size: int) -> Header:
+    """From the `start` of a file. Messages call it `path`."""
+    if start[:4] != b"GGUF":
+        raise InputError(f"{path} is not a GGUF file: {_instead(start[:64])}")
+    cursor = _Cursor(path, start)
     cursor.skip(4)
     if (version := cursor.number("I")) not in (2, 3):
         problem = "is big-endian" if version in (2 << 24, 3 << 24) else f"has GGUF version {version}"
@@ -126,7 +134,7 @@ def _parse(cursor: _Cursor) -> Header:
     data = cursor.at + -cursor.at % alignment
     tensors = {name: tensor._replace(start=data + tensor.start) for name, tensor in tensors.items()}
     end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
-    return Header(keys, tensors, max(end - len(cursor.data), 0))
+    return Header(keys, tensors, max(end - file_size, 0))
 
 
 def _tensor(cursor: _Cursor) -> Tensor:
@@ -136,9 +144,9 @@ def _tensor(cursor: _Cursor) -> Tensor:
     if prod(shape) > 1 << 42:
         raise InputError(f"{cursor.path} is damaged: no model has a tensor of shape {shape}")
     kind, offset = cursor.number("I"), cursor.number("Q")
-    if kind not in GGML_QUANT_SIZES:
-        raise InputError(f"{cursor.path} has a tensor of type {kind}, which the installed gguf package does not know")
-    values, size = GGML_QUANT_SIZES[kind]
+    if kind not in TYPE_NAMES:
+        raise InputError(f"{cursor.path} has a tensor of type {kind}, which is a fork's, or newer than kernelbook")
+    values, size = BLOCKS[TYPE_NAMES[kind]]
     if shape[-1] % values:
         raise InputError(f"{cursor.path} is damaged: a row of {shape[-1]} is not made of blocks of {values}")
-    return Tensor(cursor.path, shape, GGMLQuantizationType(kind), offset, prod(shape) // values * size)
+    return Tensor(cursor.path, shape, TYPE_NAMES[kind], offset, prod(shape) // values * size)

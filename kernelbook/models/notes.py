@@ -6,10 +6,13 @@ from math import isclose
 from kernelbook.design.catalogue import DesignLike, design_of, is_bundled
 from kernelbook.design.plan import FALLBACK
 from kernelbook.design.timing import seconds_of
+from kernelbook.models import builds
+from kernelbook.models.layers.recurrent import DeltaNet
+from kernelbook.models.model import Model
+from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.pricing import Priced, planned
 from kernelbook.models.setup import ROUGH_KERNELS
-from kernelbook.models.shapes import Model
-from kernelbook.shapes import BIG_OPS
+from kernelbook.shapes import BIG_OPS, is_quantised
 
 _LISTED = 5  # tests that a note names
 
@@ -23,6 +26,46 @@ def past_context(model: Model, lengths: Mapping[str, int]) -> list[str]:
     if len(tests) > _LISTED:
         listed += f" and {len(tests) - _LISTED:,} more"
     return [f"The model's context of {model.context:,} tokens is too short for {listed}. It is costed as if longer."]
+
+
+def _changes_for(model: Model, options: Options) -> list[builds.Change]:
+    """Those of llama.cpp's changes that can touch this model, run in this way."""
+    has_a_window = any(layer.attention and layer.attention.window for layer in model.layers)
+    touches = {
+        builds.SHORT_WINDOW_CACHE: has_a_window,
+        builds.RESTORED_DEPTH: has_a_window and options.restores_depth,
+        builds.EQUAL_PADDING: not options.flash_attn,
+        builds.ROTATED_CACHE: any(map(is_quantised, options.cache)),
+        builds.DROPPED_TOKENS: model.sharing_layers > 0,
+    }
+    return [change for change, is_touched in touches.items() if is_touched]
+
+
+def about_the_build(model: Model, options: Options) -> list[str]:
+    notes = []
+    build = options.build
+    if build > builds.NEWEST:
+        notes.append(f"Build {build} is taken as {builds.NEWEST}, the newest that is modelled.")
+    for change in _changes_for(model, options):
+        if change.is_unsure_in(build):
+            since = f"Since some build between {change.last_without} and {change.first_with}"
+            side = "after" if options.has(change) else "before"
+            notes.append(f"{since}, llama.cpp {change.effect}. Build {build} is taken to come {side} that.")
+    has_a_delta_net = any(isinstance(mixer, DeltaNet) for layer in model.layers for mixer in layer.mixers)
+    if has_a_delta_net and build < builds.FUSED_DELTA_NET.first_with:
+        notes.append(f"Build {build} may run a delta net as many small ops, which is slower than modelled here.")
+    return notes
+
+
+def unvalidated_options(options: Options) -> list[str]:
+    unusual = []
+    if options.cache != CacheTypes():
+        unusual.append(f"a {options.cache.key} cache")
+    if not options.flash_attn:
+        unusual.append("a run without flash attention")
+    if options.parallel > 1:
+        unusual.append("several sequences")
+    return [f"No published measurement validates {' or '.join(unusual)}."] if unusual else []
 
 
 def _is_as_fast_after(one: Priced, design: DesignLike, overrides: tuple[tuple[str, object], ...]) -> bool:

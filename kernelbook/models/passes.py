@@ -1,55 +1,55 @@
 """The ops that llama.cpp runs for a prompt or a generated token, with their call counts."""
 
 from collections import Counter
-from collections.abc import Mapping
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from kernelbook.design.dispatch import Habits
 from kernelbook.errors import require_count
-from kernelbook.models.layers import CacheTypes, LayerOps, Node, product_node, small
-from kernelbook.models.shapes import Layer, Model
-from kernelbook.shapes import HostWork, Op, ceil_div, round_up
+from kernelbook.models import builds
+from kernelbook.models.layers.attention import PADDING
+from kernelbook.models.layers.block import MicroBatch, Node, product, small
+from kernelbook.models.model import Model
+from kernelbook.models.options import BATCH, Options
+from kernelbook.shapes import HostWork, Op, ceil_div, pieces, round_up
 
-_KV_PADDING = 256  # llama.cpp attends over the used cache, rounded up to this
-BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
 _MOST_DEPTHS = 32  # at which one test is costed
-_PLAIN = Habits()
-_F16 = CacheTypes()
+_USUAL = Options()
+
+
+class _Pass(NamedTuple):
+    """The counts are those of each sequence."""
+
+    new: int
+    wanted: int  # of the new tokens, those whose logits are needed
+    cached: int  # once it is over
 
 
 def micro_batches(tokens: int, ubatch: int, batch: int = BATCH) -> list[int]:
     require_count("the prompt length", tokens)
     require_count("ubatch", ubatch)
-    sizes = (min(batch, tokens - start) for start in range(0, tokens, batch))
-    return [min(ubatch, size - start) for size in sizes for start in range(0, size, ubatch)]
+    return [size for whole in pieces(tokens, batch) for size in pieces(whole, ubatch)]
 
 
 def prompt_nodes(
-    model: Model,
-    tokens: int,
-    *,
-    ubatch: int = 512,
-    depth: int = 0,
-    habits: Habits = _PLAIN,
-    all_logits: bool = False,
-    cache: CacheTypes = _F16,
-    batch: int = BATCH,
+    model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0, all_logits: bool = False
 ) -> Counter[Node]:
-    """A prompt fed after `depth` cached tokens, with logits for its last token. Decode is a prompt of one."""
-    passes, done = [], 0
-    for count in micro_batches(tokens, ubatch, batch):
-        done += count
-        wanted = count if all_logits else int(done % batch == 0 or done == tokens)  # the last token of each batch
-        passes.append((count, wanted, depth + done))
-    return _nodes(model, passes, ubatch, habits, cache)
+    """A prompt fed after `depth` cached tokens, with logits for each batch's last token. Decode is a prompt of one."""
+    batch = options.batch // options.parallel
+    passes = []
+    done = 0
+    for new in micro_batches(tokens, options.micro_batch // options.parallel, batch):
+        done += new
+        ends_a_batch = done % batch == 0 or done == tokens
+        passes.append(_Pass(new, new if all_logits else int(ends_a_batch), depth + done))
+    return _nodes(model, passes, depth, options)
 
 
 def generation_nodes(
-    model: Model, tokens: int, *, ubatch: int = 512, depth: int = 0, habits: Habits = _PLAIN, cache: CacheTypes = _F16
+    model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0, prompt: int = 0
 ) -> Counter[Node]:
-    """`tokens` steps of decode after `depth` cached tokens."""
-    return _nodes(model, [(1, 1, depth + n + 1) for n in range(tokens)], ubatch, habits, cache)
+    """`tokens` steps of decode, after `depth` cached tokens and then a `prompt`."""
+    passes = [_Pass(1, 1, depth + prompt + step + 1) for step in range(tokens)]
+    return _nodes(model, passes, depth, options)
 
 
 def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
@@ -60,53 +60,59 @@ def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
     return calls
 
 
-def prompt_ops(model: Model, tokens: int, **options: Any) -> Counter[Op]:
-    return ops_of(prompt_nodes(model, tokens, **options))
+def prompt_ops(
+    model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0, all_logits: bool = False
+) -> Counter[Op]:
+    return ops_of(prompt_nodes(model, tokens, options, depth=depth, all_logits=all_logits))
 
 
-def generation_ops(model: Model, tokens: int, **options: Any) -> Counter[Op]:
-    return ops_of(generation_nodes(model, tokens, **options))
+def generation_ops(model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0) -> Counter[Op]:
+    return ops_of(generation_nodes(model, tokens, options, depth=depth))
 
 
-def _nodes(
-    model: Model, passes: list[tuple[int, int, int]], ubatch: int, habits: Habits, cache: CacheTypes
-) -> Counter[Node]:
-    """From each pass's tokens, wanted logits and cached tokens. Passes at nearly one depth count as their middle."""
-    span = round_up(passes[-1][2] - passes[0][2] + 1, _KV_PADDING * _MOST_DEPTHS) // _MOST_DEPTHS
-    alike: dict[tuple[int, int, int], list[int]] = {}
-    for tokens, wanted, cached in passes:
-        alike.setdefault((tokens, wanted, ceil_div(cached, span)), []).append(cached)
+def _nodes(model: Model, passes: list[_Pass], depth: int, options: Options) -> Counter[Node]:
+    """Passes at nearly one depth count as their middle."""
+    span = round_up(passes[-1].cached - passes[0].cached + 1, PADDING * _MOST_DEPTHS) // _MOST_DEPTHS
+    alike: dict[_Pass, list[int]] = {}
+    for one in passes:
+        alike.setdefault(one._replace(cached=ceil_div(one.cached, span)), []).append(one.cached)
     calls: Counter[Node] = Counter()
-    for (tokens, wanted, _), depths in alike.items():
-        for node, count in _pass(model, tokens, sum(depths) // len(depths), wanted, ubatch, habits, cache).items():
-            calls[node] += count * len(depths)
+    for kind, lengths in alike.items():
+        batch = MicroBatch(kind.new, sum(lengths) // len(lengths), depth, options)
+        for node, count in _one_pass(model, batch, kind.wanted).items():
+            calls[node] += count * len(lengths)
     return calls
 
 
-def attended(layer: Layer, cached: int, ubatch: int) -> int:
-    """The positions that a layer's attention covers. A window's cache has room for a micro-batch beside it."""
-    return round_up(min(cached, layer.window + ubatch) if layer.window else cached, _KV_PADDING)
+def _one_pass(model: Model, everyone: MicroBatch, wanted: int) -> Counter[Node]:
+    """Once no later layer has a cache to fill, only the `wanted` tokens go on."""
+    calls: Counter[Node] = Counter()
+    width = model.width
+    options = everyone.options
+    chosen = everyone._replace(new=wanted)
 
-
-def _unmasked(layer: Layer, tokens: int, cached: int) -> int:
-    """The positions that the average token sees."""
-    return min(cached - tokens // 2, layer.window or cached)
-
-
-def _pass(
-    model: Model, tokens: int, cached: int, wanted: int, ubatch: int, habits: Habits, cache: CacheTypes
-) -> Counter[Node]:
-    """Past the last layer's attention, only the `wanted` tokens, whose logits are needed, go on."""
-    width = model.head.k
-    calls: Counter[Node] = Counter([small(tokens, width)])  # the embedding look-up
-    for layer, count, going_on in [*((*same, tokens) for same in model.alike.items()), (model.layers[-1], 1, wanted)]:
-        ops = LayerOps(layer, width, habits, cache)
-        kv = _unmasked(layer, tokens, cached) if habits.skips_masked else attended(layer, cached, ubatch)
-        for node in chain(ops.mix(tokens, kv), ops.feed_forward(going_on) if going_on else ()):
+    def add(nodes: Iterable[Node], count: int = 1) -> None:
+        for node in nodes:
             calls[node] += count
+
+    add([small(everyone.tokens, width)])  # the embedding look-up
+    for layer, count in model.leading.items():
+        add(layer.mix(everyone, width), count)
+        add(layer.finish(everyone, width), count)
+
+    rest = chosen if model.sharing_layers and options.has(builds.DROPPED_TOKENS) else everyone
+    if rest.new:
+        for layer, count in model.sharing.items():
+            add(layer.mix(rest, width), count)
+            add(layer.finish(rest, width), count)
+        add(model.layers[-1].mix(rest, width))
+    at_the_end = rest if model.family.finishes_every_token else chosen
+    if at_the_end.new:
+        add(model.layers[-1].finish(at_the_end, width))
     if wanted:
-        calls.update([small(wanted, width), product_node(model.head, wanted)])  # with the last norm
-    if habits.host_work:
-        mapped = model.bytes - model.head.bytes - sum(table.bytes for table in model.tables) - model.vector_bytes
-        calls[Node(HostWork(calls.total(), mapped), ("host",))] += 1
+        add([small(chosen.tokens, width), product(model.head, chosen.tokens)])
+
+    if options.habits.host_work:
+        mapped = sum(matrix.bytes for matrix in model.matrices[:-1])
+        add([Node(HostWork(calls.total(), mapped), ("host",))])
     return calls

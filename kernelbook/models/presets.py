@@ -1,76 +1,57 @@
-"""Models from their sizes, as in a preset. Each `[[run]]` changes those for the layers that it picks."""
+"""The bundled models. Each is a config, whose keys that start with an underscore say where it is from.
 
+Some also have `_types`, those of the file that a pull request measured, and `_assumptions` about them.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from kernelbook.models.shapes import Layer, Matrix, Model, context_length
-from kernelbook.shapes import F32
-from kernelbook.structured import read_toml
+from kernelbook import files
+from kernelbook.models.config import from_config
+from kernelbook.models.config_keys import Keys
+from kernelbook.models.matrix import Matrix
+from kernelbook.models.model import Model
+from kernelbook.models.quants import quantised
 
-_Shapes = dict[str, tuple[int, int]]
-
-
-def read_preset(path: Path) -> Model:
-    return from_sizes(path.stem, read_toml(path))
-
-
-def from_sizes(name: str, preset: dict[str, Any]) -> Model:
-    layers = []
-    for number in range(preset["layers"]):
-        sizes = dict(preset)
-        for run in preset.get("run", []):
-            picked = number >= run.get("from", 0) and (number + 1) % run.get("every", 1) == 0
-            if picked and number in run.get("only", [number]):
-                sizes |= run
-        layers.append(_layer(number, sizes))
-    words, width = preset["vocabulary"], preset["width"]
-    tables = {} if preset["tied"] else {"token_embd": width}
-    if extra := preset.get("per_layer_input"):
-        tables["per_layer_token_embd"] = extra * len(layers)
-    return Model(
-        name,
-        tuple(layers),
-        Matrix("output.weight", words, width, preset["head_type"]),
-        assumptions=tuple(preset.get("assumptions", ())),
-        tables=tuple(Matrix(f"{role}.weight", words, k, preset["type"]) for role, k in tables.items()),
-        vector_bytes=(2 * len(layers) + 1) * width * F32,
-        context=context_length(preset.get("context")),
-    )
+USUAL_QUANT = "Q4_K_M"  # as llama.cpp picks from a repository
 
 
-def _attention(s: dict[str, Any]) -> _Shapes:
-    width, q, kv = s["width"], s["heads"] * s["head_size"], s["kv_heads"] * s["head_size"]
-    if s.get("convolution"):
-        return {"shortconv.in_proj": (3 * width, width), "shortconv.out_proj": (width, width)}
-    if s.get("linear"):
-        return {"attn_qkv": (q + 2 * kv, width), "attn_gate": (q, width), "ssm_out": (width, q)}
-    own = [] if s.get("shared_kv") else ["attn_k"] if s.get("k_is_v") else ["attn_k", "attn_v"]
-    query = q * (2 if s.get("gated_output") else 1)
-    return {"attn_q": (query, width), **dict.fromkeys(own, (kv, width)), "attn_output": (width, q)}
+class _Types(NamedTuple):
+    layers: str
+    output: str
+    experts: str | None = None
+    decay: str | None = None  # a delta net's two small matrices
 
 
-def _feed_forward(width: int, hidden: int, suffix: str = "") -> _Shapes:
-    shapes = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    return {role + suffix: shape for role, shape in shapes.items() if hidden}
+def paths() -> dict[str, Path]:
+    return files.bundled("data/models", ".json")
 
 
-def _layer(number: int, s: dict[str, Any]) -> Layer:
-    def matrices(shapes: _Shapes, type: str, *experts: int) -> list[Matrix]:
-        return [Matrix(f"blk.{number}.{role}.weight", *shape, type, *experts) for role, shape in shapes.items()]
+@lru_cache(maxsize=64)
+def converted(path: Path) -> Model:
+    """In the types that the converter gives it, to be quantised."""
+    return replace(from_config(Keys(path, path.stem), path.stem), assumptions=())
 
-    width = s["width"]
-    found = matrices(_attention(s) | _feed_forward(width, s.get("feed_forward", 0)), s["type"])
-    if s.get("linear"):  # one decay and one step size for each head
-        found += matrices(dict.fromkeys(["ssm_alpha", "ssm_beta"], (s["heads"], width)), s.get("decay_type", s["type"]))
-    if s.get("shared_gate"):
-        found += matrices({"ffn_gate_inp_shexp": (1, width)}, "f32")
-    if experts := s.get("experts"):
-        found += matrices({"ffn_gate_inp": (experts, width)}, "f32")
-        shapes = _feed_forward(width, s["expert_feed_forward"], "_exps")
-        found += matrices(shapes, s.get("expert_type", s["type"]), experts, s["experts_used"])
-    if extra := s.get("per_layer_input"):
-        found += matrices({"inp_gate": (extra, width), "proj": (width, extra)}, s["type"])
-        if number == 0:  # one product makes the inputs of all the layers
-            found += matrices({"per_layer_model_proj": (extra * s["layers"], width)}, s["type"])
-    flags = {name: s[name] for name in Layer._field_defaults if name in s}
-    return Layer(tuple(found), s["heads"], s["kv_heads"], s["head_size"], s["head_size"], **flags)
+
+@lru_cache(maxsize=64)
+def in_its_own_types(path: Path) -> Model:
+    keys = Keys(path, path.stem)
+    model = converted(path)
+    if not keys.get("_types"):
+        return quantised(model, USUAL_QUANT).assuming(f"It is taken as {USUAL_QUANT}, since no --quant is given.")
+    types = _Types(**keys.get("_types"))
+
+    def type_of(matrix: Matrix) -> str:
+        if matrix.type == "f32":
+            return matrix.type
+        if matrix == model.head:
+            return types.output
+        if matrix.experts:
+            return types.experts or types.layers
+        if matrix.role in ("ssm_alpha", "ssm_beta"):
+            return types.decay or types.layers
+        return types.layers
+
+    return model.retyped(type_of).assuming(*keys.get("_assumptions") or ())

@@ -8,6 +8,7 @@ from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
 from kernelbook.design.catalogue import design_of
 from kernelbook.design.plan import FALLBACK
+from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.setup import ROUGH_KERNELS, Setup, covers
 from kernelbook.shapes import MulMat, MulMatId
@@ -32,7 +33,13 @@ class Rate:
     validated: bool  # a measurement of this device has such weights in this phase
     ops: list[dict[str, Any]]  # a row for each role, the slowest first
     shares: dict[str, float]  # of the time, by device figure
-    memory: dict[str, int]  # bytes: weights, cache, compute, needed and present
+    memory: dict[str, int]  # bytes: weights, cache, compute, needed, reserve and present
+    fits: bool  # in what the system leaves of the device's memory
+    largest_context: int  # that fits, in tokens of each sequence
+    quant: str | None
+    build: int
+    flash_attn: bool
+    parallel: int  # the rates are those of all the sequences together
     speedup: Interval | None = None  # that a what-if gives
 
 
@@ -72,15 +79,20 @@ def _breakdown(ops: list[Priced], device: Device, total_seconds: float) -> list[
 
 
 def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Priced]) -> Rate:
-    kind, tokens, device = "pp" if n_prompt else "tg", n_prompt + n_gen, setup.device
+    device = setup.device
+    options = setup.options
+    kind = "pp" if n_prompt else "tg"
+    tokens = setup.tokens(n_prompt, n_gen)
     work = workload(ops)
     time = time_of(work, device, _error_kind(setup, PHASES[kind], ops))
     rough = [one for one in ops if one.plan.kernel in ROUGH_KERNELS]
-    memory, roofline = setup.memory(depth + tokens), tokens / roofline_seconds(ops)
+    sizes = memory.needs(setup.model, depth + n_prompt + n_gen, options)
+    needed = sum(sizes.values())
+    roofline = tokens / roofline_seconds(ops)
     ceiling = roofline * device.headroom()
     own_design = design_of(device, setup.design) is design_of(device)
     return Rate(
-        f"{kind}{tokens}" + f" @ d{depth}" * bool(depth),
+        f"{kind}{n_prompt + n_gen}" + f" @ d{depth}" * bool(depth),
         kind,
         n_prompt,
         n_gen,
@@ -93,5 +105,11 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),
         ops=_breakdown(ops, device, time.value),
         shares=work.shares(device),
-        memory=memory | {"needed": sum(memory.values()), "present": device.size("dram_size")},
+        memory=sizes | {"needed": needed, "reserve": memory.reserve(device), "present": device.size("dram_size")},
+        fits=needed <= memory.room(device),
+        largest_context=memory.largest_context(setup.model, device, options),
+        quant=setup.model.quant,
+        build=options.build,
+        flash_attn=options.flash_attn,
+        parallel=options.parallel,
     )

@@ -37,7 +37,7 @@ def _by_name(what: str, given: Mapping[str, Any], known: Iterable[str]) -> dict[
     return found
 
 
-def _changed(setup: Setup, changes: Mapping[str, Any]) -> Setup:
+def with_changes(setup: Setup, changes: Mapping[str, Any]) -> Setup:
     figures = {name: value for name, value in changes.items() if name in setup.device.figures}
     choices = {name: value for name, value in changes.items() if name not in figures}
     design_of(setup.device, setup.design).read(choices)
@@ -93,6 +93,16 @@ def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
     return notes
 
 
+def _as_shared_experts(faster: Mapping[str, Any], roles: Iterable[str]) -> dict[str, Any]:
+    """In a model with no dense block, its roles' names stand for those of the shared expert."""
+    known = set(roles)
+    renamed = {}
+    for name, factor in faster.items():
+        shared = f"{name}_shexp".lower()
+        renamed[shared if shared in known and str(name).lower() not in known else name] = factor
+    return renamed
+
+
 def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], changes: Mapping[str, Any]) -> Outcome:
     """The speedups are over `stock`, which may be the rates of an earlier what-if."""
     overrides = design_of(setup.device, setup.design).override_names
@@ -100,8 +110,9 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
     stock_ops = [setup.ops(rate.n_prompt, rate.n_gen, rate.depth) for rate in stock]
     kinds = {one.role: _KINDS.get(type(one.plan.op), "") for ops in stock_ops for one in ops}  # by role
     names = [*kinds, *(matrix.role for matrix in setup.model.matrices), *_KINDS.values()]
+    faster = _as_shared_experts(faster, names)
     factors = {name: _factor(name, given) for name, given in _by_name("op", faster, names).items()}
-    changed = _sped_up(_changed(setup, changes), factors, kinds)
+    changed = _sped_up(with_changes(setup, changes), factors, kinds)
 
     rates, ops = [], []
     for rate, before in zip(stock, stock_ops, strict=True):

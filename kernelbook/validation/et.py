@@ -11,16 +11,18 @@ from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.roofline import Roofline
 from kernelbook.design.catalogue import load_device
-from kernelbook.models import load_model
+from kernelbook.models.model import Model
+from kernelbook.models.options import Options
 from kernelbook.models.passes import micro_batches, prompt_ops
 from kernelbook.models.pricing import price, workload
 from kernelbook.models.setup import covers
-from kernelbook.models.shapes import Model
+from kernelbook.models.sources import load_model
 from kernelbook.shapes import Op
 from kernelbook.validation.scoring import KINDS, Validation, best_rule, left_out_line, measurements
 
 DEVICE = "et-soc-1"
 MODEL = "llama-3.2-1b"
+BUILD = 9900  # about that of the pull request
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
 FITTED = (
@@ -42,7 +44,7 @@ def cells() -> pd.DataFrame:
 
 
 def ops_of(model: Model, test: str, tokens: int, ubatch: int = UBATCH) -> Counter[Op]:
-    return prompt_ops(model, tokens, ubatch=ubatch, depth=DECODE_DEPTH if test == "tg" else 0)
+    return prompt_ops(model, tokens, Options(ubatch, build=BUILD), depth=DECODE_DEPTH if test == "tg" else 0)
 
 
 def observations(device: Device) -> list[fitting.Observation]:

@@ -14,18 +14,20 @@ from kernelbook.cost.workload import Workload
 from kernelbook.design.catalogue import load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.designs.hexagon.design import DESIGN
-from kernelbook.models import load_model
-from kernelbook.models.layers import row_wise
+from kernelbook.models.layers.block import row_wise
+from kernelbook.models.model import Model
+from kernelbook.models.options import Options
 from kernelbook.models.passes import generation_ops, prompt_ops
 from kernelbook.models.pricing import price, workload
 from kernelbook.models.setup import covers
-from kernelbook.models.shapes import Model
+from kernelbook.models.sources import load_model
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op
 from kernelbook.validation.scoring import KINDS, Validation, best_rule, measurements, scaled_roofline
 
 FAMILY = "hexagon"
 DEVICES = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
+BUILD = 9900  # about that of the pull request
 UBATCH = 1024  # the pull request does not say; this takes each prompt in one pass
 PAIR = ["device", "model"]
 # The profile's small ops are means over 34 passes of one token and one of 35.
@@ -38,7 +40,7 @@ _SMALL_OPS: dict[str, Callable[[int], Op]] = {
 
 def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATCH) -> Counter[Op]:
     count = prompt_ops if test == "pp" else generation_ops
-    return count(model, tokens, ubatch=ubatch, depth=depth, habits=DESIGN.habits)
+    return count(model, tokens, Options(ubatch, build=BUILD, habits=DESIGN.habits), depth=depth)
 
 
 def _profiled(name: str) -> dict[Op, float]:

@@ -6,15 +6,17 @@ import pandas as pd
 
 from kernelbook.design.catalogue import load_device
 from kernelbook.designs.hexagon_rx2.design import DESIGN
-from kernelbook.models import load_model
+from kernelbook.models.options import Options
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
+from kernelbook.models.sources import load_model
 from kernelbook.validation.scoring import Validation, measurements
 
 DEVICE = "8gen2"
 MODEL = "llama-3.2-1b"
 PROMPT = 512
 UBATCH = 512
+BUILD = 7850  # about that of the pull request
 _DESIGN = "hexagon-rx2"
 
 
@@ -27,7 +29,7 @@ def validate() -> Validation:
     rows = []
     for test, variant, rate in cells[["test", "variant", "tokens_per_s"]].to_numpy():
         tokens, depth = (PROMPT, 0) if test == "pp" else (1, PROMPT)
-        ops = prompt_ops(model, tokens, ubatch=UBATCH, depth=depth, habits=DESIGN.habits)
+        ops = prompt_ops(model, tokens, Options(UBATCH, build=BUILD, habits=DESIGN.habits), depth=depth)
         roofline = DESIGN.hardware.roofline(device).total_seconds(ops)
         rows.append((tokens / rate, workload(price(ops, device, variant, _DESIGN)).seconds(device), roofline))
     cells = cells.join(pd.DataFrame(rows, columns=["published", "left_out", "roofline"]))

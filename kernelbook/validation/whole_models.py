@@ -7,69 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook import files
 from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import base_figures
 from kernelbook.cost.workload import time_of
 from kernelbook.design.assumed import FALLBACK_RATES
 from kernelbook.design.catalogue import load_device
-from kernelbook.models import load_model
-from kernelbook.models.presets import read_preset
+from kernelbook.models.options import Options
 from kernelbook.models.pricing import roofline_seconds, workload
-from kernelbook.models.quants import quantised
 from kernelbook.models.setup import Setup, covers
-from kernelbook.models.shapes import Matrix, Model
+from kernelbook.models.sources import load_model
 from kernelbook.validation import et, hexagon, rdna
 from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline
 
 _FALLBACK = [*FALLBACK_RATES, "library_call"]
 _OF_ET = ["fallback_rate", "float_rate", "unpack_bandwidth"]
-_SMALL_ROLES = ("ssm_alpha", "ssm_beta")  # of linear attention
-
-
-class _DynamicMix(NamedTuple):
-    """Unsloth's files give some layers more bits than the mix that they start from."""
-
-    base: str
-    richer_type: str
-
-
-_DYNAMIC = {"UD-Q4_K_XL": _DynamicMix("Q4_K_M", "q6_k"), "UD-Q8_K_XL": _DynamicMix("Q8_0", "bf16")}
-
-
-def _shapes(name: str) -> Model:
-    others = files.bundled("data/measurements/models", ".toml")
-    return read_preset(others[name]) if name in others else load_model(name)
-
-
-@cache
-def published_model(name: str, quant: str, gib: float = 0, billions: float = 0) -> Model:
-    """Only the size of Unsloth's files is published with their rates, so whole layers are upgraded to reach it.
-
-    Beside quantised experts, all else is taken as Q8_0, and linear attention's two small matrices as F32.
-    """
-    if quant not in _DYNAMIC:
-        return quantised(_shapes(name), quant)
-    mix = _DYNAMIC[quant]
-    plain = quantised(_shapes(name), mix.base)
-    has_experts = any(matrix.experts for matrix in plain.matrices)
-
-    def starting_type(matrix: Matrix) -> str:
-        if matrix.role in _SMALL_ROLES or matrix.type == "f32":
-            return "f32"
-        return "q8_0" if has_experts and not matrix.experts else matrix.type
-
-    model = plain.retyped(starting_type)
-
-    def upgraded(layers: int) -> Model:
-        matrices = [matrix for layer in model.layers[:layers] for matrix in layer.matrices]
-        names = {matrix.name for matrix in matrices if matrix.type != "f32" and bool(matrix.experts) == has_experts}
-        return model.retyped(lambda matrix: mix.richer_type if matrix.name in names else matrix.type)
-
-    size = gib * 2**30 * model.parameters / (billions * 1e9)  # a file may hold an idle draft head too
-    candidates = [upgraded(layers) for layers in range(len(model.layers) // 2)]
-    return min(candidates, key=lambda candidate: abs(candidate.bytes - size))
 
 
 class _Observed(NamedTuple):
@@ -123,8 +75,9 @@ def on_gfx1151() -> Validation:
     table = measurements(rdna.DEVICE)
     setups = []
     for row in table.to_dict("records"):
-        model = published_model(row["model"], row["quant"], row["gib"], row["billions"])
-        setups.append(Setup(model, device, variant="before", ubatch=row["ubatch"]))
+        model = load_model(row["model"], row["quant"], f"{row['gib']} GiB")
+        options = Options(row["ubatch"], build=row["build"], restores_depth=True)
+        setups.append(Setup(model, device, variant="before", options=options))
     fitted = _fit_fallback("gfx1151-models", device, table, setups, ["model"], _FALLBACK)
     fitted.cells.loc[table["ubatch"] > 512, "study"] = "gfx1151-depths"  # one model's sweep, which is half of the rows
     return fitted
@@ -135,7 +88,8 @@ def on_et() -> Validation:
     """There is one model, so a weight type and length is left out at a time."""
     (device,) = et.validate().devices
     table = measurements(et.DEVICE).query("use == 'fallback'").reset_index(drop=True)
-    setups = [Setup(load_model(et.MODEL, weight_type), device) for weight_type in table["weight_type"]]
+    options = Options(build=et.BUILD)
+    setups = [Setup(load_model(et.MODEL, weight_type), device, options=options) for weight_type in table["weight_type"]]
     return _fit_fallback("et-fallback", device, table, setups, ["weight_type", "tokens"], _OF_ET)
 
 
@@ -172,7 +126,7 @@ def lfm2() -> Validation:
     table = measurements("hexagon-lfm2")
     device = on_hexagon().devices[hexagon.DEVICES.index(table["device"][0])]
     setups = [
-        Setup(published_model(name, quant), device, ubatch=hexagon.UBATCH)
+        Setup(load_model(name, quant), device, options=Options(hexagon.UBATCH, build=hexagon.BUILD))
         for name, quant in zip(table["model"], table["quant"], strict=True)
     ]
     observed = _observed(table, setups, ["quant"], "unseen ")

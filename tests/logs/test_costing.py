@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.models.setup import KV_TYPES
+from kernelbook.models.options import KV_TYPES
 from kernelbook.shapes import row_bytes
 
 # As llama-bench's JSON gives them.
@@ -17,7 +17,7 @@ USUAL |= {"main_gpu": 0, "no_kv_offload": False, "flash_attn": -1, "devices": "a
 USUAL |= {"tensor_buft_overrides": "none", "load_mode": "auto", "lazy_mode": "auto", "embeddings": False}
 USUAL |= {"no_op_offload": 0, "no_host": False, "fit_target": 0, "fit_min_ctx": 0}
 NOT_MODELLED = {"n_gpu_layers": 10, "n_cpu_moe": 12, "no_kv_offload": 1, "tensor_split": "3.00/1.00", "embeddings": 1}
-NOT_MODELLED |= {"tensor_buft_overrides": "exps=CPU", "split_mode": "row", "devices": "ROCm0/ROCm1", "flash_attn": 0}
+NOT_MODELLED |= {"tensor_buft_overrides": "exps=CPU", "split_mode": "row", "devices": "ROCm0/ROCm1", "flash_attn": 7}
 NOT_MODELLED |= {"fit_target": 1024, "type_k": "q6_0", "type_v": "q8_kv", "n_ubatch": "many", "next_years": 3}
 
 
@@ -59,7 +59,10 @@ def test_a_setting_is_named_only_if_it_changes_this_models_work(settings, is_nam
 @given(st.sampled_from(KV_TYPES), st.sampled_from(KV_TYPES))
 def test_keys_and_values_each_have_their_own_type(key, value):
     def moved(**types):
-        return compared(log(**types), model="llama-3.2-1b")[0].roofline["bytes"]
+        """In a build that does not yet rotate a quantised cache."""
+        return compared(log(build_commit="0123abcd", build_number=8000, **types), model="llama-3.2-1b")[0].roofline[
+            "bytes"
+        ]
 
     growth_of_a_row = row_bytes(key, 64) + row_bytes(value, 64) - 2 * row_bytes("f16", 64)
     assert moved(type_k=key, type_v=value) - moved() == 16 * 8 * 4096 * growth_of_a_row

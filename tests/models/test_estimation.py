@@ -10,7 +10,7 @@ import kernelbook as kb
 from kernelbook import files
 from kernelbook.book import runs
 from kernelbook.design.catalogue import load_device
-from kernelbook.models.quants import QUANTS
+from kernelbook.models.mixes import MIXES
 from kernelbook.ops.cpu import native
 
 SMALL = Path(__file__).parent / "configs" / "llama-135m.json"
@@ -25,7 +25,9 @@ def mine(tmp_path):
 
 @pytest.mark.parametrize("device", files.bundled("data/devices", ".toml"))
 def test_every_device_estimates_every_type(device):
-    for model, quant in [*((SMALL, quant) for quant in QUANTS), ("gpt-oss-20b", None), ("qwen3.5-2b", "bf16")]:
+    each_type = {mix.usual: name for name, mix in MIXES.items()}.values()
+    hybrids = [("qwen3.5-2b", "bf16"), ("glm-4.7-flash", None), ("nemotron-3-nano-30b", None), ("lfm2-1.2b", None)]
+    for model, quant in [(SMALL, each_type), ("gpt-oss-20b", None), *hybrids]:
         for rate in kb.estimate(model, device, quant, 32, 4):
             assert 0 < rate.low < rate.tokens_per_s < rate.high <= rate.roofline_tokens_per_s
             assert sum(op["share"] for op in rate.ops) == pytest.approx(1)
@@ -83,9 +85,11 @@ def test_lists_depths_and_caches():
     rates = kb.estimate("llama-3.2-1b", "gfx1151", "Q4_0", "0,64", [0, 8], (0, 8184))
     assert [rate.test for rate in rates] == ["pp64", "tg8", "pp64 @ d8184", "tg8 @ d8184"]
     assert rates[3].memory["cache"] == 16 * 8192 * 8 * 128 * 2
-    (smaller,) = kb.estimate("llama-3.2-1b", "gfx1151", "Q4_0", 0, 8, 8184, kv_type="q8_0")
+    (smaller,) = kb.estimate("llama-3.2-1b", "gfx1151", "Q4_0", 0, 8, 8184, kv_type="q8_0", build=8000)
     assert smaller.memory["cache"] == rates[3].memory["cache"] * 17 // 32
     assert rates[3].tokens_per_s < smaller.tokens_per_s < rates[1].tokens_per_s
+    (rotated,) = kb.estimate("llama-3.2-1b", "gfx1151", "Q4_0", 0, 8, 8184, kv_type="q8_0")
+    assert [op["calls"] for op in rotated.ops if op["op"] == "cache rotation"] == [8 * 16 * 4]
     assert "does not fit" in str(kb.estimate("gpt-oss-20b", "s24u", "Q8_0", 8, 0))
 
 
@@ -110,7 +114,7 @@ def test_what_ifs(mine, tmp_path):
 
 
 def test_what_ifs_that_change_the_plans():
-    stock = kb.estimate("gemma-4-e2b", "s26+", None, 741, 0, ubatch=1024)
+    stock = kb.estimate("gemma-4-e2b", "s26+", None, 741, 0, ubatch=1024, build=9900)
     assert stock.what_if(vtcm_size=2)[0].speedup.value < 0.95
     assert stock.sweep("vtcm_size", [8]).iloc[0, 0] == pytest.approx(stock[0].tokens_per_s)
     assert stock.what_if(prep_threads=8)[0].speedup.value > 1.02
@@ -241,12 +245,14 @@ def test_calibration_keeps_what_its_log_does_not_speak_of():
     assert ("calibrated already" in str(again), again.device.title) == (True, new.title)
 
 
-def test_calibration_says_what_it_does_not_model(mine):
-    text = "| model | fa | test | t/s |\n| llama 1B Q4_0 | 0 | tg32 | 50.00 |\n| llama 1B Q4_0 | 1 | tg32 | 51.00 |\n"
-    assert "flash attention off" in str(kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": 0}))
-    assert "flash attention off" not in str(kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": 1}))
-    with pytest.raises(kb.InputError, match="IQ4_XS, a mix that is not listed"):
-        kb.calibrate(text.replace("Q4_0", "IQ4_XS - 4.25 bpw"), "llama-3.2-1b", mine, where={"fa": 1})
+def test_calibration_follows_flash_attention_and_refuses_an_unknown_mix(mine):
+    text = "| model | fa | test | t/s |\n| llama 1B Q4_0 | 0 | pp4096 | 500 |\n| llama 1B Q4_0 | 1 | pp4096 | 500 |\n"
+    for fa in (0, 1):
+        device = kb.calibrate(text, "llama-3.2-1b", mine, where={"fa": fa}).device
+        same, other = (kb.estimate("llama-3.2-1b", device, "Q4_0", 4096, 0, flash_attn=one)[0] for one in (fa, not fa))
+        assert abs(same.tokens_per_s - 500) < min(abs(other.tokens_per_s - 500), 25)
+    with pytest.raises(kb.InputError, match="IQ4_KS, a mix that is not listed"):
+        kb.calibrate(text.replace("Q4_0", "IQ4_KS - 4.25 bpw"), "llama-3.2-1b", mine, where={"fa": 1})
 
 
 def test_five_real_tests_give_intervals_that_are_narrow_even_and_mostly_right():

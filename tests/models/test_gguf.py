@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.models import load_model
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.matrix import Matrix
+from kernelbook.models.sources import load_model
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,8 @@ def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, n
 
 def test_shapes_and_tied_embeddings(write_gguf):
     model = load_model(write_gguf(kind="Q8_0")[0])
-    assert [layer[1:5] for layer in model.layers] == [(4, 2, 16, 16)] * 2
+    attentions = [layer.attention for layer in model.layers]
+    assert [(one.heads, one.kv_heads, one.dk, one.dv) for one in attentions] == [(4, 2, 16, 16)] * 2
     assert model.layers[1].matrices[-1] == Matrix("blk.1.ffn_down.weight", 64, 160, "q8_0")
     assert (model.head, model.assumptions) == (Matrix("token_embd.weight", 320, 64, "q8_0"), ())
     assert load_model(write_gguf(extra={"output": (320, 64)})[0]).head.name == "output.weight"
@@ -55,7 +56,7 @@ def test_what_is_not_understood_is_refused_or_flagged(write_gguf):
         load_model(write_gguf(extra={"blk.0.time_mix_key": (32, 64)}, architecture="rwkv7")[0])
     with pytest.raises(kb.InputError, match=r"lacks the matrix blk\.1\.attn_k\.weight"):
         load_model(write_gguf(without=["blk.1.attn_k"])[0])
-    assert "taken to run the same ops" in load_model(write_gguf(architecture="novel")[0]).assumptions[0]
+    assert "is not checked against llama.cpp" in load_model(write_gguf(architecture="novel")[0]).assumptions[0]
 
 
 @pytest.mark.parametrize(

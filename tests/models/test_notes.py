@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook import files
-from kernelbook.models import load_model
+from kernelbook.models import presets
+from kernelbook.models.sources import load_model
 
 SMALL = Path(__file__).parent / "configs" / "llama-135m.json"
 CONTEXT = json.loads(SMALL.read_text())["max_position_embeddings"]
@@ -30,7 +30,7 @@ def test_just_the_tests_that_end_past_the_context_are_named(n_prompt, n_gen, dep
 def test_every_source_gives_the_context(write_gguf, monkeypatch):
     assert load_model("llama-3.2-1b", "Q4_0").context == 131_072
     assert load_model(SMALL).context == CONTEXT
-    assert all(load_model(name).context for name in files.bundled("data/models", ".toml"))
+    assert all(load_model(name).context for name in presets.paths())
     assert load_model(write_gguf()[0]).context is None
     monkeypatch.setattr(gguf.GGUFWriter, "add_token_list", lambda writer, _: writer.add_context_length(4096))
     assert load_model(write_gguf("with-context.gguf")[0]).context == 4096

@@ -1,8 +1,9 @@
 import pytest
 
 from kernelbook.designs.hexagon.design import DESIGN
-from kernelbook.models import load_model
+from kernelbook.models.options import Options
 from kernelbook.models.passes import generation_ops, micro_batches, prompt_ops
+from kernelbook.models.sources import load_model
 from kernelbook.shapes import FlashAttn, MulMat, Recurrence
 
 LLAMA = load_model("Llama-3.2-1B")
@@ -79,14 +80,14 @@ def test_a_window_keeps_a_short_cache_and_shared_layers_make_no_keys():
 
 def test_linear_layers_do_not_grow_with_the_context():
     calls = prompt_ops(load_model("qwen3.5-2b"), 1, depth=30000)
-    assert calls[Recurrence(1, 16, 128)] == 18
+    assert calls[Recurrence(1, 16, 128, 128)] == 18
     assert sum(n for op, n in calls.items() if isinstance(op, FlashAttn)) == 6
 
 
 def test_hexagon_joins_products_in_decode_only():
-    habits, model = DESIGN.habits, LLAMA.as_type("q4_0")
-    assert {op.parts for op in products(prompt_ops(model, 4, habits=habits))} == {(), (2048, 512, 512), (8192, 8192)}
-    assert {op.parts for op in products(prompt_ops(model, 5, habits=habits, all_logits=True))} == {()}
+    options, model = Options(habits=DESIGN.habits), LLAMA.as_type("q4_0")
+    assert {op.parts for op in products(prompt_ops(model, 4, options))} == {(), (2048, 512, 512), (8192, 8192)}
+    assert {op.parts for op in products(prompt_ops(model, 5, options, all_logits=True))} == {()}
 
 
 def test_generation_follows_the_growing_cache():

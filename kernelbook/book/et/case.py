@@ -10,7 +10,7 @@ from kernelbook.book.case import BaseCase
 from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import MulMat
 from kernelbook.validation import et as published
@@ -20,6 +20,7 @@ class Case(BaseCase):
     """The defaults are the pull request's own case. The design is for f32, so every weight becomes f32."""
 
     DESIGN = "et"
+    BUILD = published.BUILD
 
     def __init__(
         self,

@@ -7,9 +7,9 @@ from kernelbook.book.case import BaseCase
 from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.hexagon.hardware import SIDE
 from kernelbook.errors import choose
-from kernelbook.models.layers import product
-from kernelbook.models.passes import attended
-from kernelbook.models.shapes import Layer, Matrix
+from kernelbook.models.layers.attention import Attention
+from kernelbook.models.layers.block import MicroBatch
+from kernelbook.models.matrix import Matrix
 from kernelbook.ops.blocks import DECODERS
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.validation import hexagon as published
@@ -22,6 +22,7 @@ class Case(BaseCase):
     """The defaults are one of the pull request's cases. With `quant="auto"`, other types than its four become Q4_0."""
 
     DESIGN = "hexagon-vtcm"
+    BUILD = published.BUILD
     TYPES: tuple[str, ...] = tuple(DECODERS)
 
     def __init__(
@@ -53,30 +54,28 @@ class Case(BaseCase):
         return matrix.type if matrix.type in self.TYPES else "q4_0"
 
     @cached_property
-    def parts(self) -> dict[str, Matrix | Layer]:
-        """By name: the first matrix of each shape and type, and the first layer with each kind of attention."""
+    def parts(self) -> dict[str, Matrix | Attention]:
+        """By name: the first matrix of each shape and type, and the first attention of each kind."""
         alike: dict[BigOp, list[Matrix]] = {}
         for matrix in self.model.matrices[:-1]:
-            alike.setdefault(product(matrix, 1), []).append(matrix)
-        found: dict[str, Matrix | Layer] = {}
+            alike.setdefault(matrix.product(1), []).append(matrix)
+        found: dict[str, Matrix | Attention] = {}
         for first, *others in alike.values():
             roles = ", ".join(dict.fromkeys(matrix.role for matrix in (first, *others)))
             name = f"{roles} ({first.rows:,} × {first.k:,})"
             if name in found:
                 name += f" in {first.type.upper()}"
             found[name] = first
-        for layer in self.model.layers:
-            if all(matrix.role != "ssm_out" for matrix in layer.matrices):
-                window = "window, " if layer.window else ""
-                found.setdefault(f"attention ({window}heads of {layer.dk})", layer)
+        for attention in (layer.attention for layer in self.model.layers if layer.attention):
+            window = "window, " if attention.window else ""
+            found.setdefault(f"attention ({window}heads of {attention.dk})", attention)
         return found
 
     def op(self, name: str, tokens: int, depth: int = 0) -> BigOp:
         part = self.parts[choose("op", name, self.parts)]
         if isinstance(part, Matrix):
-            return product(part, tokens)
-        kv = attended(part, depth + tokens, self.ubatch)
-        return FlashAttn(part.heads, part.kv_heads, tokens, kv, part.dk, part.dv, sinks=part.sinks)
+            return part.product(tokens)
+        return part.fused(MicroBatch(tokens, depth + tokens, depth, self.options))
 
     def heaviest(self, kind: str, count: int = 1) -> list[str]:
         """The names of the "product", "experts" or "attention" ops that have the most arithmetic in a prompt."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernelbook.bench.timing import race
 from kernelbook.book.hexagon.case import Case
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.matrix import Matrix
 from kernelbook.ops import reference, xla
 from kernelbook.ops.weights import dequantize, reshaped
 

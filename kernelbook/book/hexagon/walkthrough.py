@@ -14,7 +14,7 @@ from kernelbook.design.planning import plan
 from kernelbook.design.running import run
 from kernelbook.designs.hexagon import hmx_attention, hmx_product, layouts, solvers
 from kernelbook.errors import InputError
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.matrix import Matrix
 from kernelbook.ops import reference
 from kernelbook.ops.weights import dequantize, from_bytes, stored_rows
 from kernelbook.shapes import FlashAttn, MulMatId

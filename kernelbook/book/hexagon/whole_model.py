@@ -10,11 +10,10 @@ import pandas as pd
 from kernelbook.book.case import rates
 from kernelbook.book.hexagon.case import Case
 from kernelbook.design.plan import VARIANTS, Plan
-from kernelbook.designs.hexagon.design import DESIGN
 from kernelbook.errors import InputError
+from kernelbook.models.model import Model
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
-from kernelbook.models.shapes import Model
 from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence
 from kernelbook.validation import hexagon as published
 from kernelbook.validation.scoring import measurements
@@ -115,8 +114,7 @@ def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.Data
     """
 
     def seconds(model: Model, tokens: int, variant: str) -> float:
-        habits = DESIGN.habits
-        calls = prompt_ops(model, tokens, ubatch=case.ubatch, depth=case.tokens, habits=habits, all_logits=True)
+        calls = prompt_ops(model, tokens, case.options, depth=case.tokens, all_logits=True)
         return workload(price(calls, case.device, variant)).seconds(case.device)
 
     if isinstance(acceptance, bool) or not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:

@@ -9,8 +9,7 @@ from kernelbook.book.case import BaseCase
 from kernelbook.design.catalogue import DeviceLike
 from kernelbook.designs.rdna.tall_skinny import ROWS, K
 from kernelbook.errors import choose
-from kernelbook.models.layers import product
-from kernelbook.models.shapes import Matrix
+from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import MulMat
 from kernelbook.validation import rdna as published
@@ -22,6 +21,7 @@ class Case(BaseCase):
     """The defaults are the pull request's own case. Its shape is always among the ops, as `TALL`."""
 
     DESIGN = "rdna"
+    BUILD = 9900  # about that of the pull request
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Case(BaseCase):
         """The layers' f32 matrices of each shape, under their roles."""
         alike: dict[MulMat, list[Matrix]] = {}
         for matrix in self.model.matrices[:-1]:
-            op = product(matrix, 1)
+            op = matrix.product(1)
             if matrix.type == "f32" and isinstance(op, MulMat):
                 alike.setdefault(op, []).append(matrix)
         named = {}

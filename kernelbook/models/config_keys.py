@@ -1,0 +1,121 @@
+"""The keys of a Hugging Face config.json, under one spelling each and with their family's defaults."""
+
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from kernelbook import files
+from kernelbook.errors import InputError, near_matches
+from kernelbook.models.families import model_types
+from kernelbook.structured import read_json
+
+LARGEST_FILE = 16 * files.MIB
+_LARGEST = 1 << 24
+
+# A family's own defaults are those that differ from Llama's.
+_LLAMAS_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+# Only a nested config leaves these out. A file that lacks them is more likely damaged than of just that size.
+_ALWAYS_STATED = ("hidden_size", "num_hidden_layers")
+_OTHER_SPELLINGS = {
+    "dtype": ("torch_dtype",),
+    "tie_word_embeddings": ("tie_embedding",),
+    "layer_types": ("layers_block_type",),
+    "sliding_window_pattern": ("_sliding_window_pattern",),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "num_experts_per_tok": ("top_k_experts", "experts_per_token"),
+    "moe_intermediate_size": ("expert_intermediate_size",),
+    "shared_expert_intermediate_size": ("shared_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "first_k_dense_replace": ("num_dense_layers",),
+    "decoder_sparse_step": ("interleave_moe_layer_step",),
+    "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_hidden_layers"),
+    "conv_kernel": ("linear_conv_kernel_dim", "mamba_d_conv", "conv_L_cache"),
+    "mamba_num_heads": ("mamba_n_heads",),
+    "n_groups": ("mamba_n_groups",),
+    "ssm_state_size": ("mamba_d_state",),
+}
+
+
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees or hears keeps its language model's keys in `text_config`."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    # transformers writes null there, and means the outer one.
+    return config | {key: value for key, value in inner.items() if value is not None or key not in config}
+
+
+class Keys:
+    """A key that is left out has its family's default. One that is null is turned off, or follows from others."""
+
+    def __init__(self, path: Path, name: object) -> None:
+        """Messages call the file `name`."""
+        self.name = name
+        config = read_json(path, LARGEST_FILE)
+        if not isinstance(config, dict):
+            raise InputError(f"{name} is not a model's config: it holds no JSON object")
+        self._stated = _flattened(config)
+        model_type = self._model_type()
+        self.family = model_types()[model_type]
+        self._defaults = _LLAMAS_DEFAULTS | self.family.configs[model_type]
+        self.defaulted: dict[str, int] = {}  # the counts that were asked for, and left to the defaults
+        if not isinstance(config.get("text_config"), dict):
+            self._defaults = {key: value for key, value in self._defaults.items() if key not in _ALWAYS_STATED}
+
+    def _model_type(self) -> str:
+        if "model_type" not in self._stated:
+            raise InputError(f"{self.name} lacks the key model_type")
+        stated = str(self._stated["model_type"]).strip().lower()
+        for model_type in (stated, f"{stated}_text"):
+            if model_type in model_types():
+                return model_type
+        near = " or ".join(near_matches(stated, model_types()))
+        hint = f" The nearest that is read is {near}." if near else ""
+        raise InputError(
+            f"{self.name} has the model_type {stated!r:.40}, which is not read from a config: "
+            f"name a GGUF file of it, or a repository that has one.{hint}"
+        )
+
+    def spelling(self, key: str) -> str | None:
+        """How the file spells the key, if it has it."""
+        stated = [name for name in (key, *_OTHER_SPELLINGS.get(key, ())) if name in self._stated]
+        with_a_value = [name for name in stated if self._stated[name] is not None]
+        return next(iter(with_a_value + stated), None)
+
+    def get(self, key: str) -> Any:
+        spelling = self.spelling(key)
+        return self._stated[spelling] if spelling else self._defaults.get(key)
+
+    def require(self, *keys: str) -> None:
+        missing = [self.spelling(key) or key for key in keys if self.get(key) is None]
+        if missing:
+            noun = "keys" if len(missing) > 1 else "key"
+            raise InputError(f"{self.name} lacks the {noun} {', '.join(missing)}")
+
+    def count(self, key: str, default: int | None = None, most: int = _LARGEST) -> int:
+        """It can be 0 only if that is its `default`."""
+        value = self.get(key)
+        if value is None and default is not None:
+            return default
+        self.require(key)
+        count = self.whole_number(self.spelling(key) or key, value, 0 if default == 0 else 1, most)
+        if not self.spelling(key):
+            self.defaulted[key] = count
+        return count
+
+    def whole_number(self, key: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            limits = f"from {least} to {most:,}"
+            raise InputError(f"{self.name}: {key} must be a whole number {limits}, not {reprlib.repr(value)}")
+        return int(value)
+
+    def listed(self, key: str) -> list[Any] | None:
+        value = self.get(key)
+        if not isinstance(value, list | None):
+            raise InputError(f"{self.name}: {self.spelling(key)} must be a list, not {reprlib.repr(value)}")
+        return value

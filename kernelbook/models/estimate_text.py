@@ -1,0 +1,116 @@
+"""An estimate in words and tables."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelbook.display import duration
+from kernelbook.models.memory import MOST_TOKENS
+from kernelbook.models.rates import Rate
+from kernelbook.models.setup import Setup
+from kernelbook.text import Table, binary_size, plain
+
+_SHOWN = 0.02  # the least share of the time for which an op is listed
+
+
+class Run(NamedTuple):
+    """The tests of a model in one quant."""
+
+    setup: Setup
+    rates: list[Rate]
+
+    @property
+    def label(self) -> str:
+        model = self.setup.model
+        is_named = not model.quant or model.quant in model.name.upper()
+        return plain(model.name if is_named else f"{model.name} {model.quant}")
+
+    @property
+    def largest(self) -> Rate:
+        """The test that needs the most memory."""
+        return max(self.rates, key=lambda rate: rate.memory["needed"])
+
+
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def misfit(run: Run) -> str | None:
+    over = [rate.test for rate in run.rates if not rate.fits]
+    if not over:
+        return None
+    memory = run.largest.memory
+    room = binary_size(max(memory["present"] - memory["reserve"], 0))
+    needs = f"it needs {binary_size(memory['needed'])}, and {room} is free"
+    return f"{run.label} does not fit in the device's memory in {', '.join(over)}: {needs}. The rates are as if it did."
+
+
+def rates_table(runs: Sequence[Run]) -> Table:
+    header = ["model", "size", "params", "device", "test", "t/s (modelled)", "80% interval", "roofline"]
+    rows = []
+    for run in runs:
+        model = run.setup.model
+        about = [run.label, binary_size(model.bytes), f"{model.parameters / 1e9:.2f} B", run.setup.device.name]
+        for rate in run.rates:
+            interval = f"{_rounded(rate.low)} to {_rounded(rate.high)}"
+            row = [*about, rate.test, _rounded(rate.tokens_per_s), interval, _rounded(rate.roofline_tokens_per_s)]
+            if rate.speedup:
+                row.append("{:.2f}x ({:.2f} to {:.2f})".format(*rate.speedup))
+            rows.append(row)
+    return Table([*header, "speedup"] if runs[0].rates[0].speedup else header, rows)
+
+
+def how_it_is_run(setup: Setup) -> str:
+    options = setup.options
+    attention = "with" if options.flash_attn else "without"
+    sentence = f"The ops are those of llama.cpp's build {options.build}, {attention} flash attention."
+    if options.parallel > 1:
+        sentence += f" The rates are those of {options.parallel} sequences together."
+    return sentence
+
+
+def breakdown(run: Run) -> list[str | Table]:
+    """Of the last test of each phase."""
+    parts: list[str | Table] = []
+    for rate in {rate.kind: rate for rate in run.rates}.values():
+        seconds = run.setup.tokens(rate.n_prompt, rate.n_gen) / rate.tokens_per_s
+        unmodelled = f"{rate.fallback_share:.0%} is in ops that no design models"
+        parts.append(f"Where {rate.test} spends its {duration(seconds)}; {unmodelled}:")
+        rows = [
+            [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["kernel"], op["bound"]]
+            for op in rate.ops
+            if op["share"] >= _SHOWN
+        ]
+        parts.append(Table(["share", "of", "type", "calls", "kernel", "limited by"], rows))
+    return parts
+
+
+def _largest_context(run: Run) -> str:
+    tokens = run.largest.largest_context
+    if tokens == run.setup.model.context:
+        return f"{tokens:,} tokens, the model's own limit"
+    if tokens == MOST_TOKENS:
+        return f"over {tokens:,} tokens"
+    return f"{tokens:,} tokens" if tokens else "none"
+
+
+def _device_memory(run: Run) -> str:
+    memory = run.largest.memory
+    present = binary_size(memory["present"])
+    if not memory["reserve"]:
+        return present
+    return f"{present}, of which {binary_size(memory['reserve'])} is left to the system"
+
+
+def memory_sentence(run: Run) -> str:
+    sizes = {name: binary_size(size) for name, size in run.largest.memory.items()}
+    needs = "Memory: about {needed} (weights {weights}, cache {cache}, compute {compute}).".format_map(sizes)
+    return f"{needs} The device has {_device_memory(run)}. The largest context that fits: {_largest_context(run)}."
+
+
+def memory_table(runs: Sequence[Run]) -> list[str | Table]:
+    columns = ["weights", "cache", "compute", "needed"]
+    rows = []
+    for run in runs:
+        sizes = [binary_size(run.largest.memory[name]) for name in columns]
+        rows.append([run.label, *sizes, _largest_context(run)])
+    return [f"The device has {_device_memory(runs[0])}.", Table(["model", *columns, "largest context"], rows)]
