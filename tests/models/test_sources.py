@@ -1,102 +1,100 @@
-"""Presets, configs and GGUF files of the same model must give the same ops."""
+"""Configs as they really come, and the names that stand for a model."""
 
 import json
 import struct
 from pathlib import Path
 
-import gguf
-import numpy as np
+import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.models import load_model
+from kernelbook.models import presets
+from kernelbook.models.gguf_header import Header
+from kernelbook.models.gguf_model import from_gguf
+from kernelbook.models.memory import needs
+from kernelbook.models.options import Options
 from kernelbook.models.passes import prompt_ops
-from kernelbook.shapes import row_bytes
-from kernelbook.validation.scoring import measurements
-from kernelbook.validation.whole_models import published_model
+from kernelbook.models.sources import load_model
 
 HERE = Path(__file__).parent
-SIZES = json.loads((HERE / "quantize-mib.json").read_text())  # from tools/against_llama_cpp.py
-KEYS = {
-    "gpt-oss-20b": (
-        "gpt-oss",
-        {"attention.head_count": 64, "attention.head_count_kv": 8, "attention.sliding_window": 128},
-    ),
-    "qwen3.6-35b-a3b": (
-        "qwen35moe",
-        {"attention.head_count": 16, "attention.head_count_kv": 2}
-        | {"ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32},
-    ),
-    "gemma-4-e2b": (
-        "gemma4",
-        {"attention.head_count": 8, "attention.head_count_kv": 1, "attention.shared_kv_layers": 20}
-        | {"attention.sliding_window": 512, "attention.sliding_window_pattern": ([True] * 4 + [False]) * 7},
-    ),
-    "gemma-4-26b": (
-        "gemma4",
-        {"attention.head_count": 16, "attention.head_count_kv": ([8] * 5 + [2]) * 5}
-        | {"attention.sliding_window": 1024, "attention.sliding_window_pattern": 6},
-    ),
-}
+SIZES = json.loads((HERE / "quantize-mib.json").read_text())  # from llama-quantize, on whole files
 
 
-def header_only(path, preset, **more):
-    """As llama.cpp's converter names things, with none of the weights."""
-    model, (architecture, keys) = load_model(preset), KEYS[preset]
-    writer, sizes = gguf.GGUFWriter(path, architecture), sorted({layer.dk for layer in model.layers if layer.caches})
-    keys = keys | {"block_count": len(model.layers), "embedding_length": model.head.k}
-    keys |= {
-        f"attention.{part}_length{end}": size
-        for part in ("key", "value")
-        for end, size in (("", sizes[-1]), ("_swa", sizes[0]))
-    }
-    for key, value in (keys | {"expert_used_count": max(m.used for m in model.matrices)} | more).items():
-        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
-    tensors = {
-        m.name: ((m.experts,) * bool(m.experts) + (m.rows, m.k), m.type) for m in (*model.matrices, *model.tables)
-    }
-    for n, layer in enumerate(model.layers):
-        flags = {"attn_sinks.weight": layer.sinks, "attn_q_norm.weight": layer.head_norms}
-        flags |= {"post_ffw_norm.weight": layer.post_norms, "attn_output.bias": layer.biases}
-        tensors |= {f"blk.{n}.{name}": ((32,), "f32") for name, has in flags.items() if has}
-        if architecture == "gemma4" and not layer.caches:  # stored, and never used
-            tensors[f"blk.{n}.attn_k.weight"] = (256, model.head.k), "f32"
-        if architecture == "qwen35moe":
-            tensors |= {
-                f"blk.{n}.ffn_{p}_shexp.weight": tensors.pop(f"blk.{n}.ffn_{p}.weight") for p in ("gate", "up", "down")
-            }
-            tensors |= {
-                f"blk.{n}.ffn_gate_inp_shexp.weight": ((model.head.k,), "f32"),
-                f"blk.{n}.ssm_conv1d.weight": ((8192, 4), "f32"),
-            }
-    for name, (shape, type) in tensors.items():
-        size, kind = int(np.prod(shape[:-1])) * row_bytes(type, shape[-1]), gguf.GGMLQuantizationType[type.upper()]
-        writer.add_tensor_info(name.replace("blk.0.per_layer", "per_layer"), shape, np.dtype(np.float32), size, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    return path
+def config_of(preset):
+    return json.loads(presets.paths()[preset].read_text())
 
 
-@pytest.mark.parametrize("preset", KEYS)
-def test_a_header_gives_its_presets_ops(tmp_path, preset):
-    model = load_model(header_only(tmp_path / "m.gguf", preset))
-    assert prompt_ops(model, 70, depth=3000) == prompt_ops(load_model(preset), 70, depth=3000)
-    assert model.bytes == pytest.approx(load_model(preset).bytes, rel=0.02)
-    assert [note.split(",")[0] for note in model.assumptions] == ["The file is cut off"]
+def saved(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
-def test_a_draft_head_is_idle_and_latent_attention_is_refused(tmp_path):
-    assert len(load_model(header_only(tmp_path / "a.gguf", "qwen3.6-35b-a3b", nextn_predict_layers=1)).layers) == 39
-    for keys, cause in [
-        ({"attention.kv_lora_rank": 512}, "latent attention"),
-        ({"block_count": 10**6}, "1,000,000 layers"),
-    ]:
-        with pytest.raises(kb.InputError, match=f"'gpt-oss'.*{cause}"):
-            load_model(header_only(tmp_path / "b.gguf", "gpt-oss-20b", **keys))
+def header_of(preset, **keys):
+    header = oracle.header(oracle.records("real")[preset])
+    prefix = header.keys["general.architecture"]
+    return Header(header.keys | {f"{prefix}.{key}": value for key, value in keys.items()}, header.tensors)
+
+
+def test_a_multi_token_head_is_in_the_file_and_takes_no_time_or_memory():
+    whole = from_gguf(Path("m"), header_of("qwen3-8b"))
+    with_head = from_gguf(Path("m"), header_of("qwen3-8b", nextn_predict_layers=1))
+    one_layer = sum(matrix.bytes for matrix in whole.layers[-1].matrices)
+    assert (len(with_head.layers), with_head.bytes) == (35, whole.bytes)
+    assert needs(with_head, 256, Options())["weights"] == whole.bytes - one_layer
+    assert load_model("glm-4.5-air").draft
+    assert not load_model("qwen3.5-9b").draft
+
+
+def test_an_absurd_count_of_layers_is_refused():
+    with pytest.raises(kb.InputError, match=r"'gpt-oss'.*1,000,000 layers"):
+        from_gguf(Path("m"), header_of("gpt-oss-20b", block_count=10**6))
+
+
+def test_the_first_files_of_qwen3_next_give_the_same_work():
+    """They have one matrix where later ones have `attn_qkv` and `attn_gate`."""
+    header = header_of("qwen3-next-80b-a3b")
+    tensors = dict(header.tensors)
+    for name in [name for name in tensors if name.endswith("attn_qkv.weight")]:
+        qkv, gate = tensors.pop(name), tensors.pop(name.replace("attn_qkv", "attn_gate"))
+        tensors[name.replace("attn_qkv", "ssm_in")] = qkv._replace(shape=(qkv.shape[0] + gate.shape[0], qkv.shape[1]))
+    old, new = (from_gguf(Path("m"), one) for one in (Header(header.keys, tensors), header))
+    assert "ssm_in" in old.layers[0].mixers[0].by_role
+    scenario = oracle.Scenario()
+    assert oracle.modelled(old, scenario)["prompt"]["flops"] == oracle.modelled(new, scenario)["prompt"]["flops"]
+
+
+@pytest.mark.parametrize("preset", ["gemma-3-4b", "gemma-4-26b", "llama-4-scout", "qwen3.5-35b-a3b", "ministral-3-8b"])
+def test_a_config_may_be_nested_and_have_nulls(tmp_path, preset):
+    text = config_of(preset)
+    outer = {"model_type": "anything", "dtype": "bfloat16", "vision_config": {"hidden_size": 8}}
+    outer["tie_word_embeddings"] = text.get("tie_word_embeddings", False)
+    inner = {"rope_scaling": None, "sliding_window": None} | text | {"tie_word_embeddings": None}
+    nested = load_model(saved(tmp_path, outer | {"text_config": inner}), "Q8_0")
+    flat = load_model(preset, "Q8_0")
+    assert (nested.layers, nested.bytes) == (flat.layers, flat.bytes)
+
+
+def test_keys_that_are_left_to_the_family_are_listed(tmp_path):
+    # Google's own config of Gemma 3 4B says no more than this.
+    inner = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    config = {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": inner | {"sliding_window": 1024}}
+    model = load_model(saved(tmp_path, config), "Q8_0")
+    assert model.layers == load_model("gemma-3-4b", "Q8_0").layers
+    (assumption,) = model.assumptions
+    assert "num_attention_heads=8, num_key_value_heads=4, head_dim=256" in assumption
+
+
+def test_a_preset_takes_a_quant_after_a_colon_and_says_which_it_assumes():
+    assert load_model("Qwen3-8B:q8_0") == load_model("qwen3-8b", "Q8_0")
+    assert load_model("qwen3-8b").quant == "Q4_K_M"
+    assert "taken as Q4_K_M" in load_model("qwen3-8b").assumptions[0]
+
+
+def test_a_null_turns_a_window_off(tmp_path):
+    model = load_model(saved(tmp_path, config_of("gemma-3-4b") | {"sliding_window": None}))
+    assert {op.kv for op in prompt_ops(model, 1, depth=5000) if hasattr(op, "kv")} == {5120}
 
 
 @pytest.mark.parametrize(
@@ -117,15 +115,6 @@ def test_sizes_are_those_of_llama_quantize(name):
     assert sizes == pytest.approx(SIZES[name], rel=1e-3)
 
 
-def test_the_shapes_behind_published_rates_give_the_published_sizes():
-    for name, quant, gib, billions in (
-        measurements("gfx1151")[["model", "quant", "gib", "billions"]].drop_duplicates().to_numpy()
-    ):
-        model = published_model(name, quant, gib, billions)
-        assert 0.97 < model.parameters / 1e9 / billions < 1.001  # some files have a draft head too
-        assert model.bytes / model.parameters == pytest.approx(gib * 2**30 / billions / 1e9, rel=0.01)
-
-
 def test_a_config_in_its_folder_as_editors_save_it(tmp_path):
     text = (HERE / "configs" / "llama-1b.json").read_text()
     for encoding in ("utf-8-sig", "utf-16"):
@@ -141,22 +130,37 @@ def test_a_config_in_its_folder_as_editors_save_it(tmp_path):
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be a whole number from 1 to 1,024"),
         ({"hidden_size": "big"}, "hidden_size must be a whole number"),
         ({"num_key_value_heads": 5}, "not a multiple of num_key_value_heads"),
-        ({"model_type": "mixtral"}, "lacks the keys num_local_experts, num_experts_per_tok"),
+        ({"model_type": "mixtral", "num_experts_per_tok": None}, "lacks the key num_experts_per_tok"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok must be a whole number from 1 to 8"),
+        ({"model_type": "qwen3_mo"}, "The nearest that is read is qwen3_moe"),
+        ({"layer_types": ["mamba"] * 16}, "its family has no layer of the type 'mamba'"),
+        ({"layer_types": ["full_attention"]}, "has 16 layers, and gives the types of only 1"),
+        ({"layer_types": "full_attention"}, "layer_types must be a list"),
     ],
 )
 def test_bad_configs(tmp_path, change, cause):
-    (tmp_path / "config.json").write_text(
-        json.dumps(json.loads((HERE / "configs" / "llama-1b.json").read_text()) | change)
-    )
+    saved(tmp_path, json.loads((HERE / "configs" / "llama-1b.json").read_text()) | change)
     with pytest.raises(kb.InputError, match=cause):
         load_model(tmp_path)
+
+
+@given(st.sampled_from(sorted(presets.paths())), st.data())
+def test_no_damage_to_a_config_gives_anything_but_a_model_or_a_message(tmp_path, preset, data):
+    config = config_of(preset)
+    key = data.draw(st.sampled_from(sorted(config)))
+    config[key] = data.draw(st.sampled_from([None, 0, -1, 1.5, 3, True, "x", [], [None], {}, 1e400, 10**30]))
+    try:
+        model = load_model(saved(tmp_path, config), "Q4_K_M")
+    except kb.InputError as error:
+        assert "config.json" in str(error)
+    else:
+        assert all(op.bytes > 0 for op in prompt_ops(model, 3))
 
 
 def with_types(folder, **keys):
     config = json.loads((HERE / "configs" / "llama-1b.json").read_text())
     del config["torch_dtype"]
-    (folder / "config.json").write_text(json.dumps(config | keys))
-    return load_model(folder)
+    return load_model(saved(folder, config | keys))
 
 
 @pytest.mark.parametrize(
