@@ -11,9 +11,8 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 
-from kernelbook.cost import simulator
 from kernelbook.cost.device import UNITS, Device, Fit
-from kernelbook.cost.workload import Workload, along
+from kernelbook.cost.workload import Workload, along, owed_seconds
 
 # How far a measurement may be from a good model. It weighs the data against the pull toward the
 # middle of each range, which holds a figure that no measurement determines.
@@ -39,6 +38,7 @@ class Fitted:
     unknowns: int
     left_out: np.ndarray  # each observation's seconds, from a fit that never saw its configuration
     inside: np.ndarray  # whether that fit's 80% interval holds it
+    blind: dict[Hashable, list[Device]]  # those fits' devices, by the configuration that each never saw
 
 
 class _Problem:
@@ -85,7 +85,7 @@ class _Problem:
         """(fits, observations, figures): the work on each critical path."""
         all_costs = np.stack([self.costs(unknowns) for unknowns in fits], axis=1)
         costs = {seen.device: own for seen, own in zip(self.observations, all_costs, strict=True)}
-        path = cache(lambda packed, device: simulator.seconds_by_figure(packed, costs[device]) / costs[device])
+        path = cache(lambda packed, device: owed_seconds(packed, costs[device]) / costs[device])
         sums = [sum(n * path(packed, seen.device) for packed, n in seen.workload.calls) for seen in self.observations]
         return np.stack(sums, axis=1)
 
@@ -157,7 +157,7 @@ def fit(
         for n in np.flatnonzero(out).tolist():
             time = along(paths[n], blind[observations[n].device], observations[n].kind)
             inside[n] = time.low <= problem.measured[n] <= time.high
-    return Fitted(whole, len(problem.middle), left_out, inside)
+    return Fitted(whole, len(problem.middle), left_out, inside, dict(zip(configurations, partial_fits, strict=True)))
 
 
 def _devices(

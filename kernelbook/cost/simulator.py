@@ -5,98 +5,19 @@ which is several times faster than the layout that `vmap` picks.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
-from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernelbook.cost.graph import MOST_WAITS, Graph
-from kernelbook.cost.steps import Pipeline, Work
+from kernelbook.cost.packing import Packed, packed_with_graph, padded
+from kernelbook.cost.steps import Pipeline
 
-# Each size costs a compilation, and a large one costs memory traffic in every call.
-_SMALL, _LARGE = 512, 6144
 _FOLDS = 20  # rows of costs; a fit has one for each measurement that it leaves out
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """A pipeline's graph as arrays, padded so that few sizes are ever compiled. Vectors are over figures.
-
-    The graph's first times are the durations, one for each row of `work` and `traffic`.
-    """
-
-    work: np.ndarray  # (durations, figures)
-    traffic: np.ndarray  # (durations, resources): a step uses few of them
-    resource: np.ndarray  # (durations, resources): the figure of each
-    after: np.ndarray  # (times, waits)
-    adds: np.ndarray  # (times,)
-    copies: np.ndarray  # (times,)
-    end: int  # the time at which the worker ends; no step's time comes after it
-    overhead: np.ndarray
-    load: np.ndarray  # all the traffic on each shared resource
-
-
-def _padded(count: int, least: int) -> int:
-    while least < count:
-        least *= 4
-    return least
-
-
-def _packed(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packed, Graph]:
-    column = {name: number for number, name in enumerate(figures)}
-
-    def vector(work: Work) -> np.ndarray:
-        amounts = np.zeros(len(figures))
-        for name, amount in work.items():
-            amounts[column[name]] = amount
-        return amounts
-
-    # Steps that cost the same share a row. The first row costs nothing.
-    rows: dict[tuple[Any, Any], int] = {((), ()): 0}
-    costs = ((tuple(step.work.items()), tuple(step.traffic.items())) for step in pipeline.steps)
-    durations = [rows.setdefault(cost, len(rows)) for cost in costs]
-    work = np.zeros((_padded(len(rows), 32), len(figures)))
-    traffic = np.zeros((len(work), _padded(max(len(shared) for _, shared in rows), 5)))
-    resource = np.zeros(traffic.shape, np.int32)
-    for (own, shared), row in rows.items():
-        for name, amount in own:
-            work[row, column[name]] = amount
-        for place, (name, amount) in enumerate(shared):
-            traffic[row, place] = amount
-            resource[row, place] = column[name]
-    moved = np.bincount(durations, pipeline.counts(), len(traffic))[:, None] * traffic
-    load = np.bincount(resource.ravel(), moved.ravel(), len(figures)) + vector(pipeline.background)
-
-    graph = Graph(pipeline, durations, first=len(work))
-    length = len(work) + len(graph.times)
-    size = _SMALL if length <= _SMALL else _padded(length, _LARGE)
-    after = np.zeros((size, MOST_WAITS), np.int32)
-    adds = np.zeros(size, np.int32)
-    copies = np.zeros(size)
-    placed = slice(len(work), length)
-    waits, adds[placed], copies[placed] = zip(*graph.times, strict=True)
-    after[placed] = np.fromiter(chain.from_iterable(waits), np.int32).reshape(-1, MOST_WAITS)
-    packed = Packed(
-        work=work,
-        traffic=traffic,
-        resource=resource,
-        after=after,
-        adds=adds,
-        copies=copies,
-        end=graph.end,
-        overhead=vector(pipeline.overhead),
-        load=load,
-    )
-    return packed, graph
-
-
-def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
-    return _packed(pipeline, figures)[0]
+jax.tree_util.register_dataclass(Packed)
 
 
 def _place(durations: jax.Array, packed: Packed) -> jax.Array:
@@ -169,7 +90,7 @@ def schedule(pipeline: Pipeline, figures: Sequence[str], costs: np.ndarray) -> t
 
     Where laps are left out, they count as part of the steps that come just before them.
     """
-    packed, graph = _packed(pipeline, figures)
+    packed, graph = packed_with_graph(pipeline, figures)
     times = _compiled_times(packed, costs[:, None])[:, 0]
     return times[packed.after[graph.ends]].max(axis=1), times[graph.ends]
 
@@ -185,6 +106,6 @@ def seconds_by_figure(packed: Packed, costs: np.ndarray) -> np.ndarray:
     Doubling every cost doubles the time, so these add up to it.
     """
     rows = np.atleast_2d(costs)
-    count = 1 if len(rows) == 1 else _padded(len(rows), _FOLDS)
+    count = 1 if len(rows) == 1 else padded(len(rows), _FOLDS)
     slopes = _gradient(packed, np.resize(rows, (count, rows.shape[1])).T).T
     return slopes[: len(rows)].reshape(costs.shape) * costs

@@ -1,17 +1,19 @@
 """Pipelines run one after another: their time, what it is owed to, and its interval."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
-from scipy.special import ndtri
 
-from kernelbook.cost import simulator
 from kernelbook.cost.device import UNITS, Device
+from kernelbook.cost.packing import Packed, one_step_seconds
 
 SAMPLES = 256
+_QUANTILES = (np.arange(SAMPLES) + 0.5) / SAMPLES
+_NORMAL = np.array([NormalDist().inv_cdf(quantile) for quantile in _QUANTILES])
 _EDGES = 0.1, 0.9  # of an 80% interval
 
 
@@ -23,7 +25,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    calls: list[tuple[simulator.Packed, float]]  # each with its count
+    calls: list[tuple[Packed, float]]  # each with its count
 
     def seconds(self, device: Device) -> float:
         return float(self.seconds_by_figure(device).sum())
@@ -42,20 +44,38 @@ class Workload:
         return np.sum([count * _samples(packed, device) for packed, count in self.calls], axis=0)
 
 
+def owed_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:
+    """The time owed to each figure, for one row of costs or several."""
+    if packed.is_one_step:
+        return one_step_seconds(packed, costs)
+    from kernelbook.cost import simulator  # JAX takes a second to import
+
+    return simulator.seconds_by_figure(packed, costs)
+
+
+def _sampled_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:
+    if packed.is_one_step:
+        return one_step_seconds(packed, costs).sum(axis=1)
+    from kernelbook.cost import simulator
+
+    return simulator.sampled_seconds(packed, costs)
+
+
 # The prompts of a sweep share most of their ops.
 @lru_cache(maxsize=1024)
-def _seconds_by_figure(packed: simulator.Packed, device: Device) -> np.ndarray:
-    return simulator.seconds_by_figure(packed, device.costs())
+def _seconds_by_figure(packed: Packed, device: Device) -> np.ndarray:
+    return owed_seconds(packed, device.costs())
 
 
 @lru_cache(maxsize=1024)
-def _samples(packed: simulator.Packed, device: Device) -> np.ndarray:
-    return simulator.sampled_seconds(packed, _sampled_costs(device))
+def _samples(packed: Packed, device: Device) -> np.ndarray:
+    return _sampled_seconds(packed, _sampled_costs(device))
 
 
-def _quantiles(seed: int) -> np.ndarray:
-    """Evenly spread probabilities in a repeatable order: steadier than as many random draws."""
-    return (np.random.RandomState(seed).permutation(SAMPLES) + 0.5) / SAMPLES
+@cache
+def _order(seed: int) -> np.ndarray:
+    """Of `_QUANTILES`. That is repeatable, and steadier than as many random draws."""
+    return np.random.RandomState(seed).permutation(SAMPLES)
 
 
 def _own_figures(device: Device) -> list[str]:
@@ -65,11 +85,11 @@ def _own_figures(device: Device) -> list[str]:
 @lru_cache(maxsize=32)
 def _sampled_costs(device: Device) -> np.ndarray:
     # A figure keeps its draws whatever extras are added, so that plans with and without them can be paired.
-    draws = {name: _quantiles(number) for number, name in enumerate(_own_figures(device), 1)}
-    draws |= {name: _quantiles(crc32(name.encode())) for name in device.extras or ()}
+    draws = {name: _order(number) for number, name in enumerate(_own_figures(device), 1)}
+    draws |= {name: _order(crc32(name.encode())) for name in device.extras or ()}
     fitted = {}
     if device.fit.figures:
-        normal = ndtri([draws[name] for name in device.fit.figures])
+        normal = _NORMAL[[draws[name] for name in device.fit.figures]]
         fitted = dict(zip(device.fit.figures, np.linalg.cholesky(device.fit.covariance) @ normal, strict=True))
     logs = np.tile(device.log_values(), (SAMPLES, 1))
     for column, name in zip(logs.T, device.timed, strict=True):
@@ -82,7 +102,7 @@ def _sampled_costs(device: Device) -> np.ndarray:
                 shift = power * np.log(np.maximum(1 + power * fitted[name], 1e-9))
                 column[:] = np.clip(column + shift, low, high)
             else:  # half on each side of the stated value
-                column[:] = np.interp(draws[name], [0, 0.5, 1], [low, column[0], high])
+                column[:] = np.interp(_QUANTILES[draws[name]], [0, 0.5, 1], [low, column[0], high])
     return np.exp(logs @ device.exponents().T)
 
 
@@ -92,13 +112,13 @@ def swept_seconds(workload: Workload, device: Device, figure: str, values: np.nd
     padded = np.resize(values, -(-len(values) // SAMPLES) * SAMPLES)  # to a size that is already compiled
     logs = device.log_values() + np.log(padded / device.figures[figure].value)[:, None] * moved
     batches = np.exp(logs @ device.exponents().T).reshape(-1, SAMPLES, len(moved))
-    times = [sum(n * simulator.sampled_seconds(packed, costs) for packed, n in workload.calls) for costs in batches]
+    times = [sum(n * _sampled_seconds(packed, costs) for packed, n in workload.calls) for costs in batches]
     return np.concatenate(times)[: len(values)]
 
 
 def model_error(errors: dict[str, float], kind: str) -> np.ndarray:
     """A factor for each sample, spread as the model's `errors` on left-out cells of this kind are."""
-    return np.exp(errors.get(kind, errors.get("all", 0)) * ndtri(_quantiles(0)))
+    return np.exp(errors.get(kind, errors.get("all", 0)) * _NORMAL[_order(0)])
 
 
 def interval(value: float, samples: np.ndarray) -> Interval:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kernelbook.cost import simulator
 from kernelbook.cost.device import Device
 from kernelbook.cost.fitting import Observation, fit
+from kernelbook.cost.packing import pack
 from kernelbook.cost.steps import Pipeline
 from kernelbook.cost.workload import Workload, speedup, time_of
 
@@ -24,7 +24,7 @@ def work(size, steps):
     pipeline = Pipeline()
     pipeline.add("load", "dma", {"bus": size})
     pipeline.add("compute", "core", {"step": steps})
-    return Workload([(simulator.pack(pipeline, device().timed), 1)])
+    return Workload([(pack(pipeline, device().timed), 1)])
 
 
 def observed(true):

@@ -5,13 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelbook.cost import simulator
+from kernelbook.cost.packing import pack
 from kernelbook.cost.steps import Pipeline
 
 FIGURES = ("load", "compute", "bus")
 
 
 def seconds(pipeline, costs):
-    return simulator.sampled_seconds(simulator.pack(pipeline, FIGURES), np.array([costs], float))[0]
+    return simulator.sampled_seconds(pack(pipeline, FIGURES), np.array([costs], float))[0]
 
 
 def buffered(count, depth, whole=True, traffic=0):
@@ -41,7 +42,7 @@ def test_engines_do_not_each_get_all_of_a_shared_resource(whole):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_the_time_is_owed_to_the_critical_path(whole):
-    owed = simulator.seconds_by_figure(simulator.pack(buffered(10, 2, whole), FIGURES), np.array([3.0, 5.0, 1.0]))
+    owed = simulator.seconds_by_figure(pack(buffered(10, 2, whole), FIGURES), np.array([3.0, 5.0, 1.0]))
     assert owed.tolist() == [3, 50, 0]
 
 
@@ -90,7 +91,7 @@ def simpy_ends(pipeline, costs):
 @settings(max_examples=60)
 @given(pipelines(), st.integers(0, 1000))
 def test_against_simpy(pipeline, seed):
-    samples, packed = np.random.default_rng(seed).uniform(0.1, 2, (3, 3)), simulator.pack(pipeline, FIGURES)
+    samples, packed = np.random.default_rng(seed).uniform(0.1, 2, (3, 3)), pack(pipeline, FIGURES)
     bus = sum(step.traffic["bus"] for step in pipeline.steps)
 
     def expected(costs):

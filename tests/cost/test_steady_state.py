@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import kernelbook as kb
 from kernelbook.cost import simulator
 from kernelbook.cost.checker import check
+from kernelbook.cost.packing import pack
 from kernelbook.cost.steps import Pipeline
 from kernelbook.cost.workload import SAMPLES
 from kernelbook.design.timing import packed
@@ -24,7 +25,7 @@ def scattered(costs, seed):
 
 def assert_alike(short, whole, figures, costs):
     assert sum(short.counts()) == len(whole.steps)
-    times = [simulator.sampled_seconds(simulator.pack(pipeline, figures), costs) for pipeline in (short, whole)]
+    times = [simulator.sampled_seconds(pack(pipeline, figures), costs) for pipeline in (short, whole)]
     np.testing.assert_allclose(*times, rtol=0.02)
 
 

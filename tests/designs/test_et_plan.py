@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost import simulator
+from kernelbook.cost.packing import pack
 from kernelbook.shapes import MulMat
 
 
@@ -99,7 +100,7 @@ def test_both_gemvs_store_each_output_atomically(et, kernel):
 @pytest.mark.parametrize("shape", [(128_256, 512, 17), (8192, 2048, 100), (40_000, 256, 70)])
 def test_extrapolating_the_steady_state_matches_every_step(et, kernel, shape):
     plan = kb.plan(MulMat(*shape), et, kernel=kernel)
-    short, whole = (simulator.pack(plan.pipeline(whole), et.timed) for whole in (False, True))
+    short, whole = (pack(plan.pipeline(whole), et.timed) for whole in (False, True))
     seconds = [simulator.seconds_by_figure(packed, et.costs()).sum() for packed in (short, whole)]
     assert seconds[0] == pytest.approx(seconds[1], rel=0.005)
     assert len(plan.pipeline().steps) < len(plan.pipeline(whole=True).steps) or shape[0] < 100_000

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.cost import simulator
+from kernelbook.cost.packing import pack
 from kernelbook.design.timing import packed
 from kernelbook.designs.hexagon.jobs import typical_routing
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
@@ -165,9 +166,7 @@ def test_no_solved_layout_overlaps_live_buffers_or_exceeds_vtcm(phone, op, varia
 def test_the_shortened_pipeline_takes_as_long_as_the_whole(phone, op, variant):
     plan = kb.plan(op, phone, variant=variant, vtcm_size=2)
     whole = plan.pipeline(whole=True)
-    times = [
-        simulator.seconds_by_figure(p, phone.costs()).sum() for p in (packed(plan), simulator.pack(whole, phone.timed))
-    ]
+    times = [simulator.seconds_by_figure(p, phone.costs()).sum() for p in (packed(plan), pack(whole, phone.timed))]
     assert times[0] == pytest.approx(times[1], rel=0.01)
     assert sum(plan.pipeline().counts()) == len(whole.steps)
     assert times[0] > kb.explain(plan).roofline_seconds
