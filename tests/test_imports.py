@@ -15,6 +15,7 @@ LAYERS = [
     {"ops"},
     {"descriptors"},
     {"cost"},
+    {"backends"},
     {"design"},
     {"designs"},
     {"models"},

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from kernelbook import files
 from kernelbook.cost.device import Device
-from kernelbook.cost.device_files import as_toml
+from kernelbook.cost.device_files import text_of
 from kernelbook.errors import InputError
 from kernelbook.text import Document, Table
 
@@ -62,8 +62,7 @@ class Calibration(Document):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         path = require_free(path, overwrite)
-        table = self.device.model_dump(mode="json", exclude_none=True) | {"name": path.stem}
-        files.write_texts({path: as_toml(table)})
+        files.write_texts({path: text_of(self.device.model_copy(update={"name": path.stem}))})
 
     def as_json(self) -> dict[str, Any]:
         names = ["figures", "undetermined", "rows", "mean_error", "worst_error", "notes"]

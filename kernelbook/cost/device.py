@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from math import inf, prod
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -36,6 +37,7 @@ CALIBRATED = ", calibrated"  # ends the title of a device that was fitted to a u
 
 Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
+Build = Annotated[int, Strict(), Field(gt=0)]
 
 
 class _Table(BaseModel):
@@ -117,15 +119,38 @@ class Fit(_Table):
         return self
 
 
+class Chip(_Table):
+    """What a backend's fit wants to know of a GPU, beside its peaks."""
+
+    id: str = ""  # of a bundled chip, whose published rates then count
+    architecture: str = ""
+    clock_mhz: Positive | None = None
+    power_w: Positive | None = None
+
+
+class Generation(_Table):
+    """In the builds from `since` to just `before` another, the work of these figures takes so many times as long."""
+
+    since: Build | None = None
+    before: Build | None = None
+    slower: dict[str, Positive]
+
+    def has(self, build: int) -> bool:
+        return (self.since or 0) <= build < (self.before or inf)
+
+
 class Device(_Table):
     format: Literal[1] = 1
     name: str
     title: str = ""
     design: str = "roofline"
-    build: Annotated[int, Strict(), Field(gt=0)] | None = None  # of llama.cpp, unless an estimate names another
+    backend: str | None = None
+    build: Build | None = None  # of llama.cpp, unless an estimate names another
+    chip: Chip | None = None
     sources: dict[str, str] = {}
     figures: dict[str, Figure]
     fit: Fit = Fit()
+    generations: tuple[Generation, ...] | None = None
     extras: tuple[str, ...] | None = None  # the figures that a user's design brought, and the device's own lacks
 
     def __hash__(self) -> int:
@@ -163,6 +188,12 @@ class Device(_Table):
     def timed(self) -> tuple[str, ...]:
         """The figures that set times and leave the plan alone. Vectors over figures are in this order."""
         return tuple(sorted(name for name, figure in self.figures.items() if UNITS[figure.unit].power))
+
+    @cached_property
+    def slowdowns(self) -> list[float]:
+        """For each timed figure, how many times as long its work takes in this device's build."""
+        own = [one for one in self.generations or () if self.build and one.has(self.build)]
+        return [prod(one.slower.get(name, 1) for one in own) for name in self.timed]
 
     def headroom(self) -> float:
         """How many times faster it may be, if its peaks were measured while it was busy and no fit has mended that."""

@@ -7,30 +7,37 @@ from typing import Any
 from pydantic import ValidationError
 
 from kernelbook import files
+from kernelbook.cost import datasheets
 from kernelbook.cost.device import UNITS, Device, Figure
 from kernelbook.cost.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.structured import read_toml
 
 FORMAT = 1
-_INHERITED = ("design", "build", "sources", "figures", "fit", "extras")
+_INHERITED = ("design", "backend", "build", "chip", "sources", "figures", "fit", "generations", "extras")
+
+
+def bundled_devices() -> dict[str, Path]:
+    return files.bundled("data/devices", ".toml") | datasheets.paths()
 
 
 def device_file(name: str | os.PathLike[str]) -> Path:
     host = {HOST: host_file()}
-    path = files.locate("device", name, files.bundled("data/devices", ".toml") | host, ".toml")
+    path = files.locate("device", name, bundled_devices() | host, ".toml")
     return measured_host(path) if path == host[HOST] else path
 
 
 def base_file(name: object) -> Path:
     """A bundled device, or the figures that a family of them shares."""
-    bases = files.bundled("data/devices", ".toml") | files.bundled("data/devices/families", ".toml")
+    bases = bundled_devices() | files.bundled("data/devices/families", ".toml")
     name = choose("base", name, [*bases, HOST])
     return bases.get(name) or device_file(name)
 
 
 def _table(path: Path) -> dict[str, Any]:
     """The file's keys, over those of its base."""
+    if datasheets.is_datasheet(path):
+        return datasheets.table_of(path.name)
     table = read_toml(path)
     version = table.get("format", FORMAT)
     if isinstance(version, int) and version > FORMAT:
@@ -84,10 +91,15 @@ def read_device(path: Path) -> Device:
 
 def standalone_text(path: Path) -> str:
     """The file as TOML that needs no base, so that every figure can be edited and none moves with a release."""
-    return as_toml(_table(path)) if "base" in read_toml(path) else files.read_text(path)
+    is_whole = not datasheets.is_datasheet(path) and "base" not in read_toml(path)
+    return files.read_text(path) if is_whole else as_toml(_table(path))
+
+
+def text_of(device: Device) -> str:
+    return as_toml(device.model_dump(mode="json", exclude_none=True))
 
 
 def as_toml(table: dict[str, Any]) -> str:
     import tomlkit  # only writing needs it
 
-    return tomlkit.dumps(dict(sorted(table.items(), key=lambda item: isinstance(item[1], dict))))
+    return tomlkit.dumps(dict(sorted(table.items(), key=lambda item: isinstance(item[1], dict | list))))

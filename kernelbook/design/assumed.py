@@ -3,7 +3,9 @@
 from collections.abc import Container
 from typing import NamedTuple
 
+from kernelbook.backends.fits import path_of
 from kernelbook.cost.device import UNITS, Device, Figure
+from kernelbook.structured import read_toml
 
 FEW_TOKENS = 8  # up to this, llama.cpp's backends use vector kernels
 
@@ -29,17 +31,7 @@ def _guess(value: float, unit: str, low: float, high: float, what: str) -> Figur
     return Figure(value=value, unit=unit, status="assumed", range=(low, high), source=what)
 
 
-FALLBACK_RATES = {
-    "fallback_bandwidth": Share("dram_bandwidth", 0.75, 0.4, 1, "Reading the weights of a product"),
-    "vector_rate": Share("peak_rate", 0.2, 0.05, 1, f"A product of up to {FEW_TOKENS} tokens"),
-    "fallback_rate": Share("matrix_rate", 0.35, 0.1, 0.8, "A product of more tokens, with quantised weights"),
-    "float_rate": Share("peak_rate", 0.5, 0.15, 0.9, "A product of more tokens, with float weights"),
-    "unpack_bandwidth": Share("dram_bandwidth", 2, 0.5, 8, "What such a product pays for each weight, taken as 2 B"),
-    "attention_rate": Share("peak_rate", 0.25, 0.05, 0.7, "Attention's arithmetic"),
-    "attention_bandwidth": Share("dram_bandwidth", 0.6, 0.2, 1, "Reading the KV cache"),
-    "recurrence_rate": Share("peak_rate", 0.05, 0.01, 0.3, "Linear attention"),
-    "small_op_bandwidth": Share("dram_bandwidth", 1, 0.25, 3, "Norms, rotations, sums and copies, partly in cache"),
-}
+FALLBACK_RATES = {name: Share(**share) for name, share in read_toml(path_of("cpu"))["shares"].items()}
 _LAUNCH = _guess(3, "us", 0.3, 30, "Starting one op.")
 
 # Without library_call, float experts need no call each.

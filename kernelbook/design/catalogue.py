@@ -2,19 +2,27 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from functools import lru_cache
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 from kernelbook import files
-from kernelbook.cost.device import Device
-from kernelbook.cost.device_files import device_file, read_device
+from kernelbook.backends.common import BACKENDS, GPU_BACKENDS
+from kernelbook.backends.fits import BackendFit
+from kernelbook.backends.joining import backend_of, backends_of, chosen_backend, with_backend
+from kernelbook.backends.parameters import PARAMETERS
+from kernelbook.cost.datasheets import is_datasheet
+from kernelbook.cost.device import Device, Figure, Fit
+from kernelbook.cost.device_files import bundled_devices, device_file, read_device
+from kernelbook.cost.host import HOST
 from kernelbook.design import assumed
 from kernelbook.design.dispatch import Backend, Design, Overlay
-from kernelbook.design.hardware import Hardware
+from kernelbook.design.hardware import PEAKS, RESERVE, Hardware
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import blaming_the_author
+from kernelbook.design.plan import FALLBACK
 from kernelbook.errors import InputError, choose, unknown
 
 # Each package has a module `hardware`, which needs no JAX, and a module `design`.
@@ -26,6 +34,7 @@ PACKAGES = {
     "aie": "aie",
     "roofline": "generic",
 }
+_OF_A_DATASHEET = {*PEAKS, RESERVE, "matrix_rate", "clock", "workers", "cache_size"}
 ENTRY_POINTS = "kernelbook.designs"
 
 DeviceLike = Device | str | os.PathLike[str]
@@ -47,27 +56,77 @@ def bundled(design: str, kernel: str) -> type[Kernel]:
     return next(one for one in found.kernels if one.name == name)
 
 
-def load_device(device: DeviceLike, design: DesignLike = None) -> Device:
+def load_device(device: DeviceLike, design: DesignLike = None, backend: str | None = None) -> Device:
     """A bundled device by name, or a TOML file, checked against what its own design needs.
 
     With a `design`, it also gets defaults for the parameters that this reads.
     """
+    backend = None if backend is None else choose("backend", backend, BACKENDS)
     if not isinstance(device, Device):
         path = device_file(device)
-        device = _loaded(path, files.read_text(path))
+        device = _loaded(path, "" if is_datasheet(path) else files.read_text(path), backend)
+    elif backend not in (None, backend_of(device)):
+        raise InputError(f"{device.name} is loaded already, and not for {backend}: give its name or its file")
     return device if design is None else _equipped(device, design_of(device, design))
 
 
-@lru_cache(maxsize=32)
-def _loaded(path: Path, text: str) -> Device:
+def load_devices(
+    given: DeviceLike | Iterable[DeviceLike], design: DesignLike = None, backend: str | None = None
+) -> list[Device]:
+    """One device, a list, names with commas between them, or "all" the bundled ones that have the backend."""
+    names: list[DeviceLike]
+    if isinstance(given, str) and not os.path.exists(os.path.expanduser(given)):
+        names = [name.strip() for name in given.split(",") if name.strip()] if "," in given else [given]
+        if given.strip().lower() == "all":
+            names = [*_with_the_backend(backend)]
+    else:
+        names = list(given) if isinstance(given, Iterable) and not isinstance(given, Device | str) else [given]
+    if not names:
+        raise InputError(f"{given!r} names no device")
+    return list(dict.fromkeys(load_device(name, design, backend) for name in names))
+
+
+def _with_the_backend(backend: str | None) -> list[str]:
+    """Those that have any, if none is named."""
+    wanted = set(BACKENDS) if backend is None else {choose("backend", backend, BACKENDS)}
+    return [name for name, path in bundled_devices().items() if wanted & {*backends_of(read_device(path))}]
+
+
+@lru_cache(maxsize=128)
+def _loaded(path: Path, text: str, backend: str | None) -> Device:
     """`text` is here so that an edit is seen."""
     device = read_device(path)
     try:
-        hardware = _hardware(choose("design", device.design, PACKAGES))
-        hardware.require(device)
+        return completed(device, "cpu" if backend is None and device.name == HOST else backend)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return hardware.completed(device)
+        raise InputError(str(error) if path in bundled_devices().values() else f"{path}: {error}") from None
+
+
+def completed(device: Device, backend: str | None = None, fit: BackendFit | None = None) -> Device:
+    """From what its file says, the device with all the parameters of its design and its backend."""
+    hardware = _hardware(choose("design", device.design, PACKAGES))
+    hardware.require(device)
+    chosen = chosen_backend(device, backend)
+    if chosen is None or (chosen == backend_of(device) and not device.backend):
+        return hardware.completed(device)
+    if chosen != backend_of(device):
+        device = _as_a_datasheet(device, hardware, chosen)
+        hardware = _hardware(device.design)
+    return hardware.completed(with_backend(device, chosen, fit))
+
+
+def _as_a_datasheet(device: Device, hardware: Hardware, backend: str) -> Device:
+    """Without what belongs to its own design and backend, so that it can take another."""
+    stated = [name for name in device.figures if name in PARAMETERS]
+    if stated and (device.backend or backend in GPU_BACKENDS):
+        raise InputError(f"its {stated[0]} was not found for the {backend} backend: start from the chip's datasheet")
+    if not hardware.needs:
+        return device
+    figures = {name: figure for name, figure in device.figures.items() if name in _OF_A_DATASHEET}
+    sizes = hardware.equivalents(device)
+    for name, unit in (("workers", "count"), ("cache_size", "B")):
+        figures.setdefault(name, Figure.model_validate(f"{sizes[name]} {unit}"))
+    return device.model_copy(update={"design": FALLBACK, "figures": figures, "fit": Fit(), "extras": None})
 
 
 @lru_cache(maxsize=64)
@@ -79,11 +138,21 @@ def is_bundled(design: DesignLike) -> bool:
     return design is None or (isinstance(design, str) and design.strip().lower() in PACKAGES)
 
 
+def _on(device: Device, name: str) -> Backend:
+    """A bundled design, as the device's build has it, and over the kernels of the device's backend if that has any."""
+    if (device.backend, name) == ("hexagon", "hexagon-vtcm"):
+        return import_module("kernelbook.designs.hexagon.builds").in_the_build_of(device)
+    design = backend(name)
+    if device.backend not in GPU_BACKENDS or not design.hardware.falls_back:
+        return design
+    return import_module("kernelbook.designs.stock.design").under(design, device)
+
+
 def design_of(device: Device, design: DesignLike = None) -> Backend:
     """The device's own design, or the bundled one of this name, or a user's design over the device's."""
     if isinstance(design, Backend):
         return design
-    own = backend(choose("design", device.design, PACKAGES))
+    own = _on(device, choose("design", device.design, PACKAGES))
     if not design:
         return own
     if not is_bundled(design):
@@ -91,7 +160,7 @@ def design_of(device: Device, design: DesignLike = None) -> Backend:
         for name in _chips_of(users):
             _require_parameters(device, _hardware(name), f"{users.name}, which builds on {name}")
         return _overlay(users, own)
-    chosen = backend(str(design).strip().lower())
+    chosen = _on(device, str(design).strip().lower())
     _require_parameters(device, chosen.hardware, design)
     return chosen
 

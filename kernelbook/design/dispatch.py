@@ -26,6 +26,7 @@ class Habits(NamedTuple):
     joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
     adds: bool = False  # a product takes in a sum that follows it
     host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
+    captures: bool = False  # a pass is one captured graph, so an op pays for its gap, and not for a launch
     skips_masked: bool = False  # attention does no work for the scores that the mask hides
 
 
@@ -63,7 +64,7 @@ def _as_figure(design: str, name: str, value: Any) -> Figure:
 
 
 class Backend(Design):
-    """A design that has a kernel for every op. Its last kernel takes all that the others refuse."""
+    """A design that has a kernel for every op. Its last kernels take all that the others refuse."""
 
     def __init__(
         self, name: str, kernels: Sequence[type[Kernel]], hardware: Hardware, habits: Habits | None = None
@@ -102,8 +103,9 @@ class Backend(Design):
         return _with_unused(made, overrides, self.choices if made.name != FALLBACK else {})
 
     def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Kernel:
-        """The last kernel's plan, for an op that was refused for this reason."""
-        made, _ = self._first_to_take(self.kernels[-1:], op, device, variant, {})
+        """The plan for an op that the design's own kernels refused for this reason."""
+        fallbacks = [kernel for kernel in self.kernels if kernel.is_fallback()]
+        made, _ = self._first_to_take(fallbacks, op, device, variant, {})
         assert made
         return made.described(reason=reason)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kernelbook.cost import simulator
 from kernelbook.cost.buffers import Buffer
 from kernelbook.cost.checker import Finding
+from kernelbook.cost.packing import pack
 from kernelbook.cost.stalls import Stall, engine_use
 from kernelbook.cost.steps import IN_FLIGHT
 from kernelbook.cost.workload import Interval, time_of
@@ -22,9 +23,9 @@ def timeline_of(plan: Plan) -> "pd.DataFrame":
     import pandas as pd  # slow to import, and seldom needed
 
     device = plan.device
-    costs = device.costs()
+    costs = device.costs() * device.slowdowns
     pipeline = plan.pipeline(whole=True)
-    packed = simulator.pack(pipeline, device.timed)
+    packed = pack(pipeline, device.timed)
     launch = float(packed.overhead @ costs)
     starts, ends = (times + launch for times in simulator.schedule(pipeline, device.timed, costs))
     rows = [("host", "launch", 0.0, launch)]

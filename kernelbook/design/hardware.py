@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from kernelbook.cost.device import Device, Figure
+from kernelbook.backends.parameters import PARAMETERS, unit_of
+from kernelbook.cost.device import UNITS, Device, Figure
 from kernelbook.cost.device_files import base_figure
 from kernelbook.cost.roofline import Roofline
 from kernelbook.design import assumed
@@ -36,6 +37,7 @@ class Hardware:
         optional = {**assumed.GENERIC_FIGURES, **TIMING, RESERVE: "size", **self.optional}
         if self.falls_back:
             optional |= assumed.FALLBACK_FIGURES
+            optional |= {name: UNITS[unit_of(name)].measures for name in PARAMETERS}
         device.require(needs, {name: measures for name, measures in optional.items() if name not in needs})
 
     def completed(self, device: Device) -> Device:

@@ -37,6 +37,15 @@ class Plan(Displayed):
     def is_users(cls) -> bool:
         return not cls.__module__.startswith("kernelbook.")
 
+    @classmethod
+    def is_fallback(cls) -> bool:
+        """Whether it stands for an op that no design models."""
+        return getattr(cls, "name", "") == FALLBACK
+
+    def backend_kernel(self) -> str:
+        """Its kernel's name, or that of the backend's kernel which a fallback stands for."""
+        return self.kernel
+
     def choices(self) -> dict[str, Any]:
         """All that was decided for this kernel, by the names of the overrides."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from kernelbook.design.kernel import Kernel
 from kernelbook.design.machine import Dram, LocalMemory
 from kernelbook.design.operands import Given, operands_of
 from kernelbook.design.origin import KernelError, failing_line, reworded
-from kernelbook.design.plan import FALLBACK, Plan, require_plan
+from kernelbook.design.plan import Plan, require_plan
 from kernelbook.errors import InputError
 
 
@@ -26,7 +26,7 @@ def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
     require_plan(plan)
     assert isinstance(plan, Kernel)
     given = arguments.given(plan.op, arrays, options)
-    if plan.kernel == FALLBACK and plan.refused:
+    if plan.is_fallback() and plan.refused:
         refusals = "; ".join(f"{kernel} was refused: {reason}" for kernel, reason in plan.refused)
         raise InputError(f"there is no device kernel to run: {refusals}; and {plan.reason}")
     return run_in_order(plan, given, unlucky_order)

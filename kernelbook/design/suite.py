@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost import simulator
 from kernelbook.cost.checker import unlucky_order
 from kernelbook.cost.device import Device, Figure
 from kernelbook.cost.steps import Pipeline
@@ -22,7 +21,7 @@ from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import FALLBACK
 from kernelbook.design.planning import plan_with, spelt_out
 from kernelbook.design.running import run_in_order
-from kernelbook.design.timing import seconds_of
+from kernelbook.design.timing import packed_for, seconds_of
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops import reference
 from kernelbook.ops.weights import TYPES, dequantize, quantize
@@ -260,7 +259,7 @@ def _longer(made: Kernel, backend: Backend) -> Kernel:
 
 def _cut_short_faults(made: Kernel) -> list[str]:
     short = seconds_of(made)
-    whole = Workload([(simulator.pack(made.pipeline(whole=True), made.device.timed), 1)]).seconds(made.device)
+    whole = Workload([(packed_for(made.pipeline(whole=True), made.device), 1)]).seconds(made.device)
     if isclose(short, whole, rel_tol=1e-6):
         return []
     cause = "some rounds of a block.rounds loop are not alike, or wait further back than its looks_back"

@@ -2,14 +2,23 @@
 
 from functools import lru_cache
 
-from kernelbook.cost import simulator, workload
+from kernelbook.cost import workload
+from kernelbook.cost.device import Device
+from kernelbook.cost.packing import Packed, pack, scaled
+from kernelbook.cost.steps import Pipeline
 from kernelbook.cost.workload import Interval, Workload
 from kernelbook.design.plan import Plan, require_plan
 
 
+def packed_for(pipeline: Pipeline, device: Device) -> Packed:
+    """At the speeds of the device's build."""
+    steps = pack(pipeline, device.timed)
+    return scaled(steps, device.slowdowns) if device.generations else steps
+
+
 @lru_cache(maxsize=1024)
-def packed(plan: Plan) -> simulator.Packed:
-    return simulator.pack(plan.pipeline(), plan.device.timed)
+def packed(plan: Plan) -> Packed:
+    return packed_for(plan.pipeline(), plan.device)
 
 
 def work_of(plan: Plan) -> Workload:

@@ -1,7 +1,7 @@
 """A comparison against the hardware: shares of the roofline, what could be won, and what a model would gain."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from kernelbook.logs.rows import Call, Row
 from kernelbook.logs.settings import about_builds, ignored_settings, setup_for
 from kernelbook.models.options import BATCH, Options
 from kernelbook.models.passes import ops_of
-from kernelbook.models.pricing import workload
+from kernelbook.models.pricing import Priced, workload
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike
 from kernelbook.shapes import BIG_OPS, MulMat, Op
@@ -101,6 +101,14 @@ def _plain(op: Op) -> Op:
     return replace(op, activation_type="f32") if isinstance(op, MulMat) else op
 
 
+def _as_measured(one: Priced, measured: Container[Op]) -> tuple[Op, float]:
+    """With its calls. Where the backend fuses products, a timing of one of them stands for its part."""
+    op = one.plan.op
+    if isinstance(op, MulMat) and op.parts and op not in measured:
+        return replace(op, rows=round(op.rows * one.share), parts=()), one.calls
+    return op, one.whole_calls
+
+
 def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int, float], list[str]]:
     """Sets each change's gain for a pass of as many tokens. Gives its calls in that pass by id, and notes."""
     by_tokens: dict[int, list[tuple[Change, Op]]] = {}
@@ -111,12 +119,15 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
         own = replace(setup, options=Options(ubatch=tokens, batch=max(tokens, BATCH)), variant="before")
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
-        ops = own.ops(*test)
-        calls = ops_of(own.nodes(*test))
+        measured = {op for _, op in by_tokens[tokens]}
+        ops = [(one, *_as_measured(one, measured)) for one in own.ops(*test)]
+        calls: dict[Op, float] = defaultdict(float)
+        for _, op, count in ops:
+            calls[op] += count
         if not (used := {op: change for change, op in by_tokens[tokens] if op in calls}):
             continue
         # The pass is modelled, except for the ops that were measured.
-        seconds = sum(workload([one]).seconds(own.device) for one in ops if one.plan.op not in used)
+        seconds = sum(workload([one]).seconds(own.device) for one, op, _ in ops if op not in used)
         seconds += sum(calls[op] * change.before / 1e6 for op, change in used.items())
         saved = {op: calls[op] * (change.before - change.after) / 1e6 for op, change in used.items()}
         for op, change in used.items():

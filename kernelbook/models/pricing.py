@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelbook.cost.device import Device
-from kernelbook.cost.simulator import Packed
+from kernelbook.cost.packing import Packed
 from kernelbook.cost.workload import Workload
 from kernelbook.design.catalogue import DesignLike, design_of
 from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import FALLBACK, Plan
+from kernelbook.design.plan import Plan
 from kernelbook.design.planning import plan_with
 from kernelbook.design.timing import packed
 from kernelbook.errors import InputError
@@ -26,6 +29,11 @@ class Priced(NamedTuple):
     role: str = ""
     share: float = 1  # of each call: a fused product has several roles
     faster: float = 1  # than the plan, in a what-if
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether no design models its op."""
+        return self.plan.is_fallback() or self.plan.kernel == "cpu"
 
     @property
     def whole_calls(self) -> float:
@@ -62,6 +70,12 @@ def planned(
     return plan, packed(plan)
 
 
+@lru_cache(maxsize=2048)
+def without_its_launch(steps: Packed, device: Device) -> Packed:
+    launch = np.equal(device.timed, "launch")
+    return replace(steps, overhead=np.maximum(steps.overhead - launch, 0))
+
+
 def price(
     calls: Mapping[Op, float], device: Device, variant: str, design: DesignLike = None, **overrides: Any
 ) -> list[Priced]:
@@ -69,10 +83,11 @@ def price(
     ops = []
     for op, count in calls.items():
         own = dict(overrides)
-        if "kernel" in own and plan_with(op, device, design, variant, {}).kernel == FALLBACK:
+        if "kernel" in own and plan_with(op, device, design, variant, {}).is_fallback():
             del own["kernel"]  # it would be refused for an op that the design does not model
         plan = plan_with(op, device, design, variant, own)
-        ops.append(Priced(plan, packed(plan), count))
+        steps = without_its_launch(packed(plan), device) if design_of(device, design).habits.captures else packed(plan)
+        ops.append(Priced(plan, steps, count))
     return ops
 
 
