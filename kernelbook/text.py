@@ -15,6 +15,10 @@ _HARMLESS = re.compile(r"[0-9.,%a-v x-z]*")  # most cells, which are quicker to 
 _SHOWN = 200  # rows in a notebook
 
 
+class Link(str):
+    """An address from the package's own data. Unlike a user's text, it may work as one."""
+
+
 def plain(text: str) -> str:
     return " ".join(UNPRINTABLE.sub("", text).split())
 
@@ -24,7 +28,7 @@ def binary_size(size: float) -> str:
 
 
 def in_markdown(text: str) -> str:
-    if _HARMLESS.fullmatch(text):
+    if isinstance(text, Link) or _HARMLESS.fullmatch(text):
         return text
     return _LINKED.sub("\\1\u200b", _ACTIVE.sub(r"\\\g<0>", html.escape(plain(text), quote=False)))
 
@@ -39,6 +43,8 @@ def _markdown_cells(values: Sequence[Any]) -> list[str]:
 
 def _in_html(value: Any) -> str:
     """Jupyter would read what lies between two dollar signs as a formula."""
+    if isinstance(value, Link):
+        return f'<a href="{html.escape(value)}">{html.escape(value.split("/")[2])}</a>'
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(_cell(value)))
 
 

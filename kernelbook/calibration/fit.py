@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelbook.backends.common import GPU_BACKENDS
+from kernelbook.calibration.backend import device_of_the_log
 from kernelbook.calibration.cells import Cell, agreement, cells_of, one_run
 from kernelbook.calibration.result import Calibration, FittedParameter, FittedRow
 from kernelbook.cost import fitting
 from kernelbook.cost.device import CALIBRATED, UNITS, Device, Figure, Fit
 from kernelbook.design.assumed import FALLBACK_RATES
-from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled, load_device
+from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled
 from kernelbook.design.plan import FALLBACK, VARIANTS
 from kernelbook.errors import InputError, choose
 from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
@@ -37,6 +39,7 @@ _MISFIT = 0.05  # when a log is this much slower than its fit, the ranges give w
 _SLOWER = 4  # and this is the factor by which they do
 _FEW = 3  # a phase with fewer rows cannot judge its own error
 _USUAL_ERROR = 0.1  # so it gets that of an unseen model
+_USUAL_ON_A_GPU = 0.015  # or, with two, that of the published runs after calibrating
 _ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
 _MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
 
@@ -108,12 +111,12 @@ def _fit(device: Device, seen: list[fitting.Observation]) -> _Outcome:
     return _Outcome(result.devices[0], result.left_out, [note])
 
 
-def _error(fitted: np.ndarray, left_out: np.ndarray) -> float:
+def _error(fitted: np.ndarray, left_out: np.ndarray, usual: float) -> float:
     """One phase's error, from its rows' misses. A row that alone settles a parameter says nothing of that error."""
     alone = (abs(fitted) < _ALONE * abs(left_out)) & (abs(left_out) > _USUAL_ERROR)
     if np.sum(~alone) >= _FEW:
         return round(float(np.sqrt(np.mean(left_out[~alone] ** 2))), 4)
-    return max(_USUAL_ERROR, round(float(np.sqrt(np.mean(fitted**2))), 4))
+    return max(usual, round(float(np.sqrt(np.mean(fitted**2))), 4))
 
 
 def _bounded(fit: Fit) -> Fit:
@@ -131,7 +134,9 @@ def _merged(
     misses = np.log(np.stack([fitted, left_out]) / [one.seconds for one in seen])
     errors = {}
     for kind in dict.fromkeys(one.kind for one in seen):
-        of_the_mean = _error(*misses[:, [one.kind == kind for one in seen]])
+        own_fitted, own_left_out = misses[:, [one.kind == kind for one in seen]]
+        usual = _USUAL_ON_A_GPU if old.backend in GPU_BACKENDS and len(own_fitted) > 1 else _USUAL_ERROR
+        of_the_mean = _error(own_fitted, own_left_out, usual)
         errors[kind] = round(hypot(of_the_mean, scatter[kind]), 4)  # a run misses the mean as well
         if old.title.endswith(CALIBRATED):  # it may have seen these very rows
             errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
@@ -217,6 +222,7 @@ def calibrate(
     design: DesignLike = None,
     variant: str = "after",
     where: Mapping[str, Any] | None = None,
+    backend: str | None = None,
 ) -> Calibration:
     """Fit the parameters that have a range, from their present values. `model` may be None for a log of ops."""
     log = read(log)
@@ -224,8 +230,8 @@ def calibrate(
     rows = one_run(log, where or {})
     if model is None and all(row.level == "model" for row in rows):
         raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
-    device = load_device(device, design)
-    notes = list(log.notes)
+    device, about_its_backend = device_of_the_log(rows, device, design, backend)
+    notes = [*log.notes, *about_its_backend]
     ignored = ignored_parameters(rows)
     setup = None
     if model is not None:

@@ -108,7 +108,8 @@ def explain(
 @options.as_json
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
-    from kernelbook.cost.device_files import device_file, standalone_text
+    from kernelbook.backends.joining import backends_of
+    from kernelbook.cost.device_files import bundled_devices, device_file, read_device, standalone_text
     from kernelbook.design.catalogue import load_device
 
     if device is not None:
@@ -118,13 +119,18 @@ def devices(device: str | None, as_json: bool) -> None:
         else:
             print(standalone_text(device_file(device)), end="")
         return
-    header = ["name", "title", "design"]
-    rows = [[getattr(load_device(name), key) for key in header] for name in files.bundled("data/devices", ".toml")]
-    rows.append(["host", "This machine, measured on first use", "roofline"])
+    listed = []
+    for name, path in bundled_devices().items():
+        one = read_device(path)
+        listed.append({"name": name, "title": one.title, "design": one.design, "backends": backends_of(one)})
+    listed.append(
+        {"name": "host", "title": "This machine, measured on first use", "design": "roofline", "backends": ["cpu"]}
+    )
     if as_json:
-        print_json([dict(zip(header, row, strict=True)) for row in rows])
+        print_json(listed)
     else:
-        print(Table(header, rows).text())
+        rows = [[one["name"], one["title"], one["design"], ", ".join(one["backends"])] for one in listed]
+        print(Table(list(listed[0]), rows).text())
 
 
 @app.command()
@@ -146,6 +152,7 @@ def validate(as_json: bool) -> None:
     print("\nErrors are of modelled against published tokens per second, on cells left out of the fit.")
     print("Those of a speedup are differences: 1.05x for a published 1.01x is 4%.")
     print("Coverage is the share of those cells that their 80% intervals hold.")
+    print("From gpu-model on, each device and model counts once, and the predictions were stored with the fit.")
 
 
 @app.command()

@@ -11,7 +11,8 @@ from kernelbook.cli.printing import print_json, progress
 
 @click.command(cls=options.Command)
 @click.argument("model")
-@options.device
+@click.option("--device", required=True, metavar="D,D", help="Bundled devices, host, TOML files, or all.")
+@options.backend
 @click.option("--quant", metavar="Q,Q", help="Mixes of types, such as Q4_K_M or UD-Q4_K_XL.")
 @click.option("--size", metavar="SIZE", help="The file's size, such as '4.58 GiB'. The mix is adjusted to match.")
 @options.counts("-p", "--n-prompt", default=512, help="Prompt lengths; 0 skips prefill.")
@@ -51,6 +52,7 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
 @click.argument("log")
 @options.model
 @options.device
+@options.backend
 @options.quant
 @options.design
 @options.variant

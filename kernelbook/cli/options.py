@@ -12,6 +12,7 @@ from kernelbook.errors import InputError
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 as_csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 device = click.option("--device", required=True, metavar="D", help="A bundled device, host, or a TOML file.")
+backend = click.option("--backend", help="cuda, rocm, vulkan, metal, cpu or hexagon. Default: the device's usual one.")
 design = click.option("--design", help="A bundled design, or your own as module:NAME. Default: the device's.")
 variant = click.option("--variant", default="after", show_default=True, help="before or after the pull request.")
 settings = click.option(

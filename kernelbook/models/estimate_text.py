@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelbook.backends.common import GPU_BACKENDS
 from kernelbook.display import duration
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.rates import Rate
 from kernelbook.models.setup import Setup
-from kernelbook.text import Table, binary_size, plain
+from kernelbook.text import Link, Table, binary_size, plain
 
 _SHOWN = 0.02  # the least share of the time for which an op is listed
 
 
 class Run(NamedTuple):
-    """The tests of a model in one quant."""
+    """The tests of a model in one quant, on one device."""
 
     setup: Setup
     rates: list[Rate]
@@ -34,7 +35,7 @@ def _rounded(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-def misfit(run: Run) -> str | None:
+def _misfit(run: Run) -> str | None:
     over = [rate.test for rate in run.rates if not rate.fits]
     if not over:
         return None
@@ -42,6 +43,49 @@ def misfit(run: Run) -> str | None:
     room = binary_size(max(memory["present"] - memory["reserve"], 0))
     needs = f"it needs {binary_size(memory['needed'])}, and {room} is free"
     return f"{run.label} does not fit in the device's memory in {', '.join(over)}: {needs}. The rates are as if it did."
+
+
+def names_among(some: Sequence[Run], runs: Sequence[Run]) -> str:
+    """Their devices, their quants or both: whatever tells them from the other runs."""
+    for name in (lambda run: run.setup.device.name, lambda run: run.label):
+        names = dict.fromkeys(map(name, some))
+        if sum(name(run) in names for run in runs) == len(some):
+            return ", ".join(names)
+    return ", ".join(f"{run.label} on {run.setup.device.name}" for run in some)
+
+
+def misfits(runs: Sequence[Run]) -> list[str]:
+    if len({run.setup.device.name for run in runs}) == 1:
+        return list(filter(None, map(_misfit, runs)))
+    over = [run for run in runs if not run.largest.fits]
+    return [f"{names_among(over, runs)}: The model does not fit. The rates are as if it did."] if over else []
+
+
+def devices_table(runs: Sequence[Run]) -> Table:
+    """A row for each run, and a column for each test."""
+    header = ["model", "device", "backend", "fits"]
+    header += [f"{rate.test}, t/s (modelled, 80% interval)" for rate in runs[0].rates]
+    rows = []
+    for run in runs:
+        row = [run.label, run.setup.device.name, run.largest.backend, "yes" if run.largest.fits else "no"]
+        for rate in run.rates:
+            gain = f", {rate.speedup.value:.2f}x" if rate.speedup else ""
+            row.append(f"{_rounded(rate.tokens_per_s)} ({_rounded(rate.low)} to {_rounded(rate.high)}){gain}")
+        rows.append(row)
+    return Table(header, rows)
+
+
+def nearest_measurements(runs: Sequence[Run]) -> list[str | Table]:
+    """To the last test of each phase."""
+    last = {(run.label, rate.kind): rate.nearest for run in runs for rate in run.rates}
+    rows = []
+    for one in filter(None, last.values()):
+        about = [f"{one['model']} {one['quant']}", one["device"], one["build"] or "not stated", one["test"]]
+        rows.append((*about, _rounded(one["tokens_per_s"]), one["measured_by"], Link(one["source"])))
+    header = ["model", "device", "build", "test", "t/s (published)", "by", "source"]
+    return ["The nearest published measurements on this backend:", Table(header, list(dict.fromkeys(rows)))] * bool(
+        rows
+    )
 
 
 def rates_table(runs: Sequence[Run]) -> Table:
@@ -59,10 +103,13 @@ def rates_table(runs: Sequence[Run]) -> Table:
     return Table([*header, "speedup"] if runs[0].rates[0].speedup else header, rows)
 
 
-def how_it_is_run(setup: Setup) -> str:
-    options = setup.options
+def how_it_is_run(runs: Sequence[Run]) -> str:
+    options = runs[0].setup.options
     attention = "with" if options.flash_attn else "without"
-    sentence = f"The ops are those of llama.cpp's build {options.build}, {attention} flash attention."
+    builds = " or ".join(dict.fromkeys(str(run.largest.build) for run in runs))
+    backend, *others = dict.fromkeys(run.largest.backend for run in runs)
+    where = f" on its {backend} backend" if backend and not others else ""
+    sentence = f"The ops are those of llama.cpp's build {builds}{where}, {attention} flash attention."
     if options.parallel > 1:
         sentence += f" The rates are those of {options.parallel} sequences together."
     return sentence
@@ -74,9 +121,11 @@ def breakdown(run: Run) -> list[str | Table]:
     for rate in {rate.kind: rate for rate in run.rates}.values():
         seconds = run.setup.tokens(rate.n_prompt, rate.n_gen) / rate.tokens_per_s
         unmodelled = f"{rate.fallback_share:.0%} is in ops that no design models"
+        if rate.backend in GPU_BACKENDS:
+            unmodelled += ", which have the backend's fitted costs"
         parts.append(f"Where {rate.test} spends its {duration(seconds)}; {unmodelled}:")
         rows = [
-            [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["kernel"], op["bound"]]
+            [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["backend_kernel"], op["bound"]]
             for op in rate.ops
             if op["share"] >= _SHOWN
         ]

@@ -1,7 +1,7 @@
 """`kb.estimate`: a whole model's rates on a device, what limits them, and what would raise them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import inf
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from kernelbook.cost.device import UNITS
 from kernelbook.cost.workload import swept_seconds
-from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
+from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_devices
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import builds, estimate_text
+from kernelbook.models.device_notes import about_a_missing_backend, about_hexagon, about_the_chip, unvalidated_options
 from kernelbook.models.estimate_text import Run
-from kernelbook.models.notes import about_the_build, idle_choices, past_context, unvalidated_options
+from kernelbook.models.notes import about_the_build, idle_choices, past_context
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
 from kernelbook.models.overlay import about_the_kernels, with_gain
 from kernelbook.models.pricing import workload
@@ -31,13 +32,18 @@ def _notes(run: Run) -> list[str]:
     options = run.setup.options
     notes = list(model.assumptions)
     unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in run.rates if not rate.validated)
-    if unvalidated:
+    about_its_chip = about_the_chip(run.setup.device)
+    if about_its_chip:
+        notes.append(about_its_chip)
+    elif unvalidated:
         types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
         notes.append(
             f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
             "the rate may lie outside its interval. Calibrate to a log of your own."
         )
-    notes += unvalidated_options(options)
+    notes += about_a_missing_backend(run.setup.device)
+    notes += unvalidated_options(options, run.setup.device)
+    notes += about_hexagon(run.setup, run.rates)
     notes += about_the_build(model, options)
     notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in run.rates})
     if options.ubatch > options.batch and any(rate.n_prompt > options.batch for rate in run.rates):
@@ -55,19 +61,20 @@ def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np
 
 
 class Estimate(Document, list[Rate]):
-    """A rate for each quant and test."""
+    """A rate for each device, quant and test."""
 
     def __init__(self, runs: Sequence[Run], remarks: Sequence[str] = (), changes: Sequence[str] = ()) -> None:
         """`changes` are the what-ifs that led here, in words."""
         super().__init__(rate for run in runs for rate in run.rates)
         self._runs = runs
         self._changes = changes
-        self._misfits = list(filter(None, map(estimate_text.misfit, runs)))
+        self._misfits = estimate_text.misfits(runs)
         first = runs[0].setup
         self.model = plain(first.model.name)
-        self.device = first.device.name
+        self._devices = list(dict.fromkeys(run.setup.device.name for run in runs))
+        self.device = ", ".join(self._devices)
         self.figures = first.device.figures
-        self.notes = list(dict.fromkeys([*self._misfits, *remarks, *(note for run in runs for note in _notes(run))]))
+        self.notes = list(dict.fromkeys([*self._misfits, *remarks, *_of_each(runs, list(map(_notes, runs)))]))
 
     def what_if(self, faster: Mapping[str, Any] | None = None, **changes: Any) -> "Estimate":
         """The rates, each with its `speedup`, if ops were this many times `faster` and after these changes.
@@ -97,14 +104,16 @@ class Estimate(Document, list[Rate]):
         columns = {}
         for setup, rates in self._runs:
             for rate in rates:
-                label = f"{rate.quant} {rate.test}" if len(self._runs) > 1 else rate.test
+                words = [setup.device.name] * (len(self._devices) > 1)
+                words += [str(rate.quant)] * (len(self._runs) > len(self._devices))
+                label = " ".join([*words, rate.test])
                 columns[label] = setup.tokens(rate.n_prompt, rate.n_gen) / _swept_seconds(setup, rate, name, values)
         return pd.DataFrame(columns, pd.Index(values, name=name))
 
     def as_json(self) -> list[dict[str, Any]]:
         records = []
         for setup, rates in self._runs:
-            about = {"model": plain(setup.model.name), "device": self.device, "provenance": "modelled"}
+            about = {"model": plain(setup.model.name), "device": setup.device.name, "provenance": "modelled"}
             for rate in rates:
                 speedup = rate.speedup and rate.speedup._asdict()
                 records.append(asdict(rate) | {"speedup": speedup} | about | {"notes": self.notes})
@@ -112,6 +121,9 @@ class Estimate(Document, list[Rate]):
 
     def parts(self) -> list[str | Table]:
         first, *others = self._runs
+        if len(self._devices) > 1:
+            table = estimate_text.devices_table(self._runs)
+            return [*self._misfits, table, estimate_text.how_it_is_run(self._runs), *self.notes[len(self._misfits) :]]
         if others:
             details = estimate_text.memory_table(self._runs)
         else:
@@ -119,18 +131,22 @@ class Estimate(Document, list[Rate]):
         return [
             *self._misfits,
             estimate_text.rates_table(self._runs),
-            estimate_text.how_it_is_run(first.setup),
+            estimate_text.how_it_is_run(self._runs),
+            *estimate_text.nearest_measurements(self._runs),
             *details,
             *self.notes[len(self._misfits) :],
         ]
 
 
 def _of_each(runs: Sequence[Run], notes: Sequence[list[str]]) -> list[str]:
-    """A note that does not hold for every quant names its own."""
+    """A note that does not hold for every run names its own devices, or its own quants."""
+    holders: dict[str, list[Run]] = {}
+    for run, own in zip(runs, notes, strict=True):
+        for note in dict.fromkeys(own):
+            holders.setdefault(note, []).append(run)
     return [
-        note if all(note in others for others in notes) else f"{run.label}: {note}"
-        for run, own in zip(runs, notes, strict=True)
-        for note in own
+        note if len(own) == len(runs) else f"{estimate_text.names_among(own, runs)}: {note}"
+        for note, own in holders.items()
     ]
 
 
@@ -175,7 +191,7 @@ def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[str
 
 def estimate(
     model: ModelLike,
-    device: DeviceLike,
+    device: DeviceLike | Iterable[DeviceLike],
     quant: str | Iterable[str] | None = None,
     n_prompt: int | str | Iterable[int] = 512,
     n_gen: int | str | Iterable[int] = 128,
@@ -185,12 +201,16 @@ def estimate(
     variant: str = "after",
     *,
     kv_type: str = "f16",
+    backend: str | None = None,
     build: int | None = None,
     flash_attn: bool = True,
     size: float | str | None = None,
     parallel: int = 1,
 ) -> Estimate:
-    """What llama-bench would give. As there, the counts may be lists, and 0 skips a test. `quant` may be a list too."""
+    """What llama-bench would give. As there, the counts may be lists, and 0 skips a test.
+
+    `quant` and `device` may be lists too, and the device "all" is every bundled one that has the backend.
+    """
     lengths = [(n, 0) for n in _counts("n_prompt", n_prompt) if n] + [(0, n) for n in _counts("n_gen", n_gen) if n]
     tests = [(*length, cached) for cached in _counts("depth", depth) for length in lengths]
     if not tests:
@@ -200,15 +220,19 @@ def estimate(
         raise InputError("size is that of one file, so it needs one quant")
     variant = choose("variant", variant, VARIANTS)
     kv_type = choose("cache type", kv_type, KV_TYPES)
-    loaded = load_device(device, design)
+    devices = load_devices(device, design, backend)
     options = Options(
         ubatch=ubatch,
         cache=CacheTypes(kv_type, kv_type),
         flash_attn=_flag("flash_attn", flash_attn),
         parallel=parallel,
-        build=builds.default_for(loaded) if build is None else build,
         restores_depth=parallel == 1,  # llama-bench runs one sequence
     )
     models = [load_model(model, one, size) for one in quants]
-    runs, notes = zip(*(_run(Setup(one, loaded, design, variant, options), tests) for one in models), strict=True)
+    setups = []
+    for one in devices:
+        own = replace(options, build=builds.default_for(one) if build is None else build)
+        is_stated = build is not None or one.build is not None
+        setups += [Setup(loaded, one, design, variant, own, is_build_stated=is_stated) for loaded in models]
+    runs, notes = zip(*(_run(setup, tests) for setup in setups), strict=True)
     return Estimate(runs, _of_each(runs, notes))

@@ -9,9 +9,8 @@ from kernelbook.design.timing import seconds_of
 from kernelbook.models import builds
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model
-from kernelbook.models.options import CacheTypes, Options
+from kernelbook.models.options import Options
 from kernelbook.models.pricing import Priced, planned
-from kernelbook.models.setup import ROUGH_KERNELS
 from kernelbook.shapes import BIG_OPS, is_quantised
 
 _LISTED = 5  # tests that a note names
@@ -57,17 +56,6 @@ def about_the_build(model: Model, options: Options) -> list[str]:
     return notes
 
 
-def unvalidated_options(options: Options) -> list[str]:
-    unusual = []
-    if options.cache != CacheTypes():
-        unusual.append(f"a {options.cache.key} cache")
-    if not options.flash_attn:
-        unusual.append("a run without flash attention")
-    if options.parallel > 1:
-        unusual.append("several sequences")
-    return [f"No published measurement validates {' or '.join(unusual)}."] if unusual else []
-
-
 def _is_as_fast_after(one: Priced, design: DesignLike, overrides: tuple[tuple[str, object], ...]) -> bool:
     after, _ = planned(one.plan.op, one.plan.device, design, "after", overrides)
     return isclose(seconds_of(one.plan), seconds_of(after))
@@ -78,10 +66,9 @@ def idle_choices(
 ) -> list[str]:
     """Of a design, a variant and overrides that were asked for, those that none of these ops can show."""
     notes = []
-    if design and is_bundled(design) and design_of(ops[0].plan.device, design).name != FALLBACK:
-        kernels = {one.plan.kernel for one in ops if isinstance(one.plan.op, BIG_OPS)}
-        if kernels <= set(ROUGH_KERNELS):
-            notes.append(f"The design {design} has no kernel for any of these matmuls, or for attention.")
+    names_a_design = design and is_bundled(design) and design_of(ops[0].plan.device, design).name != FALLBACK
+    if names_a_design and all(one.is_rough for one in ops if isinstance(one.plan.op, BIG_OPS)):
+        notes.append(f"The design {design} has no kernel for any of these matmuls, or for attention.")
     if variant == "before" and all(_is_as_fast_after(one, design, overrides) for one in ops):
         notes.append("The variant has no effect: each of these ops takes as long before the change as after it.")
     for name in dict(overrides):

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from kernelbook.backends.joining import backend_of
 from kernelbook.cost.device import Device
 from kernelbook.cost.workload import Interval, time_of
 from kernelbook.design.catalogue import design_of
-from kernelbook.design.plan import FALLBACK
 from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
-from kernelbook.models.setup import ROUGH_KERNELS, Setup, covers
+from kernelbook.models.published import Nearest, nearest
+from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import MulMat, MulMatId
 
 PHASES = {"pp": "prefill", "tg": "decode"}
@@ -37,9 +38,11 @@ class Rate:
     fits: bool  # in what the system leaves of the device's memory
     largest_context: int  # that fits, in tokens of each sequence
     quant: str | None
+    backend: str | None
     build: int
     flash_attn: bool
     parallel: int  # the rates are those of all the sequences together
+    nearest: Nearest | None  # of the published measurements
     speedup: Interval | None = None  # that a what-if gives
 
 
@@ -48,8 +51,14 @@ def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
     flops = dict.fromkeys((False, True), 0.0)
     for one in ops:
         if isinstance(one.plan.op, MulMat | MulMatId):
-            flops[one.plan.kernel == FALLBACK] += one.whole_calls * one.plan.op.flops
-    kinds = [f"fallback {phase}"] * (flops[True] > flops[False]) + [f"unseen {phase}"]
+            flops[one.plan.is_fallback()] += one.whole_calls * one.plan.op.flops
+    kinds = [f"unseen {phase}"]
+    if not setup.is_build_stated:
+        kinds.insert(0, f"any-build {phase}")
+    if any(generation.has(setup.options.build) for generation in setup.device.generations or ()):
+        kinds.insert(0, f"other-build {phase}")
+    if flops[True] > flops[False]:
+        kinds.insert(0, f"fallback {phase}")
     return next((kind for kind in kinds if kind in setup.device.fit.errors), phase)
 
 
@@ -61,6 +70,7 @@ def _row(role: str, ops: list[Priced], device: Device, total_seconds: float) -> 
         "op": role,
         "type": ", ".join(sorted(types)),
         "kernel": ", ".join(sorted({one.plan.kernel for one in ops})),
+        "backend_kernel": ", ".join(sorted({one.plan.backend_kernel() for one in ops})),
         "calls": round(sum(one.calls for one in ops)),
         "seconds": seconds,
         "share": seconds / total_seconds,
@@ -85,7 +95,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
     tokens = setup.tokens(n_prompt, n_gen)
     work = workload(ops)
     time = time_of(work, device, _error_kind(setup, PHASES[kind], ops))
-    rough = [one for one in ops if one.plan.kernel in ROUGH_KERNELS]
+    rough = [one for one in ops if one.is_rough]
     sizes = memory.needs(setup.model, depth + n_prompt + n_gen, options)
     needed = sum(sizes.values())
     roofline = tokens / roofline_seconds(ops)
@@ -109,7 +119,9 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         fits=needed <= memory.room(device),
         largest_context=memory.largest_context(setup.model, device, options),
         quant=setup.model.quant,
+        backend=backend_of(device),
         build=options.build,
         flash_attn=options.flash_attn,
         parallel=options.parallel,
+        nearest=nearest(setup, kind, n_prompt + n_gen, depth),
     )

@@ -74,7 +74,7 @@ def test_a_rows_own_spread_and_an_ops_repeats_widen_the_intervals_too():
     assert result.device.fit.errors["prefill"] == pytest.approx(math.hypot(0.1, 0.3), abs=1e-4)
     assert has_note(result, "400 ± 120 t/s in line 2")
     errors = kb.calibrate(op_log(30, 55), None, "gfx1151").device.fit.errors
-    assert min(errors["op"], errors["fallback decode"]) > 0.42
+    assert min(errors["op"], errors["unseen decode"]) > 0.42
 
 
 def test_an_odd_call_in_a_profile_counts_by_its_effect_on_the_mean():

@@ -138,7 +138,7 @@ def test_a_clock_moves_the_rates_that_are_a_share_of_a_clocked_peak():
 
 def test_an_interval_on_hexagon_is_as_wide_as_the_error_on_unseen_models():
     errors = load_device("s26+").fit.errors
-    (rate,) = kb.estimate("llama-3.2-1b", "s26+", "Q4_0", 512, 0)
+    (rate,) = kb.estimate("llama-3.2-1b", "s26+", "Q4_0", 512, 0, build=9900)
     assert errors["unseen prefill"] > errors["prefill"]
     assert math.log(rate.high / rate.low) / 2 / 1.2816 == pytest.approx(errors["unseen prefill"], rel=0.15)
 
@@ -237,8 +237,8 @@ def test_calibration_follows_a_build_that_is_half_as_fast():
 def test_calibration_keeps_what_its_log_does_not_speak_of():
     old, text = load_device("gfx1151"), bench_log("gfx1151", (0, 16))
     new = kb.calibrate(text, "llama-3.2-1b", old).device
-    assert new.fit.errors["fallback prefill"] == old.fit.errors["fallback prefill"]
-    assert ("fallback decode" not in new.fit.errors, new.fit.errors["decode"]) == (True, 0.1)
+    assert new.fit.errors["unseen prefill"] == old.fit.errors["unseen prefill"]
+    assert ("unseen decode" not in new.fit.errors, new.fit.errors["decode"]) == (True, 0.1)
     assert set(new.fit.covers) == {*old.fit.covers, "decode q4_0"}
     assert set(new.fit.figures) >= set(old.fit.figures)
     again = kb.calibrate(text, "llama-3.2-1b", new)

@@ -89,7 +89,9 @@ def test_an_ops_own_factor_replaces_that_of_its_kind():
     stock = llama("gfx1151")
     changed = stock.what_if({"mul_mat": 4, "output": 2, "MUL_MAT_ID": 3})
     gains = {role: seconds(stock[1])[role] / time for role, time in seconds(changed[1]).items()}
-    assert gains == pytest.approx(dict.fromkeys(LLAMA_OPS, 4) | {"output": 2, "attention": 1, "small ops": 1})
+    assert gains == pytest.approx(
+        dict.fromkeys(LLAMA_OPS, 4) | {"output": 2, "attention": 1, "small ops": 1, "host": 1}
+    )
     assert changed.notes[1:3] == [
         "The factor for MUL_MAT leaves out the ops that have their own: output.",
         "These tests run no MUL_MAT_ID, so its factor is ignored.",

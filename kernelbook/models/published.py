@@ -1,0 +1,148 @@
+"""The published rates of `data/measurements/corpus.csv`, and the one that is nearest to an estimate."""
+
+import csv
+from collections.abc import Iterator
+from datetime import date
+from functools import cache, lru_cache
+from math import log
+from typing import NamedTuple, TypedDict
+
+from kernelbook import files
+from kernelbook.backends.joining import backend_of
+from kernelbook.cost.datasheets import datasheets
+from kernelbook.cost.device import Device
+from kernelbook.models import builds
+from kernelbook.models.options import BATCH, CacheTypes, Options
+from kernelbook.models.setup import Setup
+
+_FOLDER = files.ROOT / "data" / "measurements"
+_BUILDS_A_DAY = 14.5
+_NEAR_RUNS = 8
+
+
+class Published(NamedTuple):
+    """One rate. A setting that its source does not state has llama-bench's default of today."""
+
+    device: str
+    backend: str
+    model: str
+    quant: str
+    size: int | None  # of the file
+    billions: float  # of parameters
+    kind: str
+    tokens: int
+    depth: int
+    options: Options
+    has_a_build: bool  # or a date, from which its build is reckoned
+    tokens_per_s: float
+    measured_by: str
+    source: str
+
+    @property
+    def test(self) -> str:
+        return f"{self.kind}{self.tokens}" + f" @ d{self.depth}" * bool(self.depth)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """n_prompt, n_gen and depth."""
+        return (self.tokens, 0, self.depth) if self.kind == "pp" else (0, self.tokens, self.depth)
+
+
+def _rows(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(files.read_text(_FOLDER / name).splitlines()))
+
+
+def _build_on(day: date, dated: set[tuple[date, int]]) -> int:
+    """The newest of that day, reckoned from the runs nearest in time. Some of those used an old build."""
+    near = sorted(dated, key=lambda run: (abs(run[0] - day), run))[:_NEAR_RUNS]
+    return round(max(build + _BUILDS_A_DAY * (day - run_on).days for run_on, build in near))
+
+
+def _published(rows: list[dict[str, str]]) -> Iterator[Published]:
+    sources = {row["number"]: row for row in _rows("corpus-sources.csv")}
+    dated = {(date.fromisoformat(row["date"]), int(row["build"])) for row in rows if row["date"] and row["build"]}
+    days = {row["date"] for row in rows if row["date"] and not row["build"]}
+    reckoned = {day: _build_on(date.fromisoformat(day), dated) for day in days}
+    for row in rows:
+        build = int(row["build"] or 0) or reckoned.get(row["date"], builds.NEWEST)
+        cache_type = row["kv_type"] or "f16"
+        options = Options(
+            ubatch=int(row["ubatch"] or 512),
+            batch=int(row["batch"] or BATCH),
+            cache=CacheTypes(cache_type, cache_type),
+            flash_attn=row["flash_attn"] != "0",
+            build=build,
+            restores_depth=True,
+        )
+        yield Published(
+            device=row["device"],
+            backend=row["backend"],
+            model=row["model"],
+            quant=row["quant"],
+            size=int(row["model_bytes"]) if row["model_bytes"] else None,
+            billions=float(row["billions"]),
+            kind=row["kind"],
+            tokens=int(row["tokens"]),
+            depth=int(row["depth"]),
+            options=options,
+            has_a_build=bool(row["build"] or row["date"]),
+            tokens_per_s=float(row["tokens_per_s"]),
+            measured_by=sources[row["source"]]["measured_by"],
+            source=sources[row["source"]]["source"],
+        )
+
+
+@cache
+def corpus() -> list[Published]:
+    return list(_published(_rows("corpus.csv")))
+
+
+class Nearest(TypedDict):
+    device: str
+    model: str
+    quant: str
+    test: str
+    build: int | None
+    tokens_per_s: float
+    measured_by: str
+    source: str
+
+
+@lru_cache(maxsize=128)
+def _of_the_nearest_chip(device: Device) -> list[Published]:
+    """On its backend: its own rates, or else those of the chip of its architecture with the nearest bandwidth."""
+    rates = [rate for rate in corpus() if rate.backend == backend_of(device)]
+    name = device.chip.id if device.chip else device.name
+    measured = {rate.device for rate in rates}
+    if name not in measured and device.chip:
+        kin = [row for row in datasheets().values() if row["architecture"] == device.chip.architecture]
+        bandwidths = {row["id"]: float(row["dram_gb_s"]) * 1e9 for row in kin if row["id"] in measured}
+        name = min(bandwidths, key=lambda one: abs(log(bandwidths[one] * device.cost("dram_bandwidth"))), default="")
+    return [rate for rate in rates if rate.device == name]
+
+
+def nearest(setup: Setup, kind: str, tokens: int, depth: int) -> Nearest | None:
+    """The model counts first, then its quant, and then the test and the build together."""
+    model = setup.model
+    options = setup.options
+
+    def distance(rate: Published) -> tuple[float, bool, float]:
+        of_size = round(abs(log(rate.billions * 1e9 / model.parameters)), 1)
+        of_test = abs(log(rate.tokens / tokens)) + abs(log((rate.depth + 512) / (depth + 512)))
+        of_settings = (rate.options.flash_attn != options.flash_attn) + (rate.options.cache != options.cache)
+        of_build = abs(log(rate.options.build / options.build))
+        return of_size + (rate.model != model.name) / 100, rate.quant != model.quant, of_test + of_settings + of_build
+
+    rate = min((one for one in _of_the_nearest_chip(setup.device) if one.kind == kind), key=distance, default=None)
+    if rate is None:
+        return None
+    return Nearest(
+        device=rate.device,
+        model=rate.model,
+        quant=rate.quant,
+        test=rate.test,
+        build=rate.options.build if rate.has_a_build else None,
+        tokens_per_s=rate.tokens_per_s,
+        measured_by=rate.measured_by,
+        source=rate.source,
+    )
