@@ -49,7 +49,7 @@ notebooks: $(READY)
 	$(BIN)/python tools/execute_notebooks.py
 
 refit: $(READY)
-	$(BIN)/python tools/refit.py
+	for stage in devices backends scores; do $(BIN)/python tools/refit.py $$stage || exit; done
 
 targets: $(READY)
 	$(BIN)/python tools/targets.py $(GGUF)

@@ -9,8 +9,9 @@ from kernelbook import files
 from kernelbook.design.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import choose, require_count
 from kernelbook.validation import whole_models
+from kernelbook.validation.corpus import studies
 
-__all__ = ["SAMPLES", "equal_runs", "peaks", "sample", "whole_model_cells", "whole_model_scores"]
+__all__ = ["SAMPLES", "corpus_cells", "equal_runs", "peaks", "sample", "whole_model_cells", "whole_model_scores"]
 
 # The published tables in data/logs, each with the device and the model that it is about.
 SAMPLES = {
@@ -19,7 +20,7 @@ SAMPLES = {
     "gfx1151-model": ("gfx1151", "qwen3.6-35b-a3b"),
     "hexagon": ("", ""),
 }
-_STUDIES = (whole_models.on_gfx1151, whole_models.on_hexagon, whole_models.lfm2, whole_models.on_et)
+_STUDIES = (studies.on_gpus, studies.on_hexagon, whole_models.on_hexagon, whole_models.lfm2, whole_models.on_et)
 
 
 def sample(name: str) -> Path:
@@ -48,9 +49,9 @@ def equal_runs(rows: int, seed: int, between: float = 0, within: float = 0.02, r
 
 
 def whole_model_cells() -> pd.DataFrame:
-    """For each published rate of a whole model: its study, and tokens/s as published and left_out."""
+    """For each published rate of a whole model: its study and backend, and tokens/s as published and left_out."""
     cells = pd.concat([study().cells for study in _STUDIES], ignore_index=True)
-    return cells[["study", "model", "test"]].assign(
+    return cells[["study", "backend", "model", "test"]].assign(
         published=cells["tokens"] / cells["published"], left_out=cells["tokens"] / cells["left_out"]
     )
 
@@ -58,3 +59,13 @@ def whole_model_cells() -> pd.DataFrame:
 def whole_model_scores() -> pd.DataFrame:
     """The rows of `kernelbook validate` for the whole models."""
     return pd.DataFrame([score for study in _STUDIES for score in study().scores()]).set_index("study")
+
+
+def corpus_cells() -> pd.DataFrame:
+    """For each rate that the backends are fitted to: its backend, device, model and test, and tokens/s as published
+    and left_out. That is without its model, or without its chip if this has no other model."""
+    cells = studies.stored()
+    seconds = cells["unseen_model"].fillna(cells["unseen_chip"])
+    return cells[["backend", "device", "model", "test"]].assign(
+        published=cells["tokens"] / cells["published"], left_out=cells["tokens"] / seconds
+    )

@@ -3,19 +3,20 @@
 from kernelbook.cost.device import Device
 from kernelbook.text import Table
 from kernelbook.validation import aie, et, hexagon, rdna, rx2, whole_models
+from kernelbook.validation.corpus import studies
 from kernelbook.validation.scoring import Score
 
-STUDIES = {
+_OF_PULL_REQUESTS = {
     "et": et.validate,
     "hexagon-vtcm": hexagon.validate,
     "hexagon-rx2": rx2.validate,
     "rdna": rdna.validate,
     "aie": aie.validate,
-    "gfx1151-models": whole_models.on_gfx1151,
     "hexagon-models": whole_models.on_hexagon,
     "hexagon-lfm2": whole_models.lfm2,
     "et-fallback": whole_models.on_et,
 }
+STUDIES = _OF_PULL_REQUESTS | {"gpus": studies.on_gpus, "hexagon-builds": studies.on_hexagon}
 # By heading: the field of a score, and its format.
 _COLUMNS = {
     "Study": ("study", ""),
@@ -35,7 +36,7 @@ def scorecard() -> list[Score]:
 
 def fitted_devices() -> list[Device]:
     """A later study builds on an earlier one's fit of the same device."""
-    latest = {device.name: device for validate in STUDIES.values() for device in validate().devices}
+    latest = {device.name: device for validate in _OF_PULL_REQUESTS.values() for device in validate().devices}
     return list(latest.values())
 
 

@@ -39,6 +39,7 @@ class Validation:
     `cells` has the measurement's `study`, and its seconds as `published`, as predicted when it is `left_out`, by the
     plain `roofline`, and by a `naive` rule. In a study whose name ends in "-speedup", these are speedups instead.
     `inside`, if it is there, says whether the left-out 80% interval holds the measurement.
+    A `weight`, if it is there, is the measurement's in each mean.
     """
 
     devices: list[Device]  # fitted to every measurement
@@ -59,17 +60,20 @@ class Validation:
         def misses(column: str) -> pd.Series:
             return self.errors(column)[cells.index].abs()
 
+        def mean(values: pd.Series) -> float:
+            return float(np.average(values.astype(float), weights=cells.get("weight")))
+
         has_intervals = "inside" in cells and cells["inside"].notna().all()
         return Score(
             study=study,
             cells=len(cells),
             fitted=self.unknowns,
-            mean_error=float(misses("left_out").mean()),
+            mean_error=mean(misses("left_out")),
             worst_error=float(misses("left_out").max()),
-            roofline_error=float(misses("roofline").mean()),
-            naive_error=float(misses("naive").mean()),
+            roofline_error=mean(misses("roofline")),
+            naive_error=mean(misses("naive")),
             naive_rule=cells["naive_rule"].iloc[0],
-            coverage=float(cells["inside"].mean()) if has_intervals else None,
+            coverage=mean(cells["inside"]) if has_intervals else None,
         )
 
 

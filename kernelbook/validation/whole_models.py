@@ -1,6 +1,6 @@
-"""Whole-model rates: the fit of the fallback, and how well a model that no fit has seen is predicted."""
+"""Whole-model rates on the pull requests' own builds, each predicted by a fit that has not seen its model."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,16 +11,14 @@ from kernelbook.cost import fitting
 from kernelbook.cost.device import Device
 from kernelbook.cost.device_files import base_figures
 from kernelbook.cost.workload import time_of
-from kernelbook.design.assumed import FALLBACK_RATES
 from kernelbook.design.catalogue import load_device
 from kernelbook.models.options import Options
 from kernelbook.models.pricing import roofline_seconds, workload
 from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import load_model
-from kernelbook.validation import et, hexagon, rdna
+from kernelbook.validation import et, hexagon
 from kernelbook.validation.scoring import KINDS, Validation, measurements, scaled_roofline
 
-_FALLBACK = [*FALLBACK_RATES, "library_call"]
 _OF_ET = ["fallback_rate", "float_rate", "unpack_bandwidth"]
 
 
@@ -69,21 +67,6 @@ def _fit_fallback(
 
 
 @cache
-def on_gfx1151() -> Validation:
-    """Every row of a model is left out together, whatever its file, depth or micro-batch."""
-    (device,) = rdna.validate().devices
-    table = measurements(rdna.DEVICE)
-    setups = []
-    for row in table.to_dict("records"):
-        model = load_model(row["model"], row["quant"], f"{row['gib']} GiB")
-        options = Options(row["ubatch"], build=row["build"], restores_depth=True)
-        setups.append(Setup(model, device, variant="before", options=options))
-    fitted = _fit_fallback("gfx1151-models", device, table, setups, ["model"], _FALLBACK)
-    fitted.cells.loc[table["ubatch"] > 512, "study"] = "gfx1151-depths"  # one model's sweep, which is half of the rows
-    return fitted
-
-
-@cache
 def on_et() -> Validation:
     """There is one model, so a weight type and length is left out at a time."""
     (device,) = et.validate().devices
@@ -103,16 +86,25 @@ def _with_unseen_errors(device: Device, unseen: pd.Series) -> Device:
 
 
 @cache
-def on_hexagon() -> Validation:
-    """The pull request's rates after the change, with a model left out on every device at once."""
+def _hexagons_by_model() -> fitting.Fitted:
     devices = [load_device(name) for name in hexagon.DEVICES]
     table = hexagon.cells()
     by_model = [
         observation._replace(configuration="ops" if observation.kind == "op" else model)
         for observation, model in zip(hexagon.observations(devices), table["model"], strict=True)
     ]
-    fitted = fitting.fit(devices, by_model, shared=base_figures(hexagon.FAMILY))
-    table = table.assign(left_out=fitted.left_out, inside=fitted.inside, roofline=hexagon.rooflines())
+    return fitting.fit(devices, by_model, shared=base_figures(hexagon.FAMILY))
+
+
+def hexagons_without_each_model() -> dict[Hashable, list[Device]]:
+    return _hexagons_by_model().blind
+
+
+@cache
+def on_hexagon() -> Validation:
+    """The pull request's rates after the change, with a model left out on every device at once."""
+    fitted = _hexagons_by_model()
+    table = hexagon.cells().assign(left_out=fitted.left_out, inside=fitted.inside, roofline=hexagon.rooflines())
     table = table.query("test != 'op' and variant == 'after'")
     squares = np.log(table["left_out"] / table["published"]) ** 2
     unseen = squares.groupby(table["test"].map(KINDS)).mean() ** 0.5

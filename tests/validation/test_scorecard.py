@@ -2,18 +2,21 @@ import numpy as np
 import pytest
 
 from kernelbook import files
-from kernelbook.design.catalogue import load_device
+from kernelbook.cost.device_files import device_file, read_device
 from kernelbook.validation.scorecard import fitted_devices, scorecard
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 
 
 def test_the_shipped_figures_are_what_fitting_gives():
-    assert {device.name for device in fitted_devices()} == set(files.bundled("data/devices", ".toml"))
+    follow_another = {"sm8750", "sm8850", "x-elite"}
+    bundled = set(files.bundled("data/devices", ".toml"))
+    assert {device.name for device in fitted_devices()} == bundled - follow_another
     for fitted in fitted_devices():
-        shipped = load_device(fitted.name)
+        shipped = read_device(device_file(fitted.name))
         assert fitted.fit.covers == shipped.fit.covers
-        assert fitted.costs() == pytest.approx(shipped.costs(), rel=2e-3, abs=0), "run `make refit`"
+        for name in shipped.timed:
+            assert fitted.cost(name) == pytest.approx(shipped.cost(name), rel=2e-3, abs=0), "run `make refit`"
         for field in ("errors", "speedup_errors"):
             assert getattr(fitted.fit, field) == pytest.approx(getattr(shipped.fit, field), rel=0.01)
         np.testing.assert_allclose(fitted.fit.covariance, shipped.fit.covariance, rtol=0.02, atol=1e-5)
