@@ -3,6 +3,7 @@
 from kernelbook.plots.answers import agreement, breakdown, explained, intervals
 from kernelbook.plots.bars import causes, shares, timings
 from kernelbook.plots.descriptors import access, builds, rates, splits
+from kernelbook.plots.devices import devices, predictions
 from kernelbook.plots.diagrams import et_chip, et_tiles, hexagon_chip
 from kernelbook.plots.lanes import histograms, lanes
 from kernelbook.plots.maps import verdicts
@@ -14,8 +15,8 @@ from kernelbook.plots.sweeps import cells, curves
 from kernelbook.plots.workers import occupancy
 
 __all__ = [
-    "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "et_chip", "et_tiles",
-    "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "lanes", "level_roofline", "memory_map",
-    "occupancy", "op_rooflines", "op_speedup", "points", "rates", "roofline", "shares", "speedup", "splits", "timeline",
-    "timings", "verdicts",
+    "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "devices", "et_chip",
+    "et_tiles", "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "lanes", "level_roofline",
+    "memory_map", "occupancy", "op_rooflines", "op_speedup", "points", "predictions", "rates", "roofline", "shares",
+    "speedup", "splits", "timeline", "timings", "verdicts",
 ]  # fmt: skip
