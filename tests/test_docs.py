@@ -7,6 +7,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import book, design, reports
+from kernelbook.backends.parameters import PARAMETERS
 from kernelbook.cost.device import UNITS
 from kernelbook.design.assumed import FALLBACK_FIGURES, GENERIC_FIGURES
 from kernelbook.design.catalogue import PACKAGES, backend
@@ -84,6 +85,7 @@ def test_the_accuracy_table_is_what_validate_gives():
         ("cost-model.md", FALLBACK_FIGURES),
         ("designs.md", [*design.__all__, *GENERIC_FIGURES]),
         ("devices.md", UNITS),
+        ("backends.md", PARAMETERS),
     ],
 )
 def test_every_public_name_is_documented(page, names):
