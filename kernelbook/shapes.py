@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES
 
 from kernelbook.errors import InputError, require_count
+from kernelbook.formats import FORMATS
 
 
 class _NewType(NamedTuple):
@@ -28,6 +29,7 @@ _NEW_TYPES = {
 # Type name -> (values, bytes) of one block.
 BLOCKS = {kind.name.lower(): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 BLOCKS |= {name: (new.values, new.bytes) for name, new in _NEW_TYPES.items()}
+BLOCKS |= {name: (format.values, format.bytes) for name, format in FORMATS.items()}
 TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGML_QUANT_SIZES}
 TYPE_NAMES |= {new.number: name for name, new in _NEW_TYPES.items()}
 F32 = 4

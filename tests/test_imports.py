@@ -11,7 +11,7 @@ import kernelbook as kb
 PACKAGE = Path(kb.__file__).parent
 # From the lowest layer to the highest.
 LAYERS = [
-    {"display", "errors", "files", "machine", "shapes", "spelling", "structured", "text"},
+    {"display", "errors", "files", "formats", "machine", "shapes", "spelling", "structured", "text"},
     {"ops"},
     {"descriptors"},
     {"cost"},
@@ -22,6 +22,7 @@ LAYERS = [
     {"logs"},
     {"calibration"},
     {"validation"},
+    {"examples"},
     {"bench"},
     {"plots"},
     {"book"},

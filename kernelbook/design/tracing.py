@@ -15,7 +15,8 @@ from kernelbook.cost.buffers import TYPES, Part
 from kernelbook.cost.operands import Operand
 from kernelbook.cost.steps import Access
 from kernelbook.errors import InputError
-from kernelbook.ops.blocks import DECODERS
+from kernelbook.formats import FORMATS
+from kernelbook.ops import blocks
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": jnp.bfloat16, "i32": np.int32, "i16": np.int16, "i8": np.int8}
 # These only say where values are, which a compiler folds into the addresses of the operations around them.
@@ -30,10 +31,11 @@ def decoded(stored: Any, type: str) -> Any:
     values, size = TYPES[type]
     if values == 1:
         return stored
-    if type not in DECODERS:
+    if type not in FORMATS:
         raise InputError(f"{type} can be costed but not run")
     rows = stored.shape[:-1]
-    return DECODERS[type](jnp.reshape(stored, (*rows, -1, size))).reshape(*rows, -1)
+    fields = blocks.split(jnp.reshape(stored, (*rows, -1, size)), FORMATS[type])
+    return blocks.decoded(fields, FORMATS[type]).reshape(*rows, -1)
 
 
 def count_operations(jaxpr: core.Jaxpr) -> int:

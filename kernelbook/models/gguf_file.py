@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ def open_gguf(path: Path) -> Header:
 
 def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     """One tensor of a GGUF file. A type that the ops lack is dequantised to f32, and the result says so."""
-    from kernelbook.ops.weights import TYPES, Weight, from_bytes, quantize  # needs JAX, which reading shapes does not
+    from kernelbook.ops.weights import DTYPES, TYPES, from_bytes  # needs JAX, which reading shapes does not
 
     _, tensors, missing = open_gguf(files.existing_file("GGUF", gguf_path))
     if missing:
@@ -56,14 +57,12 @@ def load_weight(gguf_path: str | os.PathLike[str], name: str) -> "Weight":
     tensor = by_lower.get(name.lower()) or by_lower.get(f"{name.lower()}.weight")
     if tensor is None:
         raise unknown("tensor", name, near_matches(name, tensors) or list(tensors)[:12], f"({len(tensors)} in all.)")
-    if len(tensor.shape) < 2:
-        raise InputError(f"{name} has shape {tensor.shape}, and a weight has shape (..., rows, k)")
     raw = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
     kind = tensor.type
-    if kind in TYPES:
+    if kind in (TYPES if len(tensor.shape) > 1 else DTYPES):
         return from_bytes(raw, kind, tensor.shape)
     try:
         values = gguf.dequantize(raw.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[kind.upper()])
     except (KeyError, NotImplementedError):
         raise InputError(f"{name} has type {kind}, which the gguf package cannot dequantise") from None
-    return Weight(quantize(values, "f32").data, "f32", f"dequantised from {kind}")
+    return replace(from_bytes(values.view(np.uint8), "f32", tensor.shape), note=f"dequantised from {kind}")

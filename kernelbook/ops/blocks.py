@@ -1,96 +1,112 @@
-"""ggml's block formats: the bytes of blocks of 32 values to f32, and to the order in which weights keep them.
+"""ggml's blocks as plain fields, and those as values. NumPy's arrays and JAX's both go through."""
 
-A weight keeps its rows in groups of 16, interleaved, so that a lane of a vector is a row. For each block of a group,
-`codes` has four bytes of every row in turn, and `scales` has one scale of every row in turn.
-"""
+from typing import Any, NamedTuple
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from kernelbook.shapes import BLOCKS, ceil_div
-
-GROUP = 16  # rows
-BLOCK = 32  # values
-
-Blocks = UInt8[Array, "... bytes"]
-Values = Float[Array, "... 32"]
+from kernelbook.formats import Bits, BlockFormat
 
 
-def _f16(blocks: Blocks, at: int) -> Float[Array, "... 1"]:
-    return jax.lax.bitcast_convert_type(blocks[..., at : at + 2], jnp.float16).astype(jnp.float32)[..., None]
+class Fields(NamedTuple):
+    """Of some blocks. The last axis is within a block."""
+
+    codes: UInt8[Any, "... values"]
+    scales: UInt8[Any, "... bytes"]  # the bytes of the scale, and of the minimum
+    factors: UInt8[Any, "... factors"]  # the sub-scales and then the sub-minimums, as the bits of int8
 
 
-def _nibbles(blocks: Blocks) -> UInt8[Array, "... 32"]:
-    """The last 16 bytes hold the first half of the values in their low bits, and the second in their high."""
-    return jnp.concatenate([blocks[..., -16:] & 0xF, blocks[..., -16:] >> 4], axis=-1)
+def library_of(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else jnp
 
 
-def _q4_0(blocks: Blocks) -> Values:
-    return _f16(blocks, 0) * (_nibbles(blocks).astype(jnp.float32) - 8)
+def _shifts(piece: Bits) -> np.ndarray:
+    return np.arange(0, 8, piece.width, dtype=np.uint8)[:, None]
 
 
-def _q4_1(blocks: Blocks) -> Values:
-    return _f16(blocks, 0) * _nibbles(blocks) + _f16(blocks, 2)
+def _read(blocks: Any, pieces: tuple[Bits, ...], count: int) -> Any:
+    """The `count` numbers of a field."""
+    outer = blocks.shape[:-1]
+    numbers: Any = 0
+    below = 0
+    for piece in pieces:
+        size = count * piece.width // 8
+        runs = blocks[..., piece.start : piece.start + size].reshape(*outer, size // piece.run, 1, piece.run)
+        own = runs >> _shifts(piece) & 2**piece.width - 1
+        numbers = numbers | own.reshape(*outer, count) << below
+        below += piece.width
+    return numbers
 
 
-def _q8_0(blocks: Blocks) -> Values:
-    return _f16(blocks, 0) * jax.lax.bitcast_convert_type(blocks[..., 2:], jnp.int8)
+def _written(numbers: Any, pieces: tuple[Bits, ...]) -> dict[int, Any]:
+    """The bytes of a field, by where they start."""
+    *outer, count = numbers.shape
+    stored = {}
+    for piece in pieces:
+        size = count * piece.width // 8
+        own = (numbers & 2**piece.width - 1).reshape(*outer, size // piece.run, 8 // piece.width, piece.run)
+        stored[piece.start] = (own << _shifts(piece)).sum(axis=-2, dtype=np.uint8).reshape(*outer, size)
+        numbers = numbers >> piece.width % 8
+    return stored
 
 
-def _mxfp4(blocks: Blocks) -> Values:
-    """A shared power of two, times 4-bit floats with a sign, two bits of exponent and one of fraction."""
-    scale = jax.lax.bitcast_convert_type(blocks[..., :1].astype(jnp.uint32) << 23, jnp.float32)
-    codes = _nibbles(blocks)
-    exponent, fraction = codes >> 1 & 3, codes & 1
-    size = jnp.where(exponent == 0, fraction * 2, (2 + fraction) << exponent).astype(jnp.float32) / 4
-    return scale * jnp.where(codes & 8, -size, size)
+def _unfolded(stored: Any) -> Any:
+    """The first four sub-scales and sub-minimums have a byte each. The others' top bits fill those bytes up."""
+    scales, minimums, rest = stored[..., :4], stored[..., 4:8], stored[..., 8:]
+    factors = [scales & 63, rest & 15 | scales >> 6 << 4, minimums & 63, rest >> 4 | minimums >> 6 << 4]
+    return library_of(stored).concatenate(factors, axis=-1)
 
 
-DECODERS: dict[str, Callable[[Blocks], Values]] = {"q4_0": _q4_0, "q4_1": _q4_1, "q8_0": _q8_0, "mxfp4": _mxfp4}
+def _folded(factors: Any) -> Any:
+    scales, later_scales, minimums, later_minimums = (factors[..., first : first + 4] for first in range(0, 16, 4))
+    rest = later_scales & 15 | later_minimums << 4
+    stored = [scales | later_scales >> 4 << 6, minimums | later_minimums >> 4 << 6, rest]
+    return library_of(factors).concatenate(stored, axis=-1)
 
 
-def _fields(type: str) -> list[tuple[int, int]]:
-    """For a block's scales and then its codes: how many units there are, and the bytes of each."""
-    words = 8 if type == "q8_0" else 4
-    scales = BLOCKS[type][1] - 4 * words
-    return [(ceil_div(scales, 2), min(scales, 2)), (words, 4)]
+def split(blocks: UInt8[Any, "... bytes"], format: BlockFormat) -> Fields:
+    scales = blocks[..., format.scale_at : format.scale_at + format.scale_bytes]
+    factors = blocks[..., :0]
+    if format.has_folded_factors:
+        start = format.factors[0].start
+        factors = _unfolded(blocks[..., start : start + 12])
+    elif format.factors:
+        factors = _read(blocks, format.factors, format.factor_count) - np.uint8(format.factor_offset)
+    return Fields(_read(blocks, format.codes, format.values), scales, factors)
 
 
-def code_bytes(type: str) -> int:
-    """Of one block of a group."""
-    return GROUP * 4 * _fields(type)[1][0]
+def joined(fields: Fields, format: BlockFormat) -> UInt8[Any, "... bytes"]:
+    """The inverse of `split`."""
+    stored = _written(fields.codes, format.codes) | {format.scale_at: fields.scales}
+    if format.has_folded_factors:
+        stored[format.factors[0].start] = _folded(fields.factors)
+    else:
+        stored |= _written(fields.factors + np.uint8(format.factor_offset), format.factors)
+    return library_of(fields.codes).concatenate([stored[start] for start in sorted(stored)], axis=-1)
 
 
-def scale_bytes(type: str) -> int:
-    """Those at the start of one of ggml's blocks."""
-    count, unit = _fields(type)[0]
-    return count * unit
+def _levels(codes: Any, format: BlockFormat) -> Any:
+    if format.bits == 8:
+        return codes.view(np.int8).astype(np.float32)
+    if format.table:
+        return jnp.asarray(format.table, np.float32)[codes]
+    return codes.astype(np.float32) - format.offset
 
 
-def interleave(raw: UInt8[np.ndarray, "... rows bytes"], type: str) -> list[UInt8[np.ndarray, "... groups bytes"]]:
-    """The scales and the codes of rows in ggml's layout. Rows of zeros fill the last group."""
-    *leading, rows, size = raw.shape
-    if rows % GROUP:
-        raw = np.pad(raw, [(0, 0)] * len(leading) + [(0, -rows % GROUP), (0, 0)])
-    outer, blocks, start, parts = (*leading, ceil_div(rows, GROUP)), size // BLOCKS[type][1], 0, []
-    for count, unit in _fields(type):
-        field = raw.reshape(*outer, GROUP, blocks, BLOCKS[type][1])[..., start : start + count * unit]
-        units = np.ascontiguousarray(np.moveaxis(field.view(f"u{unit}"), -3, -1))
-        parts.append(units.view(np.uint8).reshape(*outer, blocks * count * GROUP * unit))
-        start += count * unit
-    return parts
-
-
-def deinterleave(scales: Any, codes: Any, type: str) -> UInt8[Array, "... rows blocks bytes"]:
-    """Back to ggml's blocks, in NumPy or JAX, with the rows that fill the last group."""
-    *leading, groups, size = codes.shape
-    blocks, library, parts = size // code_bytes(type), np if isinstance(codes, np.ndarray) else jnp, []
-    for field, (count, unit) in zip((scales, codes), _fields(type), strict=True):
-        units = library.moveaxis(field.reshape(*leading, groups, blocks, count, GROUP, unit), -2, -4)
-        parts.append(units.reshape(*leading, groups * GROUP, blocks, count * unit))
-    return library.concatenate(parts, axis=-1)
+def decoded(fields: Fields, format: BlockFormat) -> Float[Array, "... values"]:
+    codes, stored, factors = map(jnp.asarray, fields)
+    levels = _levels(codes, format).reshape(*codes.shape[:-1], format.groups, format.group)
+    if format.has_exponent:  # the least power of two would be subnormal, so the halving goes to the codes
+        power = (stored.astype(np.uint32) << 23).view(np.float32)
+        return (power[..., None] * (levels / 2)).reshape(codes.shape)
+    numbers = stored.view(np.float16).astype(np.float32)
+    scales, minimums = numbers[..., :1], numbers[..., 1:]
+    if format.factors:
+        factors = factors.view(np.int8)
+        scales = scales * factors[..., : format.groups]
+        minimums = minimums * factors[..., format.groups :] if format.minimum_sign else minimums
+    values = scales[..., None] * levels
+    if format.minimum_sign:
+        values += format.minimum_sign * minimums[..., None]
+    return values.reshape(codes.shape)

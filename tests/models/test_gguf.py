@@ -20,7 +20,7 @@ from kernelbook.models.sources import load_model
         ("Q4_1", "q4_1", ""),
         ("Q8_0", "q8_0", ""),
         ("MXFP4", "mxfp4", ""),
-        ("Q5_0", "f32", "dequantised from q5_0"),
+        ("Q5_0", "q5_0", ""),
     ],
 )
 def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, note):
@@ -30,6 +30,18 @@ def test_weights_are_those_that_the_gguf_package_wrote(write_gguf, kind, type, n
         assert (w.type, w.note, kb.quantize(w, "f16").note) == (type, note, note)
         np.testing.assert_array_equal(kb.dequantize(w), stored[name])
         assert note or w.tobytes() in path.read_bytes()
+
+
+def test_a_vector_and_a_type_that_the_ops_lack_are_loaded_as_f32(write_gguf):
+    path, stored = write_gguf()
+    np.testing.assert_array_equal(
+        kb.dequantize(kb.load_weight(path, "blk.0.attn_norm")), stored["blk.0.attn_norm.weight"]
+    )
+    without = [name.removesuffix(".weight") for name in stored if "ffn_down" in name]
+    path, stored = write_gguf("ternary.gguf", "TQ2_0", width=256, without=without)
+    w = kb.load_weight(path, "token_embd")
+    assert (w.type, w.note) == ("f32", "dequantised from tq2_0")
+    np.testing.assert_array_equal(kb.dequantize(w), stored["token_embd.weight"])
 
 
 def test_shapes_and_tied_embeddings(write_gguf):
@@ -113,7 +125,7 @@ def test_unknown_names_get_near_matches(write_gguf, tmp_path):
         (lambda: kb.load_weight(path, 3), "unknown tensor"),
         (lambda: load_model(tmp_path), "is a folder"),
         (lambda: kb.load_weight(path, "blk.0.ffn_dwn.weight"), "Did you mean 'blk.0.ffn_down.weight'"),
-        (lambda: kb.load_weight(path, "blk.0.attn_norm.weight"), "a weight has shape"),
+        (lambda: kb.mul_mat(kb.load_weight(path, "blk.0.attn_norm.weight"), np.ones((1, 64))), "a weight has shape"),
     ]:
         with pytest.raises(kb.InputError, match=cause):
             call()

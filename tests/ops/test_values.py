@@ -141,7 +141,7 @@ def test_a_soft_cap_beyond_f32(implementation):
 LARGEST = {"f16": 65504, "bf16": 3.39e38, "q4_0": 8 * 65504, "q4_1": 65504, "q8_0": 127 * 65504}
 
 
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("type", [type for type in TYPES if type in (*LARGEST, "f32", "mxfp4")])
 @given(top=st.floats(-45, 38.5).map(lambda power: 10**power))
 @example(top=65504.0)
 @example(top=65600.0)

@@ -32,8 +32,8 @@ def _fastest(*ways: Call) -> Call:
 
 def _contenders(w: Weight, x: np.ndarray) -> tuple[dict[str, Call], dict[str, Call]]:
     """Ours, each with one idea more than the last, and the peers. All read the same memory."""
-    operands = w.data, jax.device_put(x)
-    matrix = np.asarray(w.data)
+    operands = w.stored, jax.device_put(x)
+    matrix = np.asarray(w.stored)
 
     def under_jit(function: Callable[[jax.Array, jax.Array], jax.Array]) -> Call:
         compiled = jax.jit(function)
@@ -68,7 +68,7 @@ def timings(case: Case, name: str) -> pd.DataFrame:
     for tokens in sorted({1, 2, case.tokens}):
         x = case.activation(name, tokens)
         ours, peers = _contenders(w, x)
-        table = race(ours | peers, reference.mul_mat(w.data, x), case.rounds)
+        table = race(ours | peers, reference.mul_mat(w.stored, x), case.rounds)
         best = table["seconds"][list(peers)].min()
         tables[tokens] = table.assign(peer=table.index.isin(peers), ratio=best / table["seconds"])
     return pd.concat(tables, names=["tokens", "contender"])

@@ -10,7 +10,6 @@ from kernelbook.errors import choose
 from kernelbook.models.layers.attention import Attention
 from kernelbook.models.layers.block import MicroBatch
 from kernelbook.models.matrix import Matrix
-from kernelbook.ops.blocks import DECODERS
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.validation import hexagon as published
 
@@ -23,7 +22,12 @@ class Case(BaseCase):
 
     DESIGN = "hexagon-vtcm"
     BUILD = published.BUILD
-    TYPES: tuple[str, ...] = tuple(DECODERS)
+    TYPES: tuple[str, ...] = (
+        "q4_0",
+        "q4_1",
+        "q8_0",
+        "mxfp4",
+    )  # those that `quant` takes. With "auto", any other becomes the first
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ def check(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
     w, rows = case.weight(TALL), {}
     for tokens in prompts:
         made, x = case.plan(TALL, tokens, kernel="tall-skinny"), case.activation(TALL, tokens)
-        rows[tokens] = reference.relative_error(run(made, w, x), reference.mul_mat(w.data, x)), len(made.check())
+        rows[tokens] = reference.relative_error(run(made, w, x), reference.mul_mat(w.stored, x)), len(made.check())
     return pd.DataFrame.from_dict(rows, "index", columns=["error", "findings"]).rename_axis("tokens")
 
 

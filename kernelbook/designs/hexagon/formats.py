@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from kernelbook.designs.hexagon.hardware import QUANTISED, SCALE_BYTES, SIDE, VECTOR, tile_in_vtcm
 from kernelbook.designs.hexagon.layouts import int8_row
+from kernelbook.formats import FORMATS
 from kernelbook.shapes import BLOCKS, round_up
 
 Tiles = Float[Array, " f16"]  # a matrix as HMX holds it, flat
-MXFP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+MXFP4_DOUBLED = np.array(FORMATS["mxfp4"].table, np.int8)
 _SCALE_GROUP = 128  # tiled Q8_0 activations share a scale among this many values
 
 
@@ -61,6 +62,8 @@ def unpack(tiles: UInt8[Array, "... bytes"], weight_type: str) -> tuple[Int[Arra
     factors = _from_bytes(scales, jnp.float16)
     if weight_type == "q4_1":
         return values, factors[..., 0::2], factors[..., 1::2]
+    if weight_type == "iq4_nl":
+        return jnp.asarray(FORMATS[weight_type].table, jnp.int8)[values], factors, 0
     return values - 8 * (weight_type == "q4_0"), factors, 0
 
 
