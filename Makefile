@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := $(VENV)/.peers
 
-.PHONY: report lab test test-slow test-lab test-wheel test-wheel-newest bench lint notebooks refit targets
+.PHONY: report lab test test-slow test-arm test-lab test-wheel test-wheel-newest bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
@@ -34,6 +34,10 @@ test-wheel:
 # Python 3.11 stops at an older JAX than later ones get. Needs micromamba, or an interpreter in NEWEST.
 test-wheel-newest:
 	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/bench' tools/check_wheel.sh
+
+# Needs qemu-user and micromamba.
+test-arm: $(READY)
+	PYTHON=$(BIN)/python tools/check_arm.sh
 
 bench: $(PEERS)
 	mkdir -p reports

@@ -59,7 +59,7 @@ def _multiplier(integers: bool) -> bridge.Kernel:
             codes = load(words, steps(8, 1), LANES)
             for turn in range(_TURNS // 8):
                 start = bits(zeros(_CHAINS, 1))
-                sums = sums + floats(byte_dots(start, codes, at(words, turn & 7), steps(_CHAINS, 8), 15))
+                sums = sums + floats(byte_dots(start, codes, at(words, turn & 7), 15))
         else:
             for _ in range(_TURNS):
                 sums = fma(sums, factor, factor)

@@ -6,13 +6,33 @@ lanes must be constants. Only this package knows the instruction set.
 """
 
 from kernelbook.ops.cpu.vector.arithmetic import bits, floats, fma, from_bits, maximum, where, zeros
-from kernelbook.ops.cpu.vector.bytes import SIGNED_OFFSET, byte_dots, look_up
-from kernelbook.ops.cpu.vector.lanes import anywhere, crossed, joined, largest, row_of, total, totals, transposed
+from kernelbook.ops.cpu.vector.bytes import (
+    DOTS_IN_PLACE,
+    PAIRS_TOKENS,
+    SIGNED_OFFSET,
+    byte_dots,
+    look_up,
+    signed_bytes,
+    unpacked,
+)
+from kernelbook.ops.cpu.vector.lanes import (
+    anywhere,
+    beside,
+    crossed,
+    halves,
+    largest,
+    row_of,
+    total,
+    totals,
+    transposed,
+)
 from kernelbook.ops.cpu.vector.memory import ELEMENTS, at, listed, load, prefetch, spread, steps, store
 from kernelbook.ops.cpu.vector.target import INSTRUCTION_SET, LANES, REGISTERS
 
 __all__ = [
-    "ELEMENTS", "INSTRUCTION_SET", "LANES", "REGISTERS", "SIGNED_OFFSET", "anywhere", "at", "bits", "byte_dots",
-    "crossed", "floats", "fma", "from_bits", "joined", "largest", "listed", "load", "look_up", "maximum", "prefetch",
-    "row_of", "spread", "steps", "store", "total", "totals", "transposed", "where", "zeros",
+    "DOTS_IN_PLACE",
+    "ELEMENTS", "INSTRUCTION_SET", "LANES", "PAIRS_TOKENS", "REGISTERS", "SIGNED_OFFSET", "anywhere", "at", "beside",
+    "bits", "byte_dots", "crossed", "floats", "fma", "from_bits", "halves", "largest", "listed", "load", "look_up",
+    "maximum", "prefetch", "row_of", "signed_bytes", "spread", "steps", "store", "total", "totals", "transposed",
+    "unpacked", "where", "zeros",
 ]  # fmt: skip

@@ -74,6 +74,8 @@ for _function, _names in {
     operator.mul: ("mul", "fmul"),
     operator.truediv: ("", "fdiv"),
     operator.and_: ("and_",),
+    operator.or_: ("or_",),
+    operator.xor: ("xor",),
     operator.lshift: ("shl",),
     operator.rshift: ("ashr",),
 }.items():

@@ -7,9 +7,12 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
-from kernelbook.ops.cpu.vector.memory import addresses
+from kernelbook.ops.cpu.vector import arm
 from kernelbook.ops.cpu.vector.target import (
+    ARM,
+    DOT_PRODUCT,
     I8,
+    I8MM,
     I16,
     I32,
     LANES,
@@ -24,9 +27,12 @@ from kernelbook.ops.cpu.vector.target import (
     repeated,
     rows_in,
 )
+from kernelbook.ops.interleaving import QUADS, pieces_of
 
-# VNNI multiplies unsigned bytes only, so `byte_dots` adds this to signed codes.
+# VNNI multiplies unsigned bytes only, so signed codes must have this added.
 SIGNED_OFFSET = 128 * VNNI
+PAIRS_TOKENS = I8MM
+DOTS_IN_PLACE = VNNI or DOT_PRODUCT  # one instruction adds to a sum, so a sum needs no second register
 
 _BYTES, _HALVES, _WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
 binding.initialize_native_asmparser()
@@ -72,53 +78,111 @@ def _added(builder: Any, a: Any, b: Any) -> Any:
     return builder.asm(ir.FunctionType(a.type, [a.type]), "", "=v,0", [builder.add(a, b)], side_effect=True)
 
 
-def _dots(builder: Any, sums: list[Any], codes: list[list[Any]], places: list[Any], most: int) -> list[Any]:
-    """`codes` has the registers of each row, and `sums` one for each token and register. Tokens share each step."""
-    signed, pending = most > 127, list[Any]()
+def _in_order(codes: list[list[Any]]) -> list[int]:
+    """A quad of low nibbles goes beside its quad of high ones, so that their load is soon done with."""
+    half = len(codes) // 2
+    return [quad for low in range(half) for quad in (low, half + low)]
+
+
+def _quad_of(builder: Any, pointer: Any, token: int, quad: int) -> Any:
+    """In every lane."""
+    return repeated(builder, builder.load(builder.gep(pointer, [I32(QUADS * token + quad)])), LANES)
+
+
+def _vnni_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+    """Each instruction waits for the last that added to its sum, so a few sums are each split in two."""
+    is_split = len(sums) * len(sums[0]) <= 2
+    chains = [sums, [[_WORDS(None)] * len(own) for own in sums]][: 1 + is_split]
+    for step, quad in enumerate(_in_order(codes)):
+        for token, own in enumerate(chains[step % len(chains)]):
+            x = _quad_of(builder, pointer, token, quad)
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+            own[:] = [call(builder, name, _WORDS, total, w, x) for total, w in zip(own, codes[quad], strict=True)]
+    if not is_split:
+        return sums
+    return [[builder.add(a, b) for a, b in zip(*pair, strict=True)] for pair in zip(*chains, strict=True)]
+
+
+def _dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any, most: int) -> list[list[Any]]:
+    """`codes` has the registers of each quad, and `sums` those of each token. Tokens share each step."""
+    signed = most > 127
     at_once = (2**15 - 1) // (2 * 127 * most)  # steps whose sum cannot overflow 16 bits
-    half = len(codes) // 2  # a row of low nibbles goes beside its row of high ones, so their load is soon done with
-    for step, row in enumerate((row for low in range(half) for row in (low, half + low)), 1):
-        words = [repeated(builder, builder.load(builder.gep(place, [I32(row)])), LANES) for place in places]
-        pairs = [(register, word) for word in words for register in codes[row]]
-        if VNNI:
-            name, flip = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS(-0x7F7F7F80 * signed)
-            sums = [
-                call(builder, name, _WORDS, s, builder.xor(w, flip), x) for s, (w, x) in zip(sums, pairs, strict=True)
-            ]
-            continue
-        flush, kept = step % at_once == 0 or step == len(codes), []
-        for number, pair in enumerate(pairs):
-            products = _pairs(builder, pair[0], pair[1], signed)
-            kept.append(_added(builder, pending[number], products) if pending else products)
-            if flush:
-                sums[number] = _added(builder, sums[number], _widened_sum(builder, kept[-1]))
-        pending = [] if flush else kept
+    pending: dict[tuple[int, int], Any] = {}
+    for step, quad in enumerate(_in_order(codes), 1):
+        for token, own in enumerate(sums):
+            x = _quad_of(builder, pointer, token, quad)
+            for number, w in enumerate(codes[quad]):
+                products = _pairs(builder, w, x, signed)
+                if (token, number) in pending:
+                    products = _added(builder, pending.pop((token, number)), products)
+                if step % at_once and step < len(codes):
+                    pending[token, number] = products
+                else:
+                    own[number] = _added(builder, own[number], _widened_sum(builder, products))
     return sums
 
 
 @intrinsic(prefer_literal=True)
-def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, tokens: Any, most: Any) -> Any:
+def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, most: Any) -> Any:
     """For each token and lane: `start`, plus the dot of the lane's bytes in all rows of `codes` with the token's.
 
-    A token's bytes are signed, above -128, and lie at its offset from `pointer`, which points to int32.
-    The codes run from 0 to `most`, or are signed if that is 128.
+    `pointer` points to int32: eight for each token in turn, whose bytes are signed and above -128. With `PAIRS_TOKENS`,
+    an even number of tokens lie in pairs, which take turns at every two words.
+    The codes run from 0 to `most`. If that is 128, they are signed bytes plus `SIGNED_OFFSET`.
     """
     result, limit = Vector(types.int32, start.rows, codes.lanes), constant(most)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         spans = [range(first, first + LANES) for first in range(0, codes.lanes, LANES)]
-        rows = [[pick(builder, row, row, span) for span in spans] for row in rows_in(builder, args[1])]
-        sums = [pick(builder, row, row, [0] * LANES) for row in rows_in(builder, args[0]) for _ in spans]
-        sums = _dots(builder, sums, rows, addresses(builder, args[2], args[3]), limit)
-        return from_rows(
-            builder, [concatenated(builder, sums[i : i + len(spans)]) for i in range(0, len(sums), len(spans))]
-        )
+        quads = [[pick(builder, row, row, span) for span in spans] for row in rows_in(builder, args[1])]
+        sums = [[pick(builder, row, row, [0] * LANES) for _ in spans] for row in rows_in(builder, args[0])]
+        if PAIRS_TOKENS and start.rows % 2 == 0:
+            sums = arm.paired_dots(builder, sums, quads, args[2])
+        elif DOT_PRODUCT:
+            sums = arm.dots(builder, sums, quads, args[2])
+        elif VNNI:
+            sums = _vnni_dots(builder, sums, quads, args[2])
+        else:
+            sums = _dots(builder, sums, quads, args[2], limit)
+        return from_rows(builder, [concatenated(builder, own) for own in sums])
 
-    return result(start, codes, pointer, tokens, most), build
+    return result(start, codes, pointer, most), build
+
+
+@intrinsic(prefer_literal=True)
+def unpacked(typing: Any, words: Any) -> Any:
+    """The eight quads of a span, from a row for each bit of its codes. `interleaving` has the order."""
+    kind = words.row_type
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = rows_in(builder, args[0])
+        quads = [kind(None)] * QUADS
+        for piece in pieces_of(words.rows):
+            move = piece.shift - piece.first_bit
+            moved = (builder.lshr if move > 0 else builder.shl)(rows[piece.word], kind(abs(move)))
+            mask = int.from_bytes(bytes([piece.mask << piece.first_bit] * 4), "little", signed=True)
+            quads[piece.quad] = builder.or_(quads[piece.quad], builder.and_(moved, kind(mask)))
+        return from_rows(builder, quads)
+
+    return Vector(types.int32, QUADS, words.lanes)(words), build
+
+
+@intrinsic
+def signed_bytes(typing: Any, words: Any) -> Any:
+    """Each byte in a lane of its own."""
+    result = Vector(types.int32, words.rows, 4 * words.lanes)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        narrow = [builder.bitcast(row, ir.VectorType(I8, result.lanes)) for row in rows_in(builder, args[0])]
+        return from_rows(builder, [builder.sext(row, result.row_type) for row in narrow])
+
+    return result(words), build
 
 
 def _looked_up(builder: Any, table: list[int], words: Any) -> Any:
     indices = builder.bitcast(words, _BYTES)
+    if ARM:
+        return builder.bitcast(arm.looked_up(builder, table, indices), _WORDS)
     if _NAMES:
         return builder.bitcast(_x86(builder, "look up", _BYTES, _BYTES(table * (LANES // 4)), indices), _WORDS)
     choices = [_BYTES(value) for value in table]
@@ -130,8 +194,8 @@ def _looked_up(builder: Any, table: list[int], words: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def look_up(typing: Any, low: Any, high: Any, indices: Any) -> Any:
-    """Each byte, which is under 16, becomes that byte of a table. `low` and `high` are its halves, little-endian."""
-    table = [byte for half in (low, high) for byte in constant(half).to_bytes(8, "little")]
+    """Each byte, which is under 16, becomes that byte of a table. `low` and `high` are its halves, as int64."""
+    table = [byte for half in (low, high) for byte in constant(half).to_bytes(8, "little", signed=True)]
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rule = partial(_looked_up, builder, table)

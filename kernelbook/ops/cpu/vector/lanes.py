@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from kernelbook.ops.cpu.vector.arithmetic import larger
-from kernelbook.ops.cpu.vector.target import Vector, constant, from_rows, pick, rows_in
+from kernelbook.ops.cpu.vector.target import Vector, concatenated, constant, from_rows, pick, rows_in
 
 
 def _rearranging(result: Vector, rule: Callable[..., list[Any]], *operands: Any) -> Any:
@@ -23,9 +23,25 @@ def _rearranging(result: Vector, rule: Callable[..., list[Any]], *operands: Any)
 
 
 @intrinsic
-def joined(typing: Any, a: Any, b: Any) -> Any:
-    """The rows of `a`, then those of `b`."""
-    return _rearranging(Vector(a.element, a.rows + b.rows, a.lanes), lambda _, a, b: a + b, a, b)
+def beside(typing: Any, a: Any, b: Any) -> Any:
+    """Each row has the lanes of `a`, and then those of `b`."""
+
+    def rule(builder: Any, left: list[Any], right: list[Any]) -> list[Any]:
+        return [concatenated(builder, pair) for pair in zip(left, right, strict=True)]
+
+    return _rearranging(Vector(a.element, a.rows, 2 * a.lanes), rule, a, b)
+
+
+@intrinsic
+def halves(typing: Any, vector: Any) -> Any:
+    """Its first rows, and its last."""
+    half = vector.rows // 2
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = rows_in(builder, args[0])
+        return from_rows(builder, [from_rows(builder, rows[:half]), from_rows(builder, rows[half:])])
+
+    return types.UniTuple(Vector(vector.element, half, vector.lanes), 2)(vector), build
 
 
 @intrinsic

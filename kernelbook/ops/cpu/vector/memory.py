@@ -43,6 +43,8 @@ def _widened(builder: Any, raw: Any, element: Any) -> Any:
     ints, floats, halves = (ir.VectorType(kind, raw.type.count) for kind in (I32, F32, ir.HalfType()))
     if element == ELEMENTS["float16"] and _CONVERTS_F16:
         return builder.fpext(builder.bitcast(raw, halves), floats)
+    if element == types.int8:
+        return builder.sext(raw, ints)
     bits = builder.zext(raw, ints)
     if element == types.uint8:
         return bits

@@ -10,7 +10,10 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
-FEATURES = {name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"}
+from kernelbook.ops.cpu.vector.arm_extensions import extensions
+
+_, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = {name[1:] for name in _FEATURES.split(",") if name[:1] == "+"}
 ARM = platform.machine().lower() in ("arm64", "aarch64")
 
 if "avx512bw" in FEATURES:
@@ -20,7 +23,8 @@ elif "avx2" in FEATURES:
 else:
     INSTRUCTION_SET, LANES, REGISTERS = ("NEON", 4, 32) if ARM else ("generic vectors", 4, 16)
 VNNI = {16: "avx512vnni", 8: "avxvnni"}.get(LANES) in FEATURES
-INSTRUCTION_SET += " with VNNI" * VNNI
+DOT_PRODUCT, I8MM = extensions(_CPU, _FEATURES) if ARM else (False, False)
+INSTRUCTION_SET += " with VNNI" * VNNI + " with the dot product" * DOT_PRODUCT + " and i8mm" * I8MM
 
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _SCALARS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
