@@ -55,9 +55,13 @@ def test_other_instruction_sets_pass_the_same_suite(name):
     }.get(cpu, "16")
     suites = [str(HERE / f"test_{op}.py") for op in ("mul_mat", "mul_mat_id", "flash_attn")]
     chosen = "cpu and (block_formats or any_bytes)" if name == "AVX-512" else "cpu"
+    chosen += " and not (q5_0 or q5_1 or q2_k or q3_k or iq4_nl)"  # their instructions are those of the other types
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *suites, **settings)
     if name != "AVX-512" and os.name == "posix":
-        assert python(str(HERE / "guarded.py"), **settings).strip() == "passed"
+        assert (
+            python(str(HERE / "guarded.py"), "f32", "f16", "q4_0", "q4_1", "q8_0", "mxfp4", "q6_k", **settings).strip()
+            == "passed"
+        )
 
 
 def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
@@ -147,9 +151,9 @@ def test_helpers_do_not_spin_for_long_after_a_call():
 
 
 @pytest.mark.parametrize("tokens", [1, 512])
-@pytest.mark.parametrize("type", ["f32", "f16", "q4_0", "mxfp4"])
+@pytest.mark.parametrize("type", ["f32", "f16", "q4_0", "mxfp4", "q4_k", "q6_k", "iq4_xs"])
 def test_auto_takes_the_tuned_kernels(type, tokens):
-    w, x, cache = kb.quantize(np.ones((2, 32, 64)), type), np.ones((2, tokens, 64)), np.ones((1, 9, 64), np.float16)
+    w, x, cache = kb.quantize(np.ones((2, 32, 256)), type), np.ones((2, tokens, 256)), np.ones((1, 9, 256), np.float16)
     for function, operands in [
         (kb.mul_mat, (w, x)),
         (kb.mul_mat_id, (w, x.swapaxes(0, 1), np.ones((tokens, 2), int))),

@@ -10,8 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
+from kernelbook.formats import FORMATS
 from kernelbook.ops import reference
 from kernelbook.ops.weights import from_bytes, stored_rows
+from kernelbook.shapes import round_up
 
 
 @pytest.fixture(params=["xla", "cpu"], scope="module")
@@ -78,7 +80,11 @@ def test_broadcasting_is_ggmls(mul_mat, w_batch, x_batch):
     assert_right(mul_mat(w, x), w, x)
 
 
-block_formats = pytest.mark.parametrize("type", ["q4_0", "q4_1", "q8_0", "mxfp4"])
+block_formats = pytest.mark.parametrize("type", FORMATS)
+
+
+def in_whole_blocks(type, shape):
+    return *shape[:-1], round_up(shape[-1], FORMATS[type].values)
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +107,7 @@ def assert_right_in_blocks(mul_mat, as_int8):
 @example(shapes=((17, 16384), (37, 16384)))
 @example(shapes=((2, 3, 7, 96), (4, 3, 2, 96)))
 def test_block_formats(mul_mat, assert_right_in_blocks, type, shapes):
+    shapes = [in_whole_blocks(type, shape) for shape in shapes]
     w, x = kb.quantize(normal(*shapes[0]), type), normal(*shapes[1])
     assert_right_in_blocks(jax.jit(mul_mat)(w, x), w, x)
 
@@ -120,21 +127,25 @@ def test_outliers_zero_blocks_and_extreme_codes(mul_mat, assert_right_in_blocks,
 @block_formats
 def test_any_bytes_are_a_weight(mul_mat, assert_right_in_blocks, type):
     """Files hold codes that our quantiser never writes, such as -128."""
-    blocks = stored_rows(kb.quantize(normal(20, 32), type)).copy()
-    blocks[:, -16:] = np.random.default_rng(0).integers(0, 256, (20, 16))
-    blocks[:3, -16:] = [[0x80], [0xFF], [0x77]]
-    w, x = from_bytes(blocks, type, (20, 32)), np.sign(normal(3, 32)) * [[1], [0], [0]] + [[0], [1], [-1]]
+    format = FORMATS[type]
+    scales = slice(format.scale_at, format.scale_at + format.scale_bytes)
+    blocks = np.random.default_rng(0).integers(0, 256, (20, format.bytes), np.uint8)
+    blocks[:3] = [[0x80], [0xFF], [0x77]]
+    blocks[:, scales] = stored_rows(kb.quantize(normal(20, format.values), type))[:, scales]
+    w = from_bytes(blocks, type, (20, format.values))
+    x = np.sign(normal(3, format.values)) * [[1], [0], [0]] + [[0], [1], [-1]]
     assert_right_in_blocks(mul_mat(w, x), w, x)
 
 
 @block_formats
 def test_nan_and_infinity_come_through_block_formats(mul_mat, usual_compiler, type):
-    w, x = kb.quantize(normal(37, 64), type), normal(9, 64)
+    (k,) = in_whole_blocks(type, (64,))
+    w, x = kb.quantize(normal(37, k), type), normal(9, k)
     x[1, 3], x[4, 40], x[8, [0, 1]] = np.nan, np.inf, -np.inf
     with np.errstate(invalid="ignore"):
         expected = reference.mul_mat(kb.dequantize(w), x)
     assert np.isinf(expected[4]).any()
-    np.testing.assert_allclose(mul_mat(w, x), expected, atol=0.3)
+    np.testing.assert_allclose(mul_mat(w, x), expected, atol=0.3 * (k / 64) ** 0.5)
 
 
 def test_block_formats_under_vmap_scan_and_grad(mul_mat, assert_right_in_blocks):

@@ -6,7 +6,6 @@ calls overlap.
 """
 
 import ctypes
-import os
 import threading
 import warnings
 import zlib
@@ -19,6 +18,7 @@ import numpy as np
 from llvmlite import binding
 from numba import types
 
+from kernelbook import machine
 from kernelbook.ops.cpu import ffi, team
 from kernelbook.ops.cpu.cores import current_core, give_way
 from kernelbook.ops.cpu.native import call, compile_c, inlined, pointer, symbol, words
@@ -53,9 +53,14 @@ def parameters(job: int) -> Any:
 
 
 @inlined
-def argument(job: int, index: int, element: Any) -> Any:
+def address_of_argument(job: int, index: int) -> int:
     buffers = words(words(words(job)[FRAME])[ffi.FRAME_ARG_LIST])
-    return pointer(words(buffers[index])[ffi.BUFFER_DATA], element)
+    return words(buffers[index])[ffi.BUFFER_DATA]
+
+
+@inlined
+def argument(job: int, index: int, element: Any) -> Any:
+    return pointer(address_of_argument(job, index), element)
 
 
 @inlined
@@ -179,9 +184,7 @@ def _register(name: str, build: Callable[[], Kernel]) -> int:
 
 def cores() -> int:
     """How many threads a call may use."""
-    return min(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, team.MOST_WORKERS
-    )
+    return min(machine.cores(), team.MOST_WORKERS)
 
 
 def workers_for(flops: float, size: float) -> int:

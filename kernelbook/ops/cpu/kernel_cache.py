@@ -20,7 +20,8 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
-from kernelbook import files
+from kernelbook import files, formats
+from kernelbook.ops import interleaving
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -28,7 +29,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 @cache
 def cache_folder() -> Path:
     """It is named after all that decides a kernel's machine code, apart from the kernel's own name."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(formats.__file__), Path(interleaving.__file__)]
+    sources = b"".join(path.read_bytes() for path in paths)
     processor = cpu_target.target_context.codegen().magic_tuple()
     compilers = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     return files.cache_root() / hashlib.sha256(sources + repr((processor, compilers)).encode()).hexdigest()[:16]

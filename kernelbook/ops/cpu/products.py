@@ -14,7 +14,7 @@ def _multiply(w: Weight, x: jax.Array, ids: jax.Array | None = None) -> jax.Arra
     product = Product(w.shape[0], w.shape[1], x.reshape(-1, x.shape[-1]), ids)
     if w.type not in DTYPES:
         return quantised.multiply(w, product)
-    return (dots if product.typical <= _FEW or product.rows <= 8 else panels).multiply(w.data, product)
+    return (dots if product.typical <= _FEW or product.rows <= 8 else panels).multiply(w.stored, product)
 
 
 @jax.custom_batching.custom_vmap

@@ -1,7 +1,9 @@
-"""Products with Q4_0, Q4_1, Q8_0 and MXFP4 weights, in integers.
+"""Products with weights in a block format, in integers.
 
-Activations are quantised to int8 once for each call, in blocks of 32. A lane is a row of the weight, so a block's dot
-is an exact integer in each lane, and nothing is ever summed across lanes.
+The first stage routes the tokens, the second quantises them, and in the third a task takes a stripe of rows through a
+run of tokens. A run is cut into tiles: as many as fit of the largest size, and then of the smaller ones.
+
+With a few tokens there is no second stage: each worker quantises them for itself sooner than it could fetch them.
 """
 
 from typing import Any
@@ -9,156 +11,56 @@ from typing import Any
 import jax
 from numba import types
 
-from kernelbook.ops.blocks import BLOCK, GROUP, code_bytes
-from kernelbook.ops.cpu import bridge
-from kernelbook.ops.cpu.bridge import argument, parameters, result
-from kernelbook.ops.cpu.native import inlined, pointer
-from kernelbook.ops.cpu.routing import MORE, ROWS, RUNS, SCALES, VALUES, K, Product, X, own_scratch, route, run_at
-from kernelbook.ops.cpu.vector import (
-    ELEMENTS,
-    LANES,
-    SIGNED_OFFSET,
-    anywhere,
-    at,
-    bits,
-    byte_dots,
-    floats,
-    fma,
-    from_bits,
-    joined,
-    largest,
-    listed,
-    load,
-    look_up,
-    maximum,
-    prefetch,
-    row_of,
-    spread,
-    steps,
-    store,
-    total,
-    zeros,
+from kernelbook.formats import FORMATS, BlockFormat
+from kernelbook.ops.cpu import bridge, integer_tiles
+from kernelbook.ops.cpu.activations import quantiser, span_words
+from kernelbook.ops.cpu.bridge import address_of_argument, argument, parameters, result
+from kernelbook.ops.cpu.native import inlined, words
+from kernelbook.ops.cpu.routing import (
+    LONGEST,
+    MORE,
+    ROWS,
+    RUNS,
+    SCALES,
+    VALUES,
+    K,
+    Product,
+    X,
+    own_scratch,
+    route,
+    run_at,
 )
+from kernelbook.ops.cpu.team import note
+from kernelbook.ops.cpu.vector import anywhere, at, bits, load, store
+from kernelbook.ops.interleaving import GROUP, SPAN, code_bytes, scale_bytes
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import ceil_div, round_up
 
-# A run of tokens is cut into tiles of this many, and then of half as many, and so on. A tile's sums stay in registers.
-TILE = 8 if LANES == 16 else 4
-# The words of a quantised block: 8 of codes, then the scale, then what the weight's offset makes of their sum.
-_SCALE, _SUM, _WORDS = 8, 9, 10
+_FEW = 4  # tokens for each matrix
+_HEIGHT = 2 * GROUP  # rows that meet all of a run's tokens before the next do
 _STRIPE_BYTES = 48 << 10  # of weights in a task
 _RUN_BYTES = 320 << 10  # of quantised activations, which stay in L2 while the weights stream past
-_AHEAD, _SCALES_AHEAD = 4096, 512  # bytes of codes, and scales, that the prefetch runs before the loads
-
-_NIBBLES, _ROUNDER = 0x0F0F0F0F, 1.5 * 2**23  # adding the second leaves a float's nearest integer in its low bits
-_MXFP4 = bytes(12 + doubled * sign for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
-_TABLE_LOW, _TABLE_HIGH = (int.from_bytes(half, "little") for half in (_MXFP4[:8], _MXFP4[8:]))
-# A value is its scale times (its code less an offset) times a factor. Codes are at most the first number.
-_FORMATS = {"q4_0": (15, 8, 1.0), "q4_1": (15, 0, 1.0), "q8_0": (128, SIGNED_OFFSET, 1.0), "mxfp4": (24, 12, 0.5)}
 
 
-def _scale_count(type: str) -> int:
-    """Of one block of a group."""
-    return GROUP * (2 if type == "q4_1" else 1)
-
-
-def _decoder(type: str, lanes: int) -> Any:
-    """One block of some lanes of a group: 8 rows of four codes, the scale, and Q4_1's minimum."""
-    wide, tabled, fields = type == "q8_0", type == "mxfp4", _scale_count(type) // GROUP
+def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
+    """Its tiles have `largest` tokens, or `second`, or 2, or 1."""
+    format: BlockFormat = FORMATS[type]
+    quantise, exact = quantiser(format), integer_tiles.exact(format)
+    of_largest, of_second, of_two, of_one = (integer_tiles.tile(format, tokens) for tokens in (largest, second, 2, 1))
+    values, span_bytes = format.values, 4 * span_words(format)
+    block_words, block_scales = code_bytes(format) // 4, scale_bytes(format)
 
     @inlined
-    def decode(codes: Any, scales: Any, block: int) -> Any:
-        if wide:
-            unpacked = load(at(codes, block * 8 * GROUP), steps(8, GROUP), lanes)
-        else:
-            packed = load(at(codes, block * 4 * GROUP), steps(4, GROUP), lanes)
-            unpacked = joined(packed & _NIBBLES, packed >> 4 & _NIBBLES)
-        if tabled:
-            scale = from_bits(load(scales, block * GROUP, lanes) << 23)
-            return look_up(_TABLE_LOW, _TABLE_HIGH, unpacked), scale, scale
-        first = block * fields * GROUP
-        return unpacked, load(scales, first, lanes), load(scales, first + (fields - 1) * GROUP, lanes)
-
-    return decode
-
-
-def _tile(type: str, tokens: int) -> Any:
-    """A group of rows times a tile of tokens."""
-    lanes = GROUP if tokens == 1 else LANES
-    decode, most, has_minimum = _decoder(type, lanes), _FORMATS[type][0], type == "q4_1"
-    lines, scale_count = code_bytes(type) // 64, _scale_count(type)
+    def tile_size(left: int) -> int:
+        return largest if left >= largest else second if left >= second else min(left, 2)
 
     @inlined
-    def tile(codes: Any, scales: Any, address: int, blocks: int, y: Any, outputs: Any, rows: int) -> None:
-        each = steps(tokens, _WORDS)
-        for lane in range(0, GROUP, lanes):
-            sums = zeros(tokens, lanes)
-            for block in range(blocks):
-                prefetch(at(codes, block * lines * 16 + _AHEAD // 4), steps(lines, 16), 1)
-                prefetch(scales, block * scale_count + _SCALES_AHEAD, 1)
-                x = address + 4 * _WORDS * tokens * block
-                words, numbers = pointer(x, types.int32), pointer(x, types.float32)
-                unpacked, scale, minimum = decode(at(codes, lane), at(scales, lane), block)
-                start = bits(zeros(tokens, 1)) if has_minimum else spread(at(words, _SUM), each)
-                dots = floats(byte_dots(start, unpacked, words, each, most))
-                sums = fma(dots, scale * spread(at(numbers, _SCALE), each), sums)
-                if has_minimum:
-                    sums = fma(minimum, spread(at(numbers, _SUM), each), sums)
-            store(at(y, lane), listed(outputs, steps(tokens, 1)), sums, rows - lane)
-
-    return tile
-
-
-def _exact(type: str) -> Any:
-    """A group of rows times one token, in floats. Integers cannot carry NaN and infinity as a sum of products does."""
-    decode, (most, offset, factor), has_minimum = _decoder(type, GROUP), _FORMATS[type], type == "q4_1"
-    offset *= most < 128
-
-    @inlined
-    def exact(codes: Any, scales: Any, x: Any, blocks: int) -> Any:
-        sums = zeros(1, GROUP)
-        for block in range(blocks):
-            unpacked, scale, minimum = decode(codes, scales, block)
-            for i in range(BLOCK):
-                values = floats((row_of(unpacked, i // 4) << 24 - i % 4 * 8 >> 24) - offset) * factor * scale
-                sums = fma(values + minimum if has_minimum else values, x[block * BLOCK + i], sums)
-        return sums
-
-    return exact
-
-
-def _quantiser(type: str) -> Any:
-    (_, offset, factor), has_minimum = _FORMATS[type], type == "q4_1"
-
-    @inlined
-    def quantise(x: Any, blocks: int, address: int, stride: int) -> None:
-        for block in range(blocks):
-            values, into = load(x, block * BLOCK, BLOCK), address + block * stride
-            # As integers, NaN and infinity are the largest, so they reach the scale and from there the result.
-            top = from_bits(maximum(largest(bits(values) & 0x7FFFFFFF), 1 << 26))
-            codes = values * (127 / top) + _ROUNDER  # not fused, so that every CPU rounds alike
-            store(pointer(into, types.uint8), 0, bits(codes))
-            scale, summed = top * (factor / 127), total(codes - _ROUNDER)
-            store(pointer(into, types.float32), _SCALE, scale)
-            if has_minimum:
-                store(pointer(into, types.float32), _SUM, summed * scale)
-            else:
-                store(pointer(into, types.int32), _SUM, bits(fma(summed, -offset, _ROUNDER)) - 0x4B400000)
-
-    return quantise
-
-
-@inlined
-def _tile_size(left: int) -> int:
-    return TILE if left >= TILE else 4 if left >= 4 else min(left, 2)
-
-
-def _kernel(type: str) -> bridge.Kernel:
-    quantise, exact = _quantiser(type), _exact(type)
-    one, two, four = (_tile(type, tokens) for tokens in (1, 2, 4))
-    full = _tile(type, TILE) if TILE > 4 else four
-    element = types.uint8 if type == "mxfp4" else ELEMENTS["float16"]
-    code_words, scale_count = code_bytes(type) // 4, _scale_count(type)
+    def quantise_part(x: Any, inputs: Any, spans: int, address: int, first: int, stop: int) -> None:
+        while first < stop:
+            size = tile_size(stop - first)
+            for token in range(size):
+                quantise(at(x, inputs[first + token]), spans, address + first * span_bytes * spans, token, size)
+            first += size
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -166,44 +68,43 @@ def _kernel(type: str) -> bridge.Kernel:
             route(job)
             return 0
         p, x, y = parameters(job), argument(job, X, types.float32), result(job)
-        rows, blocks, parts, stripes, height = p[ROWS], p[K] // BLOCK, p[MORE], p[MORE + 1], p[MORE + 2]
-        token_bytes, quantising = 4 * _WORDS * blocks, task <= p[RUNS] * parts
-        run, part = divmod(task - 1, parts) if quantising else divmod(task - 1 - p[RUNS] * parts, stripes)
+        rows, parts, stripes, stripe_rows = p[ROWS], p[MORE], p[MORE + 1], p[MORE + 2]
+        blocks, token_bytes = p[K] // values, span_bytes * (p[K] // SPAN)
+        shared_tasks = p[RUNS] * parts
+        is_quantising = task <= shared_tasks
+        run, part = divmod(task - 1, parts) if is_quantising else divmod(task - 1 - shared_tasks, stripes)
         matrix, first, count, inputs, outputs = run_at(job, run)
-        base = own_scratch(job) + first * token_bytes
-        if quantising:  # a tile's tokens lie side by side, block by block
-            token = part * TILE
-            while token < min(count, (part + 1) * TILE):
-                size = _tile_size(count - token)
-                for i in range(size):
-                    quantise(
-                        at(x, inputs[token + i]), blocks, base + token * token_bytes + 4 * _WORDS * i, 4 * _WORDS * size
-                    )
-                token += size
+        base = own_scratch(job) + (first if parts else worker * p[LONGEST]) * token_bytes
+        start, stop = (part * largest, min(count, (part + 1) * largest)) if is_quantising else (0, 0)
+        held = words(note(job, worker))
+        if not parts and held[0] != run + 1:
+            held[0], stop = run + 1, count
+        quantise_part(x, inputs, p[K] // SPAN, base, start, stop)
+        if is_quantising:
             return 0
-        groups = -(-rows // GROUP)
-        for group in range(part * height, min((part + 1) * height, groups if count else 0)):
-            before, left = (matrix * groups + group) * blocks, rows - group * GROUP
-            codes = at(argument(job, VALUES, types.int32), before * code_words)
-            scales = at(argument(job, SCALES, element), before * scale_count)
-            own, token = at(y, group * GROUP), 0
+        for row in range(part * stripe_rows, min((part + 1) * stripe_rows, rows if count else 0), _HEIGHT):
+            before, height = (matrix * -(-rows // GROUP) + row // GROUP) * blocks, min(rows - row, _HEIGHT)
+            codes = at(argument(job, VALUES, types.int32), before * block_words)
+            scales = address_of_argument(job, SCALES) + before * block_scales
+            token = 0
             while token < count:
-                size, arguments = (
-                    _tile_size(count - token),
-                    (base + token * token_bytes, blocks, own, at(outputs, token), left),
-                )
+                size = tile_size(count - token)
+                operands = codes, scales, base + token * token_bytes, blocks, at(y, row), at(outputs, token), height
                 if size == 1:
-                    one(codes, scales, *arguments)
+                    of_one(*operands)
                 elif size == 2:
-                    two(codes, scales, *arguments)
-                elif size == TILE:
-                    full(codes, scales, *arguments)
+                    of_two(*operands)
+                elif size == second:
+                    of_second(*operands)
                 else:
-                    four(codes, scales, *arguments)
+                    of_largest(*operands)
                 token += size
-            for token in range(count):
-                if anywhere(bits(load(own, outputs[token], GROUP, left)) & 0x7F800000 == 0x7F800000):
-                    store(own, outputs[token], exact(codes, scales, at(x, inputs[token]), blocks), left)
+            for group in range(-(-height // GROUP)):
+                own, left = at(y, row + group * GROUP), height - group * GROUP
+                weights = at(codes, group * blocks * block_words), scales + group * blocks * block_scales
+                for token in range(count):
+                    if anywhere(bits(load(own, outputs[token], GROUP, left)) & 0x7F800000 == 0x7F800000):
+                        store(own, outputs[token], exact(*weights, at(x, inputs[token]), blocks), left)
         return 0
 
     return kernel
@@ -211,20 +112,24 @@ def _kernel(type: str) -> bridge.Kernel:
 
 def multiply(w: Weight, product: Product) -> jax.Array:
     """(pairs, rows)."""
-    token_bytes, group_bytes = 4 * _WORDS * product.k // BLOCK, w.data.shape[-1]
-    most = max(_RUN_BYTES // token_bytes, TILE)
-    longest = round_up(ceil_div(product.typical, ceil_div(product.typical, most)), TILE)
+    tile = _FEW if product.typical <= _FEW else integer_tiles.most_tokens(FORMATS[w.type])
+    token_bytes = 4 * span_words(FORMATS[w.type]) * product.k // SPAN
+    row_bytes = w.stored.shape[-1] // GROUP
+    most = max(_RUN_BYTES // token_bytes, tile)
+    longest = round_up(ceil_div(product.typical, ceil_div(product.typical, most)), tile)
     if product.ids is not None and product.typical > 1:
-        longest = round_up(min(3 * longest, most), TILE)  # some experts are busier than others
-    groups, runs = ceil_div(product.rows, GROUP), product.runs(longest)
-    parts, height = longest // TILE, max(_STRIPE_BYTES // group_bytes // ceil_div(product.typical, TILE), 1)
-    stripes, common = ceil_div(groups, height), product.integers(longest)
+        longest = round_up(min(3 * longest, most), tile)  # some experts are busier than others
+    workers = bridge.workers_for(product.flops / 3, product.touched * product.rows * row_bytes)
+    is_shared = product.typical > _FEW
+    runs, parts = product.runs(longest), longest // tile if is_shared else 0
+    stripe_rows = _HEIGHT * max(_STRIPE_BYTES // (_HEIGHT * row_bytes * ceil_div(product.typical, tile)), 1)
+    stripes, common = ceil_div(product.rows, stripe_rows), product.integers(longest)
     launch = bridge.Launch(
         _kernel,
-        (w.type,),
+        (w.type, tile, 3 if tile == _FEW else _FEW),
         stages=[1, runs * parts, runs * stripes],
-        workers=bridge.workers_for(product.flops / 3, product.touched * groups * group_bytes),
-        integers=[*common, parts, stripes, height],
-        scratch_bytes=common[-1] + product.pairs * token_bytes,
+        workers=workers,
+        integers=[*common, parts, stripes, stripe_rows],
+        scratch_bytes=common[-1] + (product.pairs if is_shared else workers * longest) * token_bytes,
     )
-    return launch((product.pairs, product.rows), *product.arguments, w.data, w.scales)
+    return launch((product.pairs, product.rows), *product.arguments, w.stored, w.scales)

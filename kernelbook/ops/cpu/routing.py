@@ -16,7 +16,7 @@ from kernelbook.shapes import ceil_div, round_up
 
 X, IDS, VALUES, SCALES = range(4)  # a product's arguments
 # Its parameters. The last few are places in scratch, and the kernel's own parameters follow.
-ROWS, K, _PAIRS, _MATRICES, _ROUTED, _SHARING, _LONGEST, RUNS, _ENDS, _INPUTS, _OUTPUTS, _OWN, MORE = range(13)
+ROWS, K, _PAIRS, _MATRICES, _ROUTED, _SHARING, LONGEST, RUNS, _ENDS, _INPUTS, _OUTPUTS, _OWN, MORE = range(13)
 
 
 class Product(NamedTuple):
@@ -82,7 +82,7 @@ def route(job: int) -> None:
     for matrix in range(matrices):
         stop, ends[matrix] = first + ends[matrix], first
         while first < stop:
-            count = min(p[_LONGEST], stop - first)
+            count = min(p[LONGEST], stop - first)
             runs[3 * run], runs[3 * run + 1], runs[3 * run + 2] = matrix, first, count
             run, first = run + 1, first + count
     for spare in range(3 * run, 3 * p[RUNS]):

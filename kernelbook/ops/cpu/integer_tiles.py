@@ -1,0 +1,142 @@
+"""The inner loops of a product with a block format.
+
+A lane is a row of the weight, so a span's dot is an exact integer in each lane, and nothing is summed across lanes.
+"""
+
+from typing import Any
+
+from numba import types
+
+from kernelbook.formats import BlockFormat
+from kernelbook.ops.cpu.activations import CORRECTION, SCALE, span_words
+from kernelbook.ops.cpu.native import forget_loads, inlined, pointer
+from kernelbook.ops.cpu.spans import code_range, code_reader, factor_reader, scale_reader
+from kernelbook.ops.cpu.vector import (
+    DOTS_IN_PLACE,
+    LANES,
+    PAIRS_TOKENS,
+    REGISTERS,
+    at,
+    bits,
+    byte_dots,
+    floats,
+    fma,
+    halves,
+    listed,
+    prefetch,
+    row_of,
+    spread,
+    steps,
+    store,
+    zeros,
+)
+from kernelbook.ops.interleaving import GROUP, QUADS, SPAN, scale_bytes
+from kernelbook.shapes import ceil_div
+
+_AHEAD, _SCALES_AHEAD = 4096, 1024  # bytes of codes, and of scales, that the prefetch runs before the loads
+_LINE = 64
+
+
+def most_tokens(format: BlockFormat) -> int:
+    """In a tile, whose sums stay in registers as integers and as floats."""
+    if REGISTERS <= 16:
+        return 4
+    if not DOTS_IN_PLACE:
+        return 8 if LANES == GROUP else 4
+    return 5 if format.group < SPAN and not PAIRS_TOKENS else 6
+
+
+def _lanes(tokens: int) -> int:
+    """Of a tile. Where there are the registers, each load of a token's bytes serves two of rows."""
+    if tokens == 1:
+        return GROUP
+    is_wide = REGISTERS > 16 and DOTS_IN_PLACE and (tokens > 4 or LANES < GROUP)
+    return 2 * LANES if is_wide else LANES
+
+
+def _adder(format: BlockFormat, tokens: int) -> Any:
+    """Adds the products of one group of values to the sums. `x` is the address of the tile's span."""
+    most, has_minimum = code_range(format).most, format.minimum_sign != 0
+    second_half = QUADS if PAIRS_TOKENS and tokens % 2 == 0 else QUADS // 2
+
+    @inlined
+    def add(sums: Any, quads: Any, x: int, half: int, scale: Any, minimum: Any) -> Any:
+        words, numbers, each = pointer(x, types.int32), pointer(x, types.float32), steps(tokens, 1)
+        corrections = (CORRECTION + half) * tokens
+        start = bits(zeros(tokens, 1)) if has_minimum else spread(at(words, corrections), each)
+        dots = floats(byte_dots(start, quads, at(words, half * second_half), most))
+        sums = fma(dots * scale, spread(at(numbers, SCALE * tokens), each), sums)
+        return fma(minimum, spread(at(numbers, corrections), each), sums) if has_minimum else sums
+
+    return add
+
+
+def tile(format: BlockFormat, tokens: int) -> Any:
+    """One or two groups of rows times a tile of tokens. `rows` are those that the matrix has left.
+
+    Two groups that are read together prefetch the next two.
+    """
+    lanes = _lanes(tokens)
+    read_codes = code_reader(format, lanes, code_range(format).offset)
+    read_scales, read_factors, add = scale_reader(format, lanes), factor_reader(format, lanes), _adder(format, tokens)
+    spans, is_split = format.values // SPAN, format.group < SPAN
+    code_words, block_scales, span_bytes = format.bits * GROUP, scale_bytes(format), 4 * span_words(format) * tokens
+    groups = ceil_div(lanes, GROUP)
+    code_lines, scale_lines = groups * format.bits, ceil_div(groups * block_scales, _LINE)
+
+    @inlined
+    def multiply(codes: Any, scales: int, x: int, blocks: int, y: Any, outputs: Any, rows: int) -> None:
+        group_words, group_scales = blocks * spans * code_words, blocks * block_scales
+        for row in range(0, rows, lanes):
+            group, lane = row // GROUP, row % GROUP
+            others = 1 if rows - row > GROUP else 0  # a last group stands in for the one that would follow it
+            own_codes, apart = at(codes, group * group_words + lane), others * group_scales
+            sums = zeros(tokens, lanes)
+            for block in range(blocks):
+                address = scales + group * group_scales + block * block_scales
+                ahead = _SCALES_AHEAD if groups == 1 else 2 * group_scales + block * block_scales
+                prefetch(pointer(address + ahead, types.uint8), steps(scale_lines, _LINE), 2)
+                scale, minimum = read_scales(address, lane, apart)
+                for within in range(spans):
+                    span = block * spans + within
+                    ahead = _AHEAD // 4 if groups == 1 else 2 * group_words + span * code_words
+                    prefetch(at(own_codes, span * code_words + ahead), steps(code_lines, _LINE // 4), 2)
+                    own_x = x + span * span_bytes
+                    if is_split:
+                        quads = halves(read_codes(own_codes, span, others * group_words))[0]
+                        sums = add(
+                            sums, quads, own_x, 0, *read_factors(address, lane, apart, 2 * within, scale, minimum)
+                        )
+                        forget_loads()
+                        quads = halves(read_codes(own_codes, span, others * group_words))[1]
+                        sums = add(
+                            sums, quads, own_x, 1, *read_factors(address, lane, apart, 2 * within + 1, scale, minimum)
+                        )
+                    else:
+                        quads = read_codes(own_codes, span, others * group_words)
+                        sums = add(sums, quads, own_x, 0, *read_factors(address, lane, apart, within, scale, minimum))
+            store(at(y, row), listed(outputs, steps(tokens, 1)), sums, rows - row)
+
+    return multiply
+
+
+def exact(format: BlockFormat) -> Any:
+    """A group of rows times one token, in floats. Integers cannot carry NaN and infinity as a sum of products does."""
+    offset = 0 if format.table else format.offset
+    read_codes = code_reader(format, GROUP, offset)
+    read_scales, read_factors = scale_reader(format, GROUP), factor_reader(format, GROUP)
+    values, group, block_scales, sign = format.values, format.group, scale_bytes(format), format.minimum_sign
+    unit = 0.5 if format.has_exponent else 1.0
+
+    @inlined
+    def multiply(codes: Any, scales: int, x: Any, blocks: int) -> Any:
+        sums = zeros(1, GROUP)
+        for i in range(blocks * values):
+            address = scales + i // values * block_scales
+            scale, minimum = read_factors(address, 0, 0, i % values // group, *read_scales(address, 0, 0))
+            quad = row_of(read_codes(codes, i // SPAN, 0), i % SPAN // 4)
+            weights = floats((quad << 24 - i % 4 * 8 >> 24) - offset) * unit * scale
+            sums = fma(weights + minimum * sign if sign else weights, x[i], sums)
+        return sums
+
+    return multiply

@@ -1,0 +1,98 @@
+"""Reading a block format in vectors: the codes and the scales of one span of 32 values, with a lane for each row."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from numba import types
+
+from kernelbook.formats import BlockFormat
+from kernelbook.ops.cpu.native import inlined, pointer
+from kernelbook.ops.cpu.vector import (
+    ELEMENTS,
+    SIGNED_OFFSET,
+    at,
+    beside,
+    floats,
+    from_bits,
+    load,
+    look_up,
+    steps,
+    unpacked,
+)
+from kernelbook.ops.interleaving import GROUP, shares_factor_bytes
+
+_F16 = ELEMENTS["float16"]
+
+
+class CodeRange(NamedTuple):
+    """Of the codes as `byte_dots` gets them."""
+
+    most: int
+    offset: int  # what each is above its level
+
+
+def code_range(format: BlockFormat) -> CodeRange:
+    low, high = min(format.levels), max(format.levels)
+    return CodeRange(high - low, -low) if high - low < 128 else CodeRange(128, SIGNED_OFFSET)
+
+
+@cache
+def _loader(lanes: int) -> Any:
+    """More lanes than a group has come from a second group, which lies `apart` elements further on."""
+    if lanes <= GROUP:
+        return inlined(lambda place, rows, apart: load(place, rows, lanes))
+    return inlined(lambda place, rows, apart: beside(load(place, rows, GROUP), load(at(place, apart), rows, GROUP)))
+
+
+@cache
+def code_reader(format: BlockFormat, lanes: int, offset: int) -> Any:
+    """The eight quads of a span, each byte its level plus `offset`. `codes` points to the first lane's words."""
+    fetch, words = _loader(lanes), format.bits
+    is_tabled = words == 4 and bool(format.table)
+    table = bytes(level + offset & 0xFF for level in format.levels[:16])
+    low, high = (int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
+    flip = int.from_bytes(table[:1] * 4, "little", signed=True) if words == 8 else 0
+
+    @inlined
+    def read(codes: Any, span: int, apart: int) -> Any:
+        quads = unpacked(fetch(at(codes, span * words * GROUP), steps(words, GROUP), apart))
+        return look_up(low, high, quads) if is_tabled else quads ^ flip
+
+    return read
+
+
+@cache
+def scale_reader(format: BlockFormat, lanes: int) -> Any:
+    """A block's scale and its minimum, from the address of the group's scales for that block."""
+    fetch, has_exponent = _loader(lanes), format.has_exponent
+    second = GROUP if format.minimum_sign else 0
+
+    @inlined
+    def read(address: int, lane: int, apart: int) -> Any:
+        if has_exponent:
+            scale = from_bits(fetch(pointer(address, types.uint8), lane, apart) << 23)
+            return scale, scale
+        numbers = at(pointer(address, _F16), lane)
+        return fetch(numbers, 0, apart // 2), fetch(numbers, second, apart // 2)
+
+    return read
+
+
+@cache
+def factor_reader(format: BlockFormat, lanes: int) -> Any:
+    """The scale and the minimum of one group of a block, from the block's own."""
+    fetch, first = _loader(lanes), GROUP * format.scale_bytes
+    has_factors, is_shared = bool(format.factors), shares_factor_bytes(format)
+    second = GROUP * format.groups if format.minimum_sign and not is_shared else 0
+
+    @inlined
+    def read(address: int, lane: int, apart: int, group: int, scale: Any, minimum: Any) -> Any:
+        if not has_factors:
+            return scale, minimum
+        factors = at(pointer(address, types.int8), first + group * GROUP + lane)
+        own, other = fetch(factors, 0, apart), fetch(factors, second, apart)
+        if is_shared:
+            return scale * floats(own & 15), minimum * floats(own >> 4 & 15)
+        return scale * floats(own), minimum * floats(other)
+
+    return read
