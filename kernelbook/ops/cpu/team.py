@@ -19,7 +19,8 @@ _NOTE = MOST_STAGES  # each worker's seat is a line, with how many of its tasks 
 # lobby, where the next caller leaves the job's address.
 LOBBY_WORDS = _LINE * MOST_WORKERS
 _EMPTY, _WAITING = 0, 1
-_PATIENCE = 400  # times that it gives way: a few tenths of a millisecond
+_PATIENCE = 150  # times that it gives way: a few tenths of a millisecond
+_LOOKS = 4000  # at a word before giving way once, which takes as long as a small task does
 
 
 @inlined
@@ -44,6 +45,23 @@ def note(job: int, worker: int) -> int:
 
 
 @inlined
+def _watch(address: int, old: int) -> None:
+    """Wait a little for a word to change."""
+    for _ in range(_LOOKS):
+        if peek(address) != old:
+            return
+    give_way()
+
+
+@inlined
+def _wait_for(counter: int, count: int) -> None:
+    seen = peek(counter)
+    while seen < count:
+        _watch(counter, seen)
+        seen = peek(counter)
+
+
+@inlined
 def work(job: int, worker: int) -> None:
     """It returns when every task has ended."""
     workers, first = words(job)[WORKERS], 0
@@ -61,8 +79,7 @@ def work(job: int, worker: int) -> None:
         first += count
         if done:
             fetch_add(job + 8 * _DONE, done)
-        while peek(job + 8 * _DONE) < first:
-            give_way()
+        _wait_for(job + 8 * _DONE, first)
 
 
 @inlined
@@ -97,7 +114,7 @@ def helper(job: int, _: int, __: int) -> int:
         for _ in range(_PATIENCE):
             if peek(place) != _WAITING:
                 break
-            give_way()
+            _watch(place, _WAITING)
         job = peek(place)
         while not exchange(place, job, _EMPTY):
             job = peek(place)
