@@ -12,9 +12,10 @@ import numpy as np
 from kernelbook.errors import InputError
 from kernelbook.ops.arguments import as_array, as_numbers
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
-from kernelbook.ops.weights import DTYPES, Weight, as_weight, rows_of
+from kernelbook.ops.weights import DTYPES, Weight, as_first_released, as_weight, rows_of
 
 TOKEN_BLOCK, KEY_BLOCK = 128, 512
+_TUNED = (*DTYPES, "q8_0", "q4_0")
 _EXACT = jax.lax.Precision.HIGHEST
 # A soft cap beyond these does what they do, but dividing by it would leave f32's range.
 _LOWEST_CAP, _HIGHEST_CAP = 1e-30, 1e30
@@ -120,25 +121,32 @@ def _attend(
     q: jax.Array, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any, max_bias: float, softcap: float, choice: str
 ) -> jax.Array:
     shape = *q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]
-    tuned = on_cpu(choice, None if {k.type, v.type} <= DTYPES.keys() else "K and V must be f32, f16 or bf16")
+    if choice == "cpu":
+        k, v = map(as_first_released, (k, v))
+    tuned = on_cpu(
+        choice, None if {k.type, v.type} <= {*_TUNED} else f"K and V must each be one of {', '.join(_TUNED)}"
+    )
     if 0 in (*shape, k.shape[-2]):
         return jnp.zeros(shape, jnp.float32)
-    q, k, v, mask = jax.tree.map(lambda a: a.reshape((1,) * (4 - a.ndim) + a.shape), (q, k, v, mask))
+    q, mask = _with_four_axes((q, mask))
     function: Any = partial(_in_blocks, max_bias, softcap)
     if tuned and q.size:
         function = differentiable(partial(_tuned, max_bias, softcap), function)
     return function(q, k, v, mask, sinks, jnp.asarray(scale, jnp.float32)).reshape(shape)
 
 
+def _with_four_axes(operands: Any) -> Any:
+    return jax.tree.map(lambda a: a.reshape((1,) * (4 - a.ndim) + a.shape), operands)
+
+
 def _tuned(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
     from kernelbook.ops.cpu.attention import attend
 
-    return attend(
-        q, k.data, v.data, mask, sinks, slopes(q.shape[1], max_bias), jnp.stack([scale, jnp.float32(softcap)])
-    )
+    return attend(q, k, v, mask, sinks, slopes(q.shape[1], max_bias), jnp.stack([scale, jnp.float32(softcap)]))
 
 
 def _in_blocks(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
+    k, v = _with_four_axes((k, v))
     (sequences, heads, tokens, _), settings = q.shape, _Settings(scale, max_bias, softcap)
     size = min(TOKEN_BLOCK, tokens)
 

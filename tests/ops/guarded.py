@@ -5,12 +5,14 @@ XLA would allocate the results itself, so this calls the handler with a frame of
 
 import ctypes
 import mmap
+import sys
 from itertools import product
 
 import jax
 import numpy as np
 
 import kernelbook as kb
+from kernelbook.formats import FORMATS
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import bridge, ffi, products
 
@@ -75,9 +77,9 @@ for at_end in (False, True):
     jax.ffi.ffi_call, bridge.workers_for = ffi_call(at_end), lambda *_, workers=1 + at_end: workers
     with jax.disable_jit():
         for type, (rows, k, tokens) in product(
-            ["f32", "f16", "q4_0", "q4_1", "q8_0", "mxfp4"], [(1, 1, 1), (37, 77, 3), (49, 2100, 15), (17, 16400, 27)]
+            sys.argv[1:] or ["f32", "f16", *FORMATS], [(1, 1, 1), (37, 77, 3), (49, 2100, 15), (17, 16400, 27)]
         ):
-            k += 0 if type[0] == "f" else -k % 32
+            k += 0 if type[0] == "f" else -k % FORMATS[type].values
             w, x = kb.quantize(normal(3, rows, k) + 1, type), normal(3, tokens, k) + 1
             check(kb.mul_mat(w, x), reference.mul_mat(kb.dequantize(w), x))
             x, ids = x.swapaxes(0, 1), np.full((tokens, 3), 2) * (normal(tokens, 3) > -1)
@@ -94,4 +96,8 @@ for at_end in (False, True):
             k, v, mask = (normal(*shape).astype(np.float16) for shape in [(2, kv, dk), (2, kv, dv), (tokens, kv)])
             operands, sinks = (normal(heads, tokens, dk), k, v, np.where(mask > 1, -np.inf, mask)), normal(heads)
             check(kb.flash_attn_ext(*operands, sinks=sinks), reference.flash_attn_ext(*operands, sinks=sinks))
+        for type, (tokens, kv) in product(["q8_0", "q4_0"], [(1, 1), (1, 301), (47, 203)]):
+            k, v = (kb.quantize(normal(2, kv, size), type) for size in (64, 96))
+            q, mask = normal(6, tokens, 64), np.where(normal(tokens, kv) > 1, -np.inf, 0).astype(np.float16)
+            check(kb.flash_attn_ext(q, k, v, mask), reference.flash_attn_ext(q, *map(kb.dequantize, (k, v)), mask))
 print("passed")

@@ -107,13 +107,13 @@ def test_keys_are_shared_by_neighbours_and_masks_repeat(attend, leading):
     assert_right(attend, uniform(4, 4, 3, 8), uniform(2, 2, 9, 8), uniform(2, 2, 9, 5), masking(*leading, 32, 9))
 
 
-def test_a_quantised_cache():
-    assert_right(
-        kb.flash_attn_ext,
-        uniform(4, 3, 64),
-        kb.quantize(uniform(2, 600, 64), "q8_0"),
-        kb.quantize(uniform(2, 600, 32), "q4_0"),
-    )
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_quantised_cache(attend, tokens):
+    k, v = kb.quantize(uniform(2, 601, 64), "q8_0"), kb.quantize(uniform(2, 601, 32), "q4_0")
+    mask = np.zeros((tokens, 601), np.float32)
+    mask[:, :21], mask[:, 203:260] = -np.inf, -np.inf  # so that runs of keys start within a group
+    assert_right(attend, uniform(4, tokens, 64), k, v)
+    assert_right(attend, uniform(4, tokens, 64), k, v, mask)
 
 
 @pytest.mark.parametrize("heads", [2, 14])
@@ -176,7 +176,7 @@ def test_vmap_and_grad(attend):
         ({"logit_softcap": -1}, "at least 0"),
         ({"implementation": "gpu"}, 'no "gpu" kernel'),
         ({"scale": [1, 2]}, "one number"),
-        ({"implementation": "cpu", "v": kb.quantize(uniform(2, 5, 32), "q8_0")}, "must be f32, f16 or bf16"),
+        ({"implementation": "cpu", "v": kb.quantize(uniform(2, 5, 32), "q4_1")}, "must each be one of f32, f16, bf16"),
     ],
 )
 def test_bad_input(changes, cause):

@@ -15,6 +15,7 @@ from kernelbook.ops.cpu.bridge import argument, parameters, result
 from kernelbook.ops.cpu.native import inlined
 from kernelbook.ops.cpu.routing import Product
 from kernelbook.ops.cpu.vector import load, store, total
+from kernelbook.ops.weights import as_weight
 
 _BLOCK = 16
 
@@ -79,6 +80,6 @@ def decode_attention(q: jax.Array, k: jax.Array, v: jax.Array, together: int) ->
     assert tokens == 1 and heads == k.shape[1], "a tile of scores must have one row"
     slopes = np.ones(heads, np.float32)
     scale_and_cap = jnp.array([dk**-0.5, 0], jnp.float32)
-    call = attention.prepare(q, k, v, None, None, slopes, scale_and_cap)
+    call = attention.prepare(q, as_weight(k), as_weight(v), None, None, slopes, scale_and_cap)
     launch = call.launch._replace(variant=(*call.launch.variant[:-1], together))
     return launch(call.shape, *call.arrays)

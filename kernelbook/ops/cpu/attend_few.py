@@ -10,6 +10,7 @@ from numba import types
 
 from kernelbook.ops.cpu import bridge
 from kernelbook.ops.cpu.bridge import argument, parameters, result, scratch
+from kernelbook.ops.cpu.caches import Rows, rows_of
 from kernelbook.ops.cpu.native import inlined, pointer, words
 from kernelbook.ops.cpu.softmax import (
     CLEAR,
@@ -33,7 +34,7 @@ from kernelbook.ops.cpu.softmax import (
     capped,
     divisor,
     exp,
-    first_key,
+    kv_head,
     load_biases,
     locate,
     mask_state,
@@ -51,7 +52,6 @@ from kernelbook.ops.cpu.vector import (
     listed,
     load,
     maximum,
-    prefetch,
     spread,
     steps,
     store,
@@ -59,6 +59,7 @@ from kernelbook.ops.cpu.vector import (
     totals,
     zeros,
 )
+from kernelbook.ops.interleaving import GROUP
 from kernelbook.shapes import F32, ceil_div, round_up
 
 MOST_ROWS = 64
@@ -67,36 +68,35 @@ _STRIDE = KEYS + 2 * LANES  # of a row of scores, with room for tiles that run p
 # A row's running softmax: its largest score, the last factor of its old sums, and its totals by lane. Its sums follow.
 _TOP, _FADE, _TOTALS, _SUMS = 0, 1, 16, 32
 _TASKS_PER_WORKER = 4
+_ROOM = round_up(8 * PLACES * MOST_ROWS + F32 * (KEYS + MOST_ROWS * (_STRIDE + KEYS) + LANES), 64)  # for a cache's rows
 
 
 def _state_size(dv: int) -> int:
     return _SUMS + round_up(dv, LANES)
 
 
-def scorer(height: int, together: int, dk: int, line: int) -> Any:
+def scorer(height: int, together: int, dk: int, cache: Rows) -> Any:
     """The scores of `height` rows, with `together` of their dots sharing each sum across lanes."""
     width, even, rest = together // height, dk - dk % LANES, dk % LANES
+    read, fetch = cache.reader(width, LANES), cache.prefetcher(width * dk)
 
     @inlined
-    def tile(q: Any, rows: Any, k: Any, keys: Any) -> Any:
+    def tile(q: Any, rows: Any, k: Any, key: int, real: int) -> Any:
         sums = zeros(together, LANES)
         for i in range(0, even, LANES):
-            sums = fma(*crossed(load(at(q, i), rows, LANES), load(at(k, i), keys, LANES)), sums)
+            sums = fma(*crossed(load(at(q, i), rows, LANES), read(k, key, i, real)), sums)
         if rest:
-            sums = fma(*crossed(load(at(q, even), rows, LANES, rest), load(at(k, even), keys, LANES, rest)), sums)
+            sums = fma(*crossed(load(at(q, even), rows, LANES, rest), read(k, key, even, real)), sums)
         return totals(sums, width)
 
-    lines = ceil_div(width * dk, line)
-
     @inlined
-    def score(q: Any, rows: Any, k: Any, keys: int, scores: Any) -> None:
+    def score(q: Any, rows: Any, k: Any, first: int, keys: int, scores: Any) -> None:
         whole = keys - keys % width
         for key in range(0, whole, width):
-            prefetch(at(k, (key + KEYS) * dk), steps(lines, line), 2)
-            store(at(scores, key), steps(height, _STRIDE), tile(q, rows, at(k, key * dk), steps(width, dk)))
+            fetch(k, (first + key + KEYS) * dk)
+            store(at(scores, key), steps(height, _STRIDE), tile(q, rows, k, first + key, width))
         if whole < keys:
-            some = steps(width, dk, keys - whole)
-            store(at(scores, whole), steps(height, _STRIDE), tile(q, rows, at(k, whole * dk), some))
+            store(at(scores, whole), steps(height, _STRIDE), tile(q, rows, k, first + whole, keys - whole))
 
     return score
 
@@ -125,20 +125,19 @@ def _soften(job: int, scores: Any, keys: int, biases: Any, mixed: bool, state: A
     store(state, _TOTALS, sums)
 
 
-def _adder(height: int, dv: int, line: int) -> Any:
+def _adder(height: int, dv: int, cache: Rows) -> Any:
     """Weights times V, into the sums of `height` rows."""
-    width, size = gcd(round_up(dv, LANES), min(REGISTERS // 2 // height, 8) * LANES), _state_size(dv)
-    lines, ragged = ceil_div(width, line), dv % LANES > 0
+    width = gcd(round_up(dv, LANES), min(REGISTERS // 2 // height * LANES, cache.most_lanes))
+    read, fetch, size = cache.reader(1, width), cache.prefetcher(width), _state_size(dv)
 
     @inlined
-    def add(states: Any, weights: Any, v: Any, keys: int) -> None:
+    def add(states: Any, weights: Any, v: Any, first: int, keys: int) -> None:
         rows = steps(height, size)
         for i in range(0, dv, width):
             sums = load(at(states, _SUMS + i), rows, width) * spread(at(states, _FADE), rows)
             for key in range(keys):
-                prefetch(at(v, KEYS * dv + i * keys + key * width), steps(lines, line), 2)
-                values = load(v, key * dv + i, width, dv - i) if ragged else load(v, key * dv + i, width)
-                sums = fma(spread(at(weights, key), steps(height, _STRIDE)), values, sums)
+                fetch(v, (first + KEYS) * dv + i * keys + key * width)
+                sums = fma(spread(at(weights, key), steps(height, _STRIDE)), read(v, first + key, i, 1), sums)
             store(at(states, _SUMS + i), rows, sums)
 
     return add
@@ -165,12 +164,10 @@ def _merge(job: int, dv: int, place: Any, states: Any, stride: int, splits: int)
 def _kernel(
     key_type: str, value_type: str, mask_type: str, dk: int, dv: int, height: int, together: int
 ) -> bridge.Kernel:
-    key_element, value_element, mask_element = (ELEMENTS[name] for name in (key_type, value_type, mask_type))
-    score, add = (
-        scorer(height, together, dk, 512 // key_element.bitwidth),
-        _adder(height, dv, 512 // value_element.bitwidth),
-    )
-    size = _state_size(dv)
+    of_keys, of_values = rows_of(key_type, K, dk, KEYS), rows_of(value_type, V, dv, KEYS)
+    find_keys, find_values = of_keys.find, of_values.find
+    score, add = scorer(height, together, dk, of_keys), _adder(height, dv, of_values)
+    size, mask_element = _state_size(dv), ELEMENTS[mask_type]
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -179,6 +176,7 @@ def _kernel(
         address, padded = scratch(job) + worker * p[_WORKER_BYTES], -(-rows // height) * height
         places, seen = words(address), pointer(address + 8 * PLACES * MOST_ROWS, types.float32)
         scores, biases = at(seen, KEYS), at(seen, KEYS + MOST_ROWS * _STRIDE)
+        room = address + _ROOM
         unit, split = (task - p[_TASKS], 0) if merging else divmod(task, splits)
         states = at(pointer(scratch(job) + p[_PARTS], types.float32), (unit * splits + split) * padded * size)
         locate(s, unit, 0, rows, places)
@@ -197,16 +195,18 @@ def _kernel(
                 load_biases(job, mask, places, rows, keys, biases, seen)
             begin, end = next_run(state, seen, 0, keys)
             while begin < end:
-                key, count = first_key(s, unit) + start + begin, end - begin
-                k, v = at(argument(job, K, key_element), key * dk), at(argument(job, V, value_element), key * dv)
+                count, skipped = end - begin, begin % GROUP
+                some = kv_head(s, unit), s.kv, start + begin - skipped, skipped + count
+                k = find_keys(job, *some, room)
                 for first in range(0, rows, height):
                     queries = listed(at(places, first * PLACES + QUERY), steps(height, PLACES, rows - first))
-                    score(argument(job, Q, types.float32), queries, k, count, at(scores, first * _STRIDE))
+                    score(argument(job, Q, types.float32), queries, k, skipped, count, at(scores, first * _STRIDE))
                 for row in range(rows):
                     own = at(scores, row * _STRIDE), count, at(biases, row * KEYS + begin)
                     _soften(job, *own, state == MIXED, at(states, row * size))
+                v = find_values(job, *some, room)
                 for first in range(0, rows, height):
-                    add(at(states, first * size), at(scores, first * _STRIDE), v, count)
+                    add(at(states, first * size), at(scores, first * _STRIDE), v, skipped, count)
                 begin, end = next_run(state, seen, end, keys)
         return 0
 
@@ -218,7 +218,9 @@ def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int) -> bridg
     height = min(1 << (rows - 1).bit_length(), 4, LANES)
     span = round_up(ceil_div(s.kv, ceil_div(_TASKS_PER_WORKER * workers, units)), KEYS)
     splits = ceil_div(s.kv, span)
-    size = round_up(8 * PLACES * MOST_ROWS + F32 * (KEYS + MOST_ROWS * (_STRIDE + KEYS) + LANES), 64)
+    size = round_up(
+        8 * PLACES * MOST_ROWS + F32 * (KEYS + MOST_ROWS * (_STRIDE + KEYS) + LANES + KEYS * max(s.dk, s.dv)), 64
+    )
     parts = units * splits * round_up(rows, height) * _state_size(s.dv) * F32
     integers = [*s, splits, span, units * splits, size, workers * size]
     variant = *dtypes, s.dk, s.dv, height, LANES

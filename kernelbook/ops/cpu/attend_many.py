@@ -6,6 +6,7 @@ from numba import types
 
 from kernelbook.ops.cpu import bridge
 from kernelbook.ops.cpu.bridge import argument, parameters, result, scratch
+from kernelbook.ops.cpu.caches import widener
 from kernelbook.ops.cpu.native import inlined, pointer, words
 from kernelbook.ops.cpu.outer import HEIGHT, WIDTH, accumulate, transpose_in
 from kernelbook.ops.cpu.softmax import (
@@ -31,7 +32,7 @@ from kernelbook.ops.cpu.softmax import (
     capped,
     divisor,
     exp,
-    first_key,
+    kv_head,
     load_biases,
     locate,
     mask_state,
@@ -58,16 +59,6 @@ _MOST_ROWS = 256
 _ROWS, _K_STRIDE, _V_STRIDE, _WORKER_BYTES = range(4)  # the parameters after the sizes
 _ROOM = KEYS + HEIGHT
 _SQUARE = _ROOM * WIDTH
-
-
-@inlined
-def _widen(into: Any, source: Any, keys: int, size: int, stride: int) -> None:
-    whole = size - size % LANES
-    for key in range(keys):
-        for i in range(0, whole, LANES):
-            store(into, key * stride + i, load(source, key * size + i, LANES))
-        if whole < size:
-            store(into, key * stride + whole, load(source, key * size + whole, LANES, size - whole))
 
 
 @inlined
@@ -140,7 +131,7 @@ def _start(job: int, dk: int, places: Any, rows: int, panel: Any, size: int) -> 
 
 
 def _kernel(key_type: str, value_type: str, mask_type: str) -> bridge.Kernel:
-    key_element, value_element, mask_element = (ELEMENTS[name] for name in (key_type, value_type, mask_type))
+    widen_keys, widen_values, mask_element = widener(key_type, K), widener(value_type, V), ELEMENTS[mask_type]
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -163,13 +154,13 @@ def _kernel(key_type: str, value_type: str, mask_type: str) -> bridge.Kernel:
             _start(job, s.dk, own, count, at(panels, row * panel_rows), panel_rows * WIDTH)
         for start in range(0, s.kv, KEYS):
             keys, widened = min(KEYS, s.kv - start), False
-            mask, key = at(argument(job, MASK, mask_element), start), first_key(s, unit) + start
+            mask = at(argument(job, MASK, mask_element), start)
             for row in range(0, rows, WIDTH):
                 own, count = at(places, row * PLACES), min(WIDTH, rows - row)
                 state = mask_state(mask, own, count, keys) if s.mask_sequences else CLEAR
                 if state != HIDDEN and not widened:
-                    _widen(keys_f32, at(argument(job, K, key_element), key * s.dk), keys, s.dk, k_stride)
-                    _widen(values_f32, at(argument(job, V, value_element), key * s.dv), keys, s.dv, v_stride)
+                    widen_keys(job, kv_head(s, unit), s.kv, start, keys, s.dk, keys_f32, k_stride)
+                    widen_values(job, kv_head(s, unit), s.kv, start, keys, s.dv, values_f32, v_stride)
                     widened = True
                 if state == MIXED:
                     load_biases(job, mask, own, count, keys, by_row, seen)

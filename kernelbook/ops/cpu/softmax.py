@@ -25,7 +25,8 @@ from kernelbook.ops.cpu.vector import (
     zeros,
 )
 
-Q, K, V, MASK, SINKS, SLOPES, NUMBERS = range(7)  # the arguments. The last holds the scale and the soft cap
+# The arguments. NUMBERS holds the scale and the soft cap.
+Q, K, V, MASK, SINKS, SLOPES, NUMBERS, K_SCALES, V_SCALES = range(9)
 HIDDEN, CLEAR, MIXED = range(3)  # what a mask is over a block: all -inf, all zero, or anything else
 KEYS = 96  # in a block: a whole number of every tile that the kernels use
 NOTHING = np.float32(-np.inf)
@@ -56,9 +57,9 @@ def sizes(job: int) -> Sizes:
 
 
 @inlined
-def first_key(s: Sizes, unit: int) -> int:
-    """Among all the rows of K, or of V."""
-    return (unit // s.kv_heads // s.sharing * s.kv_heads + unit % s.kv_heads) * s.kv
+def kv_head(s: Sizes, unit: int) -> int:
+    """Among those of all the sequences."""
+    return unit // s.kv_heads // s.sharing * s.kv_heads + unit % s.kv_heads
 
 
 # What `locate` gives for each row.
