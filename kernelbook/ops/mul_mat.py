@@ -11,8 +11,8 @@ from kernelbook.errors import InputError
 from kernelbook.ops import xla
 from kernelbook.ops.arguments import as_array
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
-from kernelbook.ops.gpu.support import backend_refusal
-from kernelbook.ops.weights import DTYPES, Weight, as_weight, reshaped
+from kernelbook.ops.gpu import products as on_gpu
+from kernelbook.ops.weights import DTYPES, Weight, as_first_released, as_weight, reshaped
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
@@ -54,22 +54,18 @@ def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[
 
 
 def _plain(w: Weight, x: jax.Array) -> jax.Array:
-    return xla.mul_mat(w.data, x) if w.type in DTYPES else xla.mul_mat_blocks(w, x)
+    return xla.mul_mat(w.stored, x) if w.type in DTYPES else xla.mul_mat_blocks(w, x)
 
 
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
-        reason = backend_refusal()
-        if reason:
-            raise InputError(f'implementation="gpu" cannot run here: {reason}')
-        from kernelbook.ops.gpu import products as on_gpu
-
+        w = as_first_released(w)
         if refusal := on_gpu.refusal(w, x):
             raise InputError(f'implementation="gpu" cannot take this product: {refusal}')
-        return (
-            differentiable(lambda w, x: on_gpu.mul_mat(w, x), _plain)(w, x) if w.data.size and x.size else _plain(w, x)
-        )
-    if not (on_cpu(implementation) and w.data.size and x.size):
+        if not (w.stored.size and x.size):
+            return _plain(w, x)
+        return differentiable(lambda w, x: on_gpu.mul_mat(w, x), _plain)(w, x)
+    if not (on_cpu(implementation) and w.stored.size and x.size):
         return _plain(w, x)
     from kernelbook.ops.cpu import products
 

@@ -1,9 +1,6 @@
-"""The Pallas kernels: natively on an NVIDIA GPU, and otherwise in Pallas's interpreter.
+"""The Pallas kernels, in the backend that this JAX has: natively on an NVIDIA GPU, and otherwise in its interpreter."""
 
-Under a JAX without Pallas's Triton backend, a test that takes `pallas` must end in the error that says so.
-"""
-
-import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -15,6 +12,7 @@ import kernelbook as kb
 from kernelbook.bench import contenders, run
 from kernelbook.bench.cases import Case
 from kernelbook.ops import reference
+from kernelbook.ops.gpu import products
 from kernelbook.shapes import MulMat
 
 
@@ -34,25 +32,20 @@ def test_decode(pallas, type, rows, blocks, tokens):
 
 
 @pytest.mark.parametrize(("type", "rows", "tokens"), [("f32", 32, 129), ("f32", 8191, 1), ("q4_0", 2050, 1)])
-def test_they_lower_for_cuda(has_triton, type, rows, tokens):
+def test_they_lower_for_cuda(type, rows, tokens):
     w, x = kb.quantize(np.ones((1, rows, 2048)), type), np.ones((1, tokens, 2048), np.float32)
-    if not has_triton:
-        with pytest.raises(kb.InputError, match="Triton backend"):
-            kb.mul_mat(w, x, implementation="gpu")
-        return
-    from kernelbook.ops.gpu import products
-
     card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")  # newer JAX will not lower without one
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        assert "triton" in jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",)).as_text()
+        lowered = jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",))
+    assert products.backend() in lowered.as_text()
 
 
-def test_auto_never_takes_them_and_naming_them_says_why_not(has_triton):
+def test_auto_never_takes_them_and_naming_them_says_why_not():
     assert "pallas_call" not in str(jax.make_jaxpr(kb.mul_mat)(normal(32, 2048), normal(64, 2048)))
-    with pytest.raises(kb.InputError, match="f32 or q4_0 weights" if has_triton else "Triton backend"):
+    with pytest.raises(kb.InputError, match="f32 or q4_0 weights"):
         kb.mul_mat(kb.quantize(normal(2, 32), "q8_0"), normal(1, 32), implementation="gpu")
     if jax.default_backend() == "cpu":
-        with pytest.raises(kb.InputError, match="needs an NVIDIA GPU" if has_triton else "Triton backend"):
+        with pytest.raises(kb.InputError, match="needs an NVIDIA GPU"):
             kb.mul_mat(normal(3, 1001), normal(1, 1001), implementation="gpu")
 
 
@@ -62,16 +55,15 @@ def test_auto_never_takes_them_and_naming_them_says_why_not(has_triton):
 def test_the_benchmark_times_them_beside_xla(pallas, case, monkeypatch):
     monkeypatch.setattr(contenders, "dram_bytes", lambda: 1000)
     monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
-    result = run.measure(case, 1, {"f32": 1e12})
+    result = run.measure(case, 1, {"f32": 1e12}, [])
     assert (list(result["peers"]), result["missing"]) == (["XLA"], [])
     assert max(result["nmse"].values()) < 1e-10
 
 
-def test_a_jax_without_triton_is_named(monkeypatch, command):
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    cause = f"Triton backend, which JAX {jax.__version__} lacks"
-    with pytest.raises(kb.InputError, match=cause):
-        kb.mul_mat(normal(3, 1003), normal(1, 1003), implementation="gpu")
-    code, _, err = command("bench", "--gpu")
-    assert code == 2
-    assert cause in err
+def test_an_older_card_under_a_jax_without_triton_is_told_what_it_needs(monkeypatch):
+    monkeypatch.setattr(products, "backend", lambda: "mosaic")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for capability, is_refused in [("8.9", True), ("9.0", False), ("12.0", False)]:
+        card = SimpleNamespace(device_kind="NVIDIA", compute_capability=capability)
+        monkeypatch.setattr(jax, "devices", lambda card=card: [card])
+        assert ("needs Hopper or later" in str(products.platform_refusal())) == is_refused
