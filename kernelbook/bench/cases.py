@@ -8,15 +8,22 @@ from kernelbook.errors import InputError
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 TARGETS = {
-    "decode-cache": 1.4,
+    "decode-cache": 1.5,
     "decode-dram": 1.0,
     "prefill": 1.2,
-    "tall-skinny": 1.2,
+    "k-decode-cache": 1.3,
+    "k-decode-dram": 1.0,
+    "k-prefill": 2.2,
+    "tall-skinny": 1.25,
     "experts": 1.3,
     "attention": 1.5,
+    "quantised-attention": 1.5,
+    "model-decode": 1.3,
+    "model-prefill": 2.0,
 }
 GPU_TARGETS = {"gpu-tall-skinny": 2.0, "gpu-decode": 1.0}
 _QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4")
+_K_AND_I = ("q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl")
 _LLAMA = ((512, 2048), (2048, 2048), (8192, 2048), (2048, 8192))  # Llama-3.2-1B's matrices
 _HEADS = ((32, 8, 64), (32, 8, 128), (8, 2, 256))  # those of Llama-3.2-1B, Llama-3.1-8B and Qwen3.5-2B
 _EXPERTS = (
@@ -35,10 +42,22 @@ class Case(NamedTuple):
         return self.row in GPU_TARGETS
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether each call reads another copy of the weight."""
+        return self.row.endswith(("dram", "gpu-decode"))
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it is a whole model's pass of as many tokens as its op has."""
+        return self.row.startswith("model")
+
+    @property
     def name(self) -> str:
         op = self.op
+        if self.is_model:
+            return f"{self.row} llama-3.2-1b q4_k_m n={op.tokens}"
         if isinstance(op, FlashAttn):
-            return f"{self.row} f16 {op.heads}/{op.kv_heads}x{op.dk} kv={op.kv} n={op.tokens}"
+            return f"{self.row} {op.key_type} {op.heads}/{op.kv_heads}x{op.dk} kv={op.kv} n={op.tokens}"
         experts = f"{op.used}/{op.experts}x" if isinstance(op, MulMatId) else ""
         return f"{self.row} {op.weight_type} {experts}{op.rows}x{op.k} n={op.tokens}"
 
@@ -49,8 +68,13 @@ def _products(row: str, types: tuple[str, ...], shapes: tuple[tuple[int, int], .
 
 CASES = [
     *_products("decode-cache", _QUANTISED, _LLAMA, 1, 2, 4),
+    *_products("decode-cache", ("q8_0",), ((3072, 1024),), 3),
     *_products("decode-dram", (*_QUANTISED, "f16", "f32"), _LLAMA[2:3], 1, 2, 4),
     *_products("prefill", _QUANTISED, _LLAMA[1::2], 32, 128, 512),
+    *_products("k-decode-cache", _K_AND_I, _LLAMA, 1),
+    *_products("k-decode-cache", _K_AND_I, _LLAMA[1:2], 2, 4),
+    *_products("k-decode-dram", _K_AND_I, _LLAMA[2:3], 1),
+    *_products("k-prefill", ("q4_k", "q6_k"), _LLAMA[1::2], 32, 128, 512),
     *_products("tall-skinny", ("f32",), ((32, 2048),), 64, 128, 256, 512, 1024, 2048, 4096),
     *(Case("experts", replace(op, tokens=tokens)) for op in _EXPERTS for tokens in (1, 128)),
     *(
@@ -58,6 +82,13 @@ CASES = [
         for heads, kv_heads, size in _HEADS
         for tokens, kv in [(1, 1024), (1, 8192), (1, 32768), (512, 512)]
     ),
+    *(
+        Case("quantised-attention", FlashAttn(32, 8, tokens, kv, 128, 128, key_type=type, value_type=type))
+        for type in ("q8_0", "q4_0")
+        for tokens, kv in [(1, 1024), (1, 8192), (512, 512)]
+    ),
+    *_products("model-decode", ("q4_k",), _LLAMA[2:3], 1),
+    *_products("model-prefill", ("q4_k",), _LLAMA[2:3], 512),
 ]
 GPU_CASES = [
     *_products("gpu-tall-skinny", ("f32",), ((32, 2048),), 64, 128, 256, 512),

@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 import kernelbook as kb
 from kernelbook.bench import ggml_peer
 from kernelbook.bench.cases import Case
+from kernelbook.bench.ggml_builds import Build
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.weights import Weight, from_bytes, stored_rows
@@ -79,12 +81,15 @@ def _fastest(*ways: Contender) -> Contender:
     return min(ways, key=lambda way: min(timeit.repeat(way.call, number=1, repeat=3)) / way.calls)
 
 
-def _in_ggml(fill: Callable[[ggml_peer.Graph], None], calls: int, repacks: bool = True) -> dict[str, Contender]:
+def _in_ggml(
+    builds: Sequence[Build], fill: Callable[[ggml_peer.Graph], None], calls: int, repacks: bool = True
+) -> dict[str, Contender]:
     found = {}
-    for name in ["ggml", "ggml repacked"][: 1 + repacks] if ggml_peer.library() else ():
+    for build, repack in product(builds, [False, True] if repacks else [False]):
         with suppress(ggml_peer.NoRepacking):
-            fill(graph := ggml_peer.Graph(bridge.cores(), name != "ggml"))
-            found[name] = Contender(graph, calls)
+            graph = ggml_peer.Graph(build, bridge.cores(), repack)
+            fill(graph)
+            found[build.name + " repacked" * repack] = Contender(graph, calls)
     return found
 
 
@@ -109,24 +114,24 @@ def _weights(
     return own, own if type == "f32" else copies(values.view(np.uint8), "f32"), values, picks
 
 
-def _product(op: MulMat, streamed: bool) -> Race:
+def _product(op: MulMat, streamed: bool, builds: Sequence[Build]) -> Race:
     own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
     x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
     calls, wide_calls = (len(ws) if streamed else _calls(op) for ws in (own, wide))
-    arrays, matrices = [w.data for w in wide], [np.asarray(w.data) for w in wide]
+    arrays, matrices = [w.stored for w in wide], [np.asarray(w.stored) for w in wide]
     wide_calls = wide_calls if streamed or op.weight_type == "f32" else ceil_div(wide_calls, 8)
 
     def fill(graph: ggml_peer.Graph) -> None:
-        weights, inputs = [graph.tensor(w, weight=True) for w in own], graph.tensor(x)
-        for number in range(calls):
-            graph.add("mul_mat", weights[number % len(own)], inputs)
+        weights = [graph.tensor(w, weight=True) for w in own]
+        for number in range(calls):  # each has its own activation, which ik_llama.cpp would otherwise quantise once
+            graph.add("mul_mat", weights[number % len(own)], graph.tensor(x))
 
     ways = [lambda w: x @ w.T, lambda w: (w @ x.T).T] + [lambda w: np.stack([w @ row for row in x])] * (
         1 < op.tokens <= 4
     )
     contenders = {
         OURS: _chained(lambda x, w: kb.mul_mat(w, x), x, own, calls),
-        **_in_ggml(fill, calls),
+        **_in_ggml(builds, fill, calls),
         "BLAS": _fastest(*(_looped(way, matrices, wide_calls) for way in ways)),
         "XLA": _fastest(
             *(_chained(way, x, arrays, wide_calls) for way in (lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T))
@@ -135,14 +140,14 @@ def _product(op: MulMat, streamed: bool) -> Race:
     return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
 
 
-def _experts(op: MulMatId) -> Race:
+def _experts(op: MulMatId, builds: Sequence[Build]) -> Race:
     """With one token, each call of the chain takes other experts, as each step of decode does."""
     (w,), (wide,), values, picks = _weights(op.weight_type, (op.experts, op.rows, op.k), False)
     random, calls = np.random.default_rng(1), op.experts // op.touched
     x = random.standard_normal((op.tokens, op.inputs // op.tokens, op.k), np.float32)
     orders = random.random((op.tokens, op.experts)).argsort().astype(np.int32)
     routes = [orders[:, number * op.used :][:, : op.used].copy() for number in range(calls)]
-    inputs, experts = np.broadcast_to(x, (op.tokens, op.used, op.k)), np.asarray(wide.data)
+    inputs, experts = np.broadcast_to(x, (op.tokens, op.used, op.k)), np.asarray(wide.stored)
 
     def fill(graph: ggml_peer.Graph) -> None:
         weight, activation = graph.tensor(w, weight=True), graph.tensor(x)
@@ -159,20 +164,23 @@ def _experts(op: MulMatId) -> Race:
         others = [(w, ids) for ids in routes]
         return _chained(lambda x, o: kb.mul_mat_id(o[0], x, o[1], implementation=implementation), x, others, calls)
 
-    contenders = {OURS: chained(w, "auto"), **_in_ggml(fill, calls), "BLAS": _looped(with_blas, routes, calls)}
+    contenders = {OURS: chained(w, "auto"), **_in_ggml(builds, fill, calls), "BLAS": _looped(with_blas, routes, calls)}
     expected = np.take_along_axis(reference.mul_mat(values, inputs), picks[routes[-1]], axis=-1)
     return Race(contenders | {"XLA": chained(wide, "xla")}, expected, (op.bytes, calls, calls))
 
 
-def _attention(op: FlashAttn) -> Race:
+def _attention(op: FlashAttn, builds: Sequence[Build]) -> Race:
     random, calls = np.random.default_rng(1), _calls(op)
     q = 3 * random.standard_normal((op.heads, op.tokens, op.dk), np.float32)  # a real softmax is far from flat
-    k, v = (kb.quantize(random.standard_normal((op.kv_heads, op.kv, n), np.float32), "f16") for n in (op.dk, op.dv))
+    k, v = (
+        kb.quantize(random.standard_normal((op.kv_heads, op.kv, n), np.float32), op.key_type) for n in (op.dk, op.dv)
+    )
     mask = np.where(np.tri(op.tokens, op.kv, op.kv - op.tokens), 0, -np.inf).astype(np.float16)
     wide = kb.dequantize(k), kb.dequantize(v), jnp.asarray(mask, jnp.float32)
 
     def fill(graph: ggml_peer.Graph) -> None:
-        operands = [graph.tensor(operand) for operand in (q, k, v, mask)]
+        padded = np.pad(mask, ((0, -op.tokens % 64), (0, 0)), constant_values=-np.inf)  # as older builds need it
+        operands = [graph.tensor(operand) for operand in (q, k, v, padded)]
         for _ in range(calls):
             graph.add("flash_attn_ext", *operands, op.dk**-0.5, 0, 0)
 
@@ -187,9 +195,10 @@ def _attention(op: FlashAttn) -> Race:
     def chained(implementation: str) -> Contender:
         return _chained(lambda q, o: kb.flash_attn_ext(q, *o, implementation=implementation), q, [(k, v, mask)], calls)
 
+    able = [build for build in builds if not build.is_ik or op.key_type in ("f16", "q8_0")]  # it may abort on others
     contenders = {
         OURS: chained("auto"),
-        **_in_ggml(fill, calls, repacks=False),
+        **_in_ggml(able, fill, calls, repacks=False),
         "BLAS": _looped(partial(unfused, np, q), [[np.asarray(operand) for operand in wide]], 1),
         "XLA": _fastest(chained("xla"), _chained(partial(unfused, jnp), q, [wide], calls)),
     }
@@ -210,18 +219,17 @@ def _on_gpu(op: MulMat, streamed: bool) -> Race:
     return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
 
 
-def race_for(case: Case) -> Race:
-    if isinstance(case.op, MulMat):
-        if case.on_gpu:
-            return _on_gpu(case.op, case.row == "gpu-decode")
-        return _product(case.op, case.row == "decode-dram")
-    return _experts(case.op) if isinstance(case.op, MulMatId) else _attention(case.op)
+def race_for(case: Case, builds: Sequence[Build]) -> Race:
+    op = case.op
+    if isinstance(op, MulMat):
+        return _on_gpu(op, case.is_streamed) if case.on_gpu else _product(op, case.is_streamed, builds)
+    return _experts(op, builds) if isinstance(op, MulMatId) else _attention(op, builds)
 
 
 def reader(size: int, copies: int, calls: int, on_gpu: bool = False) -> Contender:
     """It only reads as many bytes as a case does, from as large a set, and so from the same level of memory."""
     ones = np.ones((1, round_up(size // F32, 64)), np.float32)
-    buffers = [kb.quantize(ones, "f32").data for _ in range(copies)]
+    buffers = [kb.quantize(ones, "f32").stored for _ in range(copies)]
 
     def chain(buffers: list[jax.Array]) -> jax.Array:
         sums = jnp.zeros(1)

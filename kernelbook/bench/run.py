@@ -1,6 +1,6 @@
 """Timing the cases, and summing them up by row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,46 +9,47 @@ import numpy as np
 import pandas as pd
 from jax.extend.backend import clear_backends
 
-from kernelbook.bench import ggml_peer
+from kernelbook.bench import whole_model
 from kernelbook.bench.cases import GPU_TARGETS, TARGETS, Case
 from kernelbook.bench.contenders import OURS, race_for, reader
-from kernelbook.bench.timing import alternate, blas
+from kernelbook.bench.ggml_builds import Build
+from kernelbook.bench.timing import alternate, blas, quartiles
 from kernelbook.errors import InputError, require_count
+from kernelbook.models.options import Options
+from kernelbook.models.passes import generation_ops, prompt_ops
+from kernelbook.models.sources import load_model
 from kernelbook.ops import reference, xla
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.cpu.vector import INSTRUCTION_SET
-from kernelbook.ops.gpu.support import backend_refusal
+from kernelbook.ops.gpu import products as on_gpu
 from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import FlashAttn
+from kernelbook.shapes import BIG_OPS, FlashAttn
 
 NMSE_LIMIT = 5e-4  # ggml's
+USUAL_PEERS = ("ggml", "BLAS", "XLA")
 _READING = "reading"
+_MODEL_ROUNDS = 3  # at most, since each loads the file again
 _SQUARE = 4096
 
 
-def machine() -> dict[str, Any]:
+def machine(ggml: Sequence[Build]) -> dict[str, Any]:
     """The threads, the arithmetic peaks in operations per second, and what each contender is built for."""
     if reason := bridge.refusal():
         raise InputError(f"the tuned kernels cannot run here: {reason}")
     kinds = {"f32": False, "int8": True}
     compiled = {name: jax.jit(partial(peaks.multiply, integers)) for name, integers in kinds.items()}
     seconds = alternate({name: partial(lambda f: f().block_until_ready(), f) for name, f in compiled.items()}, 9)
-    builds = {OURS: INSTRUCTION_SET, "ggml": ggml_peer.description(), "BLAS": blas()}
+    builds = {
+        OURS: INSTRUCTION_SET,
+        "ggml": None,
+        **{build.name: build.description() for build in ggml},
+        "BLAS": blas(),
+    }
     return {
         "threads": bridge.cores(),
         "peaks": {name: peaks.operations(integers) / seconds["low"][name] for name, integers in kinds.items()},
         "builds": builds | {"XLA": f"of JAX {jax.__version__}, which compiles for this CPU"},
     }
-
-
-def gpu_refusal() -> str | None:
-    """Why the GPU kernels cannot run here, if they cannot."""
-    reason = backend_refusal()
-    if reason:
-        return reason
-    from kernelbook.ops.gpu.products import platform_refusal
-
-    return platform_refusal()
 
 
 def leave_gpu() -> None:
@@ -59,63 +60,102 @@ def leave_gpu() -> None:
 
 def gpu() -> dict[str, Any]:
     """As `machine`. The peak is that of a large product in cuBLAS."""
-    reason = gpu_refusal()
+    reason = on_gpu.platform_refusal()
     if reason:
         raise InputError(f"the GPU kernels cannot run here: {reason}")
     square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.mul_mat)
     seconds = alternate({"f32": lambda: product(square, square).block_until_ready()}, 9)["low"]["f32"]
-    builds = {OURS: f"Pallas on Triton, on {jax.devices()[0].device_kind}", "XLA": f"of JAX {jax.__version__}"}
+    builds = {
+        OURS: f"Pallas on {on_gpu.backend().title()}, on {jax.devices()[0].device_kind}",
+        "XLA": f"of JAX {jax.__version__}",
+    }
     return {"threads": 1, "peaks": {"f32": 2 * _SQUARE**3 / seconds}, "builds": builds}
 
 
-def measure(case: Case, rounds: int, rates: dict[str, float]) -> dict[str, Any]:
-    """One row of the JSON. Every contender's result is checked first."""
-    race, op = race_for(case), case.op
-    errors = {}
-    for name, (call, _) in race.contenders.items():
-        errors[name] = reference.nmse(np.reshape(call(), race.expected.shape), race.expected)
-        if errors[name] > NMSE_LIMIT:
-            raise ArithmeticError(f"{name} is wrong on {case.name}, with an NMSE of {errors[name]:.1e}")
-    peers, contenders = (
-        [name for name in errors if name != OURS],
-        race.contenders | {_READING: reader(*race.streamed, on_gpu=case.on_gpu)},
-    )
-    calls = {name: contender.calls for name, contender in contenders.items()}
-    times = alternate({name: contender.call for name, contender in contenders.items()}, rounds, calls, peers)
-    ours, best = times.loc[OURS], times.loc[times["seconds"][peers].idxmin()]
-    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES and not case.on_gpu
-    if isinstance(op, FlashAttn):  # what the causal mask hides is no work
-        flops = round(flops * (1 - (op.tokens - 1) / (2 * op.kv)))
-    floors = {"memory": times["seconds"][_READING], "compute": flops / rates["int8" if integers else "f32"]}
+def _result(case: Case, times: pd.DataFrame, size: float, compute_seconds: float) -> dict[str, Any]:
+    """`size` is the bytes that a call must read."""
+    peers = [name for name in times.index if name not in (OURS, _READING)]
+    ours = times.loc[OURS]
+    best = times.loc[times["seconds"][peers].idxmin()]
+    floors = {"memory": times["seconds"][_READING], "compute": compute_seconds}
     return {
         "case": case.name,
         "row": case.row,
-        "op": str(op),
+        "op": str(case.op),
         **ours.to_dict(),
         "peers": times["seconds"][peers].to_dict(),
         "spreads": {name: times.loc[name, ["low", "high"]].tolist() for name in peers},
-        "missing": [] if case.on_gpu or ggml_peer.library() else ["ggml"],
+        "missing": [] if case.on_gpu or case.is_model or "ggml" in peers else ["ggml"],
         "fastest": best.name,
         "ratio": best["seconds"] / ours["seconds"],
         "ratio_low": best["low"] / ours["high"],
         "ratio_high": best["high"] / ours["low"],
-        "read_bandwidth": op.bytes / floors["memory"],
+        "read_bandwidth": size / floors["memory"],
         "bound": max(floors, key=floors.__getitem__),
         "roofline_share": max(floors.values()) / ours["seconds"],
-        "nmse": errors,
     }
 
 
+def measure(case: Case, rounds: int, rates: dict[str, float], builds: Sequence[Build]) -> dict[str, Any]:
+    """One row of the JSON. Every contender's result is checked first, but a user's build is timed however far off."""
+    race, op = race_for(case, builds), case.op
+    errors = {}
+    for name, (call, _) in race.contenders.items():
+        errors[name] = reference.nmse(np.reshape(call(), race.expected.shape), race.expected)
+        if errors[name] > NMSE_LIMIT and name.split()[0] in (OURS, *USUAL_PEERS):
+            raise ArithmeticError(f"{name} is wrong on {case.name}, with an NMSE of {errors[name]:.1e}")
+    peers = [name for name in errors if name != OURS]
+    contenders = race.contenders | {_READING: reader(*race.streamed, on_gpu=case.on_gpu)}
+    calls = {name: contender.calls for name, contender in contenders.items()}
+    times = alternate({name: contender.call for name, contender in contenders.items()}, rounds, calls, peers)
+    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES and not case.on_gpu
+    if isinstance(op, FlashAttn):  # what the causal mask hides is no work
+        flops = round(flops * (1 - (op.tokens - 1) / (2 * op.kv)))
+    return _result(case, times, op.bytes, flops / rates["int8" if integers else "f32"]) | {"nmse": errors}
+
+
+def _measure_model(case: Case, rounds: int, rates: dict[str, float], builds: Sequence[Build]) -> dict[str, Any]:
+    """llama-bench shows no results, so none is checked here. The tests hold the example to llama.cpp's logits."""
+    tokens = case.op.tokens
+    model = load_model(whole_model.PRESET, whole_model.QUANT)
+    ops = (generation_ops if tokens == 1 else prompt_ops)(model, tokens, Options())
+    flops = sum(op.flops * calls for op, calls in ops.items() if isinstance(op, BIG_OPS))
+    ours, peers = whole_model.timers(tokens, builds)
+    reading = reader(model.bytes, 1, 1).call
+    timers = {OURS: ours, **peers, _READING: lambda: alternate({_READING: reading}, 1)["seconds"][_READING]}
+    seconds = [{name: timer() for name, timer in timers.items()} for _ in range(min(rounds, _MODEL_ROUNDS))]
+    times = quartiles({name: [one[name] for one in seconds] for name in timers})
+    return _result(case, times, model.bytes, flops / rates["int8"]) | {"op": case.name, "nmse": {}}
+
+
 def run(
-    cases: Sequence[Case], rounds: int, rates: dict[str, float], progress: Callable[[str], None]
+    cases: Sequence[Case],
+    rounds: int,
+    rates: dict[str, float],
+    builds: Sequence[Build],
+    progress: Callable[[str], None],
 ) -> list[dict[str, Any]]:
     require_count("rounds", rounds)
     results = []
     for number, case in enumerate(cases, 1):
-        results.append(measure(case, rounds, rates))
+        results.append((_measure_model if case.is_model else measure)(case, rounds, rates, builds))
         progress(f"[{number}/{len(cases)}] {case.name}: {results[-1]['ratio']:.2f}x")
+        for name, error in results[-1]["nmse"].items():
+            if error > NMSE_LIMIT:
+                progress(f"warning: {name} is off by an NMSE of {error:.1e} here, and ggml's limit is {NMSE_LIMIT:.0e}")
         jax.clear_caches()  # they hold on to the operands
     return results
+
+
+def against(results: Sequence[dict[str, Any]], peers: Collection[str]) -> pd.Series:
+    """By row, and for "all": the geometric mean against the fastest of these peers, repacked or not."""
+    rows, logs = [], []
+    for result in results:
+        own = [seconds for name, seconds in result["peers"].items() if name.split()[0] in peers]
+        rows.append(result["row"])
+        logs.append(np.log(min(own, default=np.nan) / result["seconds"]))
+    series = pd.Series(logs, rows)
+    return pd.concat([series.groupby(level=0).mean(), pd.Series({"all": series.mean()})]).map(np.exp)
 
 
 def summary(results: Sequence[dict[str, Any]]) -> pd.DataFrame:

@@ -50,6 +50,10 @@ def alternate(
                 _wait_for_quiet()
                 _mean_seconds(call, _WARM_UP_S)
                 seconds[name].append(_mean_seconds(call, _ROUND_S) / (calls[name] if calls else 1))
+    return quartiles(seconds)
+
+
+def quartiles(seconds: Mapping[str, list[float]]) -> pd.DataFrame:
     rows = {name: np.quantile(own, [0.5, 0.25, 0.75]) for name, own in seconds.items()}
     return pd.DataFrame.from_dict(rows, "index", columns=["seconds", "low", "high"])
 

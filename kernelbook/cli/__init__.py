@@ -160,16 +160,27 @@ def validate(as_json: bool) -> None:
 @click.option("--rounds", default=9, show_default=True, help="Times that each contender is timed.")
 @click.option("--plot", metavar="FILE", help="Draw the result here, as PNG.")
 @click.option("--gpu", is_flag=True, help="Time the GPU kernels instead. The default if JAX has a GPU.")
+@click.option(
+    "--ggml", multiple=True, metavar="DIR", help="Also time your build of ggml or ik_llama.cpp, in this folder."
+)
 @click.option("--list", "only_list", is_flag=True, help="Name the cases, and time nothing.")
 @options.as_json
-def bench(filters: tuple[str, ...], rounds: int, plot: str | None, only_list: bool, gpu: bool, as_json: bool) -> None:
+def bench(
+    filters: tuple[str, ...],
+    rounds: int,
+    plot: str | None,
+    only_list: bool,
+    gpu: bool,
+    as_json: bool,
+    ggml: tuple[str, ...],
+) -> None:
     """Time the tuned ops beside ggml, NumPy's BLAS and XLA.
 
     A filter picks the cases that have all of its words: 'prefill q4_0'. The default is every case.
     """
     from kernelbook.cli import benchmark
 
-    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, gpu, as_json)
+    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, gpu, as_json, ggml)
 
 
 @app.command()

@@ -1,25 +1,24 @@
 """What `kernelbook bench` prints."""
 
+from math import isnan
 from pathlib import Path
 from typing import Any
 
-from kernelbook.bench.cases import matching
+from kernelbook.bench.cases import Case, matching
 from kernelbook.cli.printing import print_json, progress
 from kernelbook.display import duration
 from kernelbook.errors import InputError, require_count
 from kernelbook.text import Table
 
-_PEERS = ("ggml", "ggml repacked", "BLAS", "XLA")
 
-
-def _case_row(result: dict[str, Any]) -> list[str]:
+def _case_row(result: dict[str, Any], names: list[str]) -> list[str]:
     spread = (result["high"] - result["low"]) / 2 / result["seconds"]
     peers = {name: duration(seconds) for name, seconds in result["peers"].items()}
     peers |= dict.fromkeys(result["missing"], "missing")
     return [
         result["case"],
         f"{duration(result['seconds'])} +-{spread:.0%}",
-        *(peers.get(name, "-") for name in _PEERS),
+        *(peers.get(name, "-") for name in names),
         "{ratio:.2f}x ({ratio_low:.2f} to {ratio_high:.2f})".format_map(result),
         "{roofline_share:.0%} of {bound}".format_map(result),
         f"{result['read_bandwidth'] / 1e9:.0f}",
@@ -33,47 +32,81 @@ def _defaults_to_gpu() -> bool:
     if jax.default_backend() != "gpu":
         return False
     from kernelbook.bench import run
+    from kernelbook.ops.gpu.products import platform_refusal
 
-    reason = run.gpu_refusal()
+    reason = platform_refusal()
     if reason:
         progress(f"warning: timing the CPU kernels, since the GPU kernels cannot run here: {reason}")
         run.leave_gpu()
     return not reason
 
 
+def _print_tables(results: list[dict[str, Any]], machine: dict[str, Any], rounds: int) -> None:
+    from kernelbook.bench import run
+
+    print(f"Measured here on {machine['threads']} threads: medians and quartiles of {rounds} alternating rounds.")
+    for name, build in machine["builds"].items():
+        print(f"{name}: {build or 'missing'}")
+    peaks = ", ".join(f"{name} {rate / 1e9:,.0f} GOP/s" for name, rate in machine["peaks"].items())
+    print(f"Peaks: {peaks}", end="\n\n")
+    names = list(dict.fromkeys(name for result in results for name in (*result["missing"], *result["peers"])))
+    header = ["case", "kernelbook", *names, "fastest peer / ours", "roofline", "plain read, GB/s"]
+    print(Table(header, [_case_row(result, names) for result in results]).text(), end="\n\n")
+
+    users = [name for name in machine["builds"] if name not in ("kernelbook", *run.USUAL_PEERS)]
+    apart = {f"against {name}": run.against(results, [name]) for name in users}
+    if users:
+        apart["against the others"] = run.against(results, run.USUAL_PEERS)
+    template = "{Index}|{cases}|{ratio:.2f}x|{target:g}x|{least:.2f}x|{roofline_share:.0%}"
+    rows = []
+    for row in run.summary(results).itertuples():
+        ratios = ("-" if isnan(one[row.Index]) else f"{one[row.Index]:.2f}x" for one in apart.values())
+        rows.append([*template.format_map(row._asdict()).split("|"), *ratios])
+    print(Table(["row", "cases", "geometric mean", "target", "least", "roofline", *apart], rows).text())
+
+
+def _with_a_peer(cases: list[Case], has_llama_bench: bool) -> list[Case]:
+    kept = [case for case in cases if has_llama_bench or not case.is_model]
+    lack = "a whole model is timed against llama-bench, so it needs --ggml with a build that has that"
+    if not kept:
+        raise InputError(lack)
+    if len(kept) < len(cases):
+        progress(f"note: {lack}. Those cases are left out")
+    return kept
+
+
 def main(
-    filters: tuple[str, ...], rounds: int, plot: Path | None, only_list: bool, on_gpu: bool, as_json: bool
+    filters: tuple[str, ...],
+    rounds: int,
+    plot: Path | None,
+    only_list: bool,
+    on_gpu: bool,
+    as_json: bool,
+    folders: tuple[str, ...],
 ) -> None:
     on_gpu = on_gpu or (not only_list and _defaults_to_gpu())
     cases = matching(filters, on_gpu)
     require_count("rounds", rounds)
     if plot and not (plot.suffix.lower() == ".png" and plot.parent.is_dir()):
         raise InputError(f"--plot takes a .png file in a folder that exists, not {plot}")
+    if on_gpu and folders:
+        raise InputError("--ggml times a build's CPU backend: leave out --gpu, and set JAX_PLATFORMS=cpu")
     if only_list:
         print_json([case.name for case in cases]) if as_json else print(*(case.name for case in cases), sep="\n")
         return
 
-    from kernelbook.bench import run
+    from kernelbook.bench import ggml_builds, run
 
-    machine = run.gpu() if on_gpu else run.machine()
+    builds = [] if on_gpu else ggml_builds.with_the_users(folders)
+    cases = _with_a_peer(cases, any(build.llama_bench for build in builds))
+    machine = run.gpu() if on_gpu else run.machine(builds)
     if not (on_gpu or machine["builds"]["ggml"]):
         progress("warning: ggml is missing, so the ratios leave it out. docs/speed.md says how to install it")
-    results = run.run(cases, rounds, machine["peaks"], progress)
+    results = run.run(cases, rounds, machine["peaks"], builds, progress)
     if as_json:
         print_json([result | {"machine": machine} for result in results])
     else:
-        print(f"Measured here on {machine['threads']} threads: medians and quartiles of {rounds} alternating rounds.")
-        print(*(f"{name}: {build or 'missing'}" for name, build in machine["builds"].items()), sep="\n")
-        print(
-            "Peaks: " + ", ".join(f"{name} {rate / 1e9:,.0f} GOP/s" for name, rate in machine["peaks"].items()),
-            end="\n\n",
-        )
-        header = ["case", "kernelbook", *_PEERS, "fastest peer / ours", "roofline", "plain read, GB/s"]
-        print(Table(header, [_case_row(result) for result in results]).text())
-        print()
-        template = "{Index}|{cases}|{ratio:.2f}x|{target:g}x|{least:.2f}x|{roofline_share:.0%}"
-        rows = [template.format_map(row._asdict()).split("|") for row in run.summary(results).itertuples()]
-        print(Table(["row", "cases", "geometric mean", "target", "least", "roofline"], rows).text())
+        _print_tables(results, machine, rounds)
     if plot:
         from kernelbook.plots.bars import benchmark
 

@@ -1,12 +1,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kernelbook as kb
-from kernelbook.bench import cases, contenders, ggml_peer, run
+from kernelbook.bench import cases, contenders, ggml_builds, run
 from kernelbook.bench.cases import Case
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
@@ -22,6 +23,9 @@ def test_a_filter_takes_whole_words(command):
     assert {case.row for case in cases.CASES} == set(cases.TARGETS)
     for arguments, cause in [
         (["prefil"], "no case has"),
+        (["--ggml", "no-such-folder"], "is no folder"),
+        (["--ggml", Path(__file__).parent], "holds no shared library"),
+        (["model-decode"], "needs --ggml"),
         (["--rounds", 0], "at least 1"),
         (["--plot", "no/a.png"], "exists"),
     ]:
@@ -37,15 +41,14 @@ def test_the_command(command, tmp_path):
     (result,) = json.loads(out)
     assert (code, result["case"]) == (0, "decode-cache q4_0 512x2048 n=1")
     assert result["ratio"] == pytest.approx(min(result["peers"].values()) / result["seconds"])
-    assert ("ggml" in result["peers"]) == bool(ggml_peer.library()) != bool(result["missing"])
+    assert ("ggml" in result["peers"]) == bool(ggml_builds.installed()) != bool(result["missing"])
     assert "[1/1]" in err
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-WITH_A_GPU_AND_NO_TRITON = """
-import sys, jax
+WITH_ANOTHER_GPU = """
+import jax
 from kernelbook import cli
-sys.modules["jax.experimental.pallas.triton"] = None
 jax.config.update("jax_platforms", "")
 jax.devices()
 jax.default_backend = lambda: "cpu" if jax.config.jax_platforms == "cpu" else "gpu"
@@ -56,14 +59,14 @@ cli.main()
 def test_beside_a_gpu_that_the_kernels_cannot_use_it_times_the_cpu():
     """In a process of its own, because it resets JAX."""
     arguments = ["bench", "tall-skinny n=512", "--rounds", "1", "--json"]
-    done = subprocess.run([sys.executable, "-c", WITH_A_GPU_AND_NO_TRITON, *arguments], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", WITH_ANOTHER_GPU, *arguments], capture_output=True, text=True)
     assert "warning: timing the CPU kernels" in done.stderr
-    assert "Triton backend" in done.stderr
+    assert "needs an NVIDIA GPU" in done.stderr
     assert [result["case"] for result in json.loads(done.stdout)] == ["tall-skinny f32 32x2048 n=512"]
 
 
 def test_a_missing_peer_is_said_to_be_missing(command, monkeypatch):
-    monkeypatch.setattr(ggml_peer, "library", lambda: None)
+    monkeypatch.setattr(ggml_builds, "installed", lambda: None)
     _, out, err = command("bench", "tall-skinny n=512", "--rounds", 1)
     assert "ggml is missing" in err
     assert "ggml: missing" in out
@@ -76,12 +79,14 @@ def test_a_missing_peer_is_said_to_be_missing(command, monkeypatch):
         Case("decode-dram", MulMat(64, 256, 2, "mxfp4")),
         Case("experts", MulMatId(32, 64, 1, 8, 2, False, "q4_0")),
         Case("attention", FlashAttn(8, 2, 40, 40, 64, 64)),
+        Case("k-prefill", MulMat(64, 256, 9, "q4_k")),
+        Case("quantised-attention", FlashAttn(8, 2, 1, 40, 64, 64, key_type="q8_0", value_type="q8_0")),
     ],
 )
 def test_every_contender_computes_the_same_op(case, monkeypatch):
     monkeypatch.setattr(contenders, "dram_bytes", lambda: 1 << 15)
     monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
-    errors = run.measure(case, 1, RATES)["nmse"]
+    errors = run.measure(case, 1, RATES, ggml_builds.with_the_users(()))["nmse"]
     assert {"kernelbook", "BLAS", "XLA"} <= set(errors)
     assert max(errors.values()) < 5e-4
 
@@ -89,7 +94,7 @@ def test_every_contender_computes_the_same_op(case, monkeypatch):
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(kb, "mul_mat", lambda w, x: 1.03 * x @ w.data.T)
     with pytest.raises(ArithmeticError, match="kernelbook is wrong"):
-        run.measure(Case("tall-skinny", MulMat(32, 64, 64)), 1, RATES)
+        run.measure(Case("tall-skinny", MulMat(32, 64, 64)), 1, RATES, [])
 
 
 def test_rows_are_summed_up_by_geometric_means():
@@ -99,3 +104,16 @@ def test_rows_are_summed_up_by_geometric_means():
     ]
     table = run.summary(results)
     np.testing.assert_allclose(table[["ratio", "least", "target"]], [[2, 1, 1.2], [2, 2, 1.3], [2, 1, 1.25]])
+
+
+def test_a_users_build_is_a_further_peer(command):
+    folder = Path(pytest.importorskip("ggml").__file__).parent
+    code, out, _ = command("bench", "decode-cache q4_0 512x2048 n=1", "--rounds", 1, "--ggml", folder)
+    assert code == 0
+    assert all(words in out for words in ("your-ggml: ", "against your-ggml", "against the others"))
+
+
+def test_ratios_against_some_peers_take_the_fastest_of_those():
+    results = [{"row": "prefill", "seconds": 1, "peers": {"ggml": 8, "ggml repacked": 4, "ik_llama.cpp": 2}}]
+    assert run.against(results, ["ggml"]).tolist() == pytest.approx([4, 4])
+    assert run.against(results, ["ik_llama.cpp"])["all"] == pytest.approx(2)

@@ -6,12 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
+from kernelbook.bench.ggml_builds import installed
 from kernelbook.bench.ggml_peer import Graph
 from kernelbook.ops import reference
+from kernelbook.ops.weights import TYPES
+from kernelbook.shapes import BLOCKS
 
 pytest.importorskip("ggml")
 LIMIT = 5e-4
-types = pytest.mark.parametrize("type", ["f32", "f16", "bf16", "q4_0", "q4_1", "q8_0", "mxfp4"])
+types = pytest.mark.parametrize("type", TYPES)
 
 
 def uniform(*shape):
@@ -19,23 +22,24 @@ def uniform(*shape):
 
 
 def assert_agree(op, operands, *numbers, **options):
-    graph = Graph(2)
+    graph = Graph(installed(), 2)
     sinks = options.get("sinks")
     tensors = [operand if operand is None else graph.tensor(operand) for operand in operands]
     graph.add(op, *tensors, *numbers, sinks=sinks if sinks is None else graph.tensor(sinks))
     for implementation in ("cpu", "xla"):
         result = getattr(kb, op)(*operands, **options, implementation=implementation)
-        assert (1,) * (4 - result.ndim) + result.shape == graph().shape
-        assert reference.nmse(result, graph().astype(np.float64)) < LIMIT
+        assert (1,) * (4 - result.ndim) + result.shape == graph.shape()
+        assert reference.nmse(result.ravel(), graph().astype(np.float64)) < LIMIT
 
 
 @types
 @settings(max_examples=4)
 @given(st.integers(16, 70), st.integers(2, 9), st.integers(1, 20), st.sampled_from([((), ()), ((2, 3), (4, 6))]))
 def test_mul_mat(type, rows, blocks, tokens, leading):
+    k = max(BLOCKS[type][0], 32) * blocks
     assert_agree(
         "mul_mat",
-        (kb.quantize(uniform(*leading[0], rows, 32 * blocks), type), uniform(*leading[1], tokens, 32 * blocks)),
+        (kb.quantize(uniform(*leading[0], rows, k), type), uniform(*leading[1], tokens, k)),
     )
 
 
@@ -45,8 +49,16 @@ def test_mul_mat(type, rows, blocks, tokens, leading):
 def test_mul_mat_id(type, experts, used, tokens, shared):
     ids = uniform(tokens, experts).argsort()[:, :used].astype(np.int32)
     assert_agree(
-        "mul_mat_id", (kb.quantize(uniform(experts, 40, 128), type), uniform(tokens, 1 if shared else used, 128), ids)
+        "mul_mat_id", (kb.quantize(uniform(experts, 40, 256), type), uniform(tokens, 1 if shared else used, 256), ids)
     )
+
+
+@pytest.mark.parametrize("type", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("tokens", [1, 35])
+def test_flash_attn_ext_with_a_quantised_cache(type, tokens):
+    k, v = (kb.quantize(uniform(2, 203, size), type) for size in (64, 96))
+    mask = np.where(uniform(tokens, 203) > 0.5, -np.inf, 0).astype(np.float16)
+    assert_agree("flash_attn_ext", (4 * uniform(8, tokens, 64), k, v, mask), 0.2, 0, 0, scale=0.2)
 
 
 @settings(max_examples=16)

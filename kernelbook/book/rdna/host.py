@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kernelbook.bench import run
+from kernelbook.bench import ggml_builds, run
 from kernelbook.bench.cases import Case as Benchmark
 from kernelbook.bench.contenders import OURS
 from kernelbook.book.rdna.case import TALL, Case
@@ -14,11 +14,12 @@ def timings(case: Case) -> tuple[pd.DataFrame, dict[str, float]]:
 
     That has its f32 `peak` in FLOP per second, and the `bandwidth` of a plain read of the largest case's bytes.
     """
-    rates = run.machine()["peaks"]
+    builds = ggml_builds.with_the_users(())
+    rates = run.machine(builds)["peaks"]
     rows: dict[tuple[int, str], tuple[float, ...]] = {}
     for tokens in sorted({max(case.tokens, 16), 4096}):
         op: MulMat = case.op(TALL, tokens)
-        result = run.measure(Benchmark("tall-skinny", op), case.rounds, rates)
+        result = run.measure(Benchmark("tall-skinny", op), case.rounds, rates, builds)
         times = {OURS: (result["seconds"], result["low"], result["high"])}
         times |= {name: (seconds, *result["spreads"][name]) for name, seconds in result["peers"].items()}
         rows |= {(tokens, name): (*own, name != OURS, op.flops, op.bytes) for name, own in times.items()}
