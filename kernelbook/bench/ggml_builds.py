@@ -38,6 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_mul_mat_id": (_P, _P, _P, _P, _P),
     "ggml_flash_attn_ext": (_P, _P, _P, _P, _P, _P, c_float, c_float, c_float),
     "ggml_flash_attn_ext_set_prec": (None, _P, c_int),
+    "ggml_prec_set_acc": (c_bool, _P, c_int),
     "ggml_flash_attn_ext_add_sinks": (None, _P, _P),
     "ggml_build_forward_expand": (None, _P, _P),
     "ggml_backend_cpu_init": (_P,),
@@ -104,10 +105,10 @@ class Build:
     def is_ik(self) -> bool:
         return self.has("iqk_repack_tensor")
 
-    @property
-    def f32_precision(self) -> int:
-        """The number of GGML_PREC_F32."""
-        return 1 if self.is_ik else 10
+    def accumulate_in_f32(self, attention: int) -> None:
+        """Newer builds have one function for the precision of any op."""
+        name = "ggml_prec_set_acc" if self.has("ggml_prec_set_acc") else "ggml_flash_attn_ext_set_prec"
+        getattr(self, name)(attention, 1 if self.is_ik else 10)  # GGML_PREC_F32
 
     def description(self) -> str:
         asked = {feature: f"ggml_cpu_has_{feature}" for feature in _FEATURES.split()}

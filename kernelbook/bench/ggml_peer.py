@@ -103,7 +103,7 @@ class Graph:
         """`op` is "mul_mat", "mul_mat_id" or "flash_attn_ext", and the operands are as ggml takes them."""
         self._last = getattr(self.build, f"ggml_{op}")(self._context, *operands)
         if op == "flash_attn_ext":
-            self.build.ggml_flash_attn_ext_set_prec(self._last, self.build.f32_precision)  # as llama.cpp does
+            self.build.accumulate_in_f32(self._last)  # as llama.cpp does
             if sinks:
                 self.build.ggml_flash_attn_ext_add_sinks(self._last, sinks)
         self.build.ggml_build_forward_expand(self._graph, self._last)
