@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from kernelbook.descriptors.legality import MOST_ITERATIONS, TILES, WORD, violations
+from kernelbook.descriptors import in_place
+from kernelbook.descriptors.forms import as_static
+from kernelbook.descriptors.legality import MOST_ITERATIONS, TILES, WORD, Limits, violations
 from kernelbook.descriptors.pattern import Pattern
+from kernelbook.descriptors.written import Place, Written
 
 _Dimensions = list[tuple[int, int]]
 
@@ -19,6 +22,39 @@ class Repair(NamedTuple):
     patterns: Iterator[Pattern]
 
 
+class _Target(NamedTuple):
+    """Where the repair must be legal."""
+
+    tile: str
+    elem_bytes: int
+    is_static: bool
+
+    @property
+    def each(self) -> int:
+        """Elements in a word."""
+        return WORD // self.elem_bytes
+
+    @property
+    def limits(self) -> Limits:
+        limits = TILES[self.tile]
+        if not self.is_static:
+            return limits
+        stride = min(limits.stride, in_place.STATIC_STRIDE // self.each)
+        return limits._replace(wrap=min(limits.wrap, in_place.STATIC_SIZE), stride=stride)
+
+    def accepts(self, words: Pattern) -> bool:
+        if not self.is_static:
+            return not violations(words, self.tile, WORD)
+        pattern = _in_elements(words, self.each)
+        listed = as_static(pattern)
+        written = Written(
+            listed or Pattern(pattern.offset, (pattern.count,), (1,)),
+            lists_dimensions=listed is not None,
+            place=Place(self.tile, is_static=True),
+        )
+        return not in_place.of_its_pattern(written, self.tile, self.elem_bytes)
+
+
 def _divisors(number: int, most: int) -> list[int]:
     return [divisor for divisor in range(min(number, most), 0, -1) if number % divisor == 0]
 
@@ -30,59 +66,57 @@ def _inner_parts(dimensions: _Dimensions, most: int) -> Iterator[tuple[tuple[int
         yield (part, stride * (part > 1)), outer + [(size // part, stride * part)] * (part < size)
 
 
-def _inner_three(dimensions: _Dimensions, tile: str, narrow: bool) -> Iterator[_Dimensions]:
+def _inner_three(dimensions: _Dimensions, target: _Target) -> Iterator[_Dimensions]:
     """Ways to fill D2, D1 and D0. D2 has no limit on its size, so it takes whatever is left.
 
-    With `narrow` elements D0 cannot skip, because it would step whole words where elements were meant.
+    With narrow elements D0 cannot skip, because it would step whole words where elements were meant.
     """
     if len(dimensions) == 1 and dimensions[0][1] == 1:
         yield [(1, 0), (1, 0), *dimensions]
-    limits = TILES[tile]
+    limits = target.limits
     if len(dimensions) <= 3 and all(0 < stride <= limits.stride for _, stride in dimensions):
         skips = bool(dimensions) and dimensions[-1][1] != 1
-        for (d0, t0), rest in _inner_parts(dimensions, 1 if narrow and skips else limits.wrap):
+        for (d0, t0), rest in _inner_parts(dimensions, 1 if target.each > 1 and skips else limits.wrap):
             for d1, last in _inner_parts(rest, limits.wrap) if len(rest) <= 2 else ():
                 if len(last) <= 1 and all(stride <= limits.stride for _, stride in (d1, *last)):
                     yield [*(last or [(1, 0)]), d1, (d0, t0 or 1)]
 
 
-def _single(words: Pattern, tile: str, narrow: bool) -> Pattern | None:
+def _single(words: Pattern, target: _Target) -> Pattern | None:
     """`words` is in its simplest form. The iteration is the last resort, since it needs a repeat count too."""
     (size, stride), *inner = words.dimensions or [(1, 1)]
     for iterations in reversed(_divisors(size, MOST_ITERATIONS)):
         steps = size // iterations
         iteration = iterations, stride * steps * (iterations > 1)
-        if words.count // iterations <= TILES[tile].length and 0 <= iteration[1] <= TILES[tile].stride:
-            for three in _inner_three([(steps, stride)] * (steps > 1) + inner, tile, narrow):
-                if not violations(made := Pattern.of(words.offset, [iteration, *three]), tile, WORD):
+        if words.count // iterations <= target.limits.length and 0 <= iteration[1] <= target.limits.stride:
+            for three in _inner_three([(steps, stride)] * (steps > 1) + inner, target):
+                if target.accepts(made := Pattern.of(words.offset, [iteration, *three])):
                     return made
     return None
 
 
-def _several(words: Pattern, tile: str, narrow: bool) -> Repair:
+def _several(words: Pattern, target: _Target) -> Repair:
     """The outermost dimension is cut into the longest pieces that one descriptor is found for."""
     words = words.simplest()
-    if one := _single(words, tile, narrow):
+    if one := _single(words, target):
         return Repair(1, iter([one]))
-    (size, stride), limits = words.dimensions[0], TILES[tile]
+    (size, stride), limits = words.dimensions[0], target.limits
     room = min(limits.length // prod(words.sizes[1:]), size)
     bounds = {1, limits.wrap, room, limits.stride // max(stride, 1)}
     units = {min(bound, room) for bound in bounds} | {room // limits.wrap * limits.wrap, 1}
     lengths = {min(size // unit, times) * unit for unit in units - {0} for times in (1, MOST_ITERATIONS)}
-    fitting = (
-        n for n in sorted(lengths - {0, size}, reverse=True) if _single(words.cut(n)[0].simplest(), tile, narrow)
-    )
+    fitting = (n for n in sorted(lengths - {0, size}, reverse=True) if _single(words.cut(n)[0].simplest(), target))
     length = next(fitting, 1)
     times, left = divmod(size, length)
     piece, rest = words.cut(length)[0], words.cut(size - left)[1]
-    last = _several(rest, tile, narrow) if left else Repair(0, iter(()))
+    last = _several(rest, target) if left else Repair(0, iter(()))
 
     def patterns() -> Iterator[Pattern]:
         for number in range(times):
-            yield from _several(piece.moved(number * length * stride), tile, narrow).patterns
+            yield from _several(piece.moved(number * length * stride), target).patterns
         yield from last.patterns
 
-    return Repair(times * _several(piece, tile, narrow).total + last.total, patterns())
+    return Repair(times * _several(piece, target).total + last.total, patterns())
 
 
 def _in_words(pattern: Pattern, each: int) -> Pattern:
@@ -99,9 +133,9 @@ def _in_elements(words: Pattern, each: int) -> Pattern:
     return Pattern.of(words.offset * each, [*((n, step * each) for n, step in outer), (size * each, stride)])
 
 
-def repair(pattern: Pattern, tile: str = "shim", elem_bytes: int = 2) -> Repair:
+def repair(pattern: Pattern, tile: str = "shim", elem_bytes: int = 2, is_static: bool = False) -> Repair:
     if not pattern.count:
         raise Unrepairable("it visits no address")
-    each = WORD // elem_bytes
-    total, patterns = _several(_in_words(pattern.simplest(), each), tile, each > 1)
-    return Repair(total, (_in_elements(words, each) for words in patterns))
+    target = _Target(tile, elem_bytes, is_static)
+    total, patterns = _several(_in_words(pattern.simplest(), target.each), target)
+    return Repair(total, (_in_elements(words, target.each) for words in patterns))

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from kernelbook import InputError
 from kernelbook.descriptors import text
+from kernelbook.descriptors.forms import forms
 from kernelbook.descriptors.legality import TILES, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
 from kernelbook.descriptors.repair import Unrepairable, repair
+from kernelbook.descriptors.written import Written
 
 # Model-labelled, from a reading of the verifier's source.
 CASES = json.loads(Path(__file__).with_name("legality.json").read_text())
@@ -157,7 +159,7 @@ def test_every_form_of_text(source):
 
 @pytest.mark.parametrize(
     ("fields", "expected"),
-    [("", (0, 64)), (", 8, 16", (8, 16)), (" offset = 8", (8, 56)), (", 0, 4, [<size = 4, stride = 1>]", (0, 4))],
+    [("", (0, 64)), (", 8, 16", (8, 16)), (" offset = 8", (8, 64)), (", 0, 4, [<size = 4, stride = 1>]", (0, 4))],
 )
 def test_a_descriptor_may_be_linear(fields, expected):
     assert text.read(f"aie.dma_bd(%a : memref<64xi32>{fields})")[0].pattern == Pattern(expected[0], expected[1:], (1,))
@@ -165,7 +167,7 @@ def test_a_descriptor_may_be_linear(fields, expected):
 
 @given(SMALL, st.sampled_from([1, 2, 4]))
 def test_what_is_printed_reads_back(pattern, elem_bytes):
-    for form in text.forms(pattern, elem_bytes).values():
+    for form in forms(pattern, Written(pattern, elem_bytes)).values():
         (written,) = text.read(form)
         assert written.pattern == pattern.padded()
         assert written.elem_bytes in (None, elem_bytes)
@@ -178,7 +180,7 @@ def test_damaged_text_is_read_or_refused(source, place, length, noise):
         found = text.read(source[:place] + noise + source[place + length :])
     except InputError:
         return
-    assert all(len(written.pattern.sizes) == len(written.pattern.strides) > 0 for written in found)
+    assert all(one.pattern.sizes if isinstance(one, Written) else one.reason for one in found)
 
 
 def test_the_command_repairs_and_finds_access_beyond_the_buffer(command, tmp_path):
@@ -204,7 +206,7 @@ def test_the_command_repairs_and_finds_access_beyond_the_buffer(command, tmp_pat
         ([TEXTS[1], "--device", "s26+"], "has no buffer descriptors"),
         ([TEXTS[1].replace("strides", "stride")], "'stride' is not one of its fields"),
         ([TEXTS[1][:-9]], "line 1: its bracket is never closed"),
-        ([TEXTS[1].replace("bf16", "f64")], "not f64"),
+        ([TEXTS[1].replace("bf16", "i4")], "element of type i4 is not known"),
         ([TEXTS[2].replace("%c0 =", "%c1 =")], "line 3: offsets has %c0, which the text does not define"),
         (["hello there"], "the text has no"),
         (["hello"], "descriptor file 'hello' does not exist"),
