@@ -1,5 +1,6 @@
 """The one error for bad input, and the wording of its commonest messages."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
@@ -8,8 +9,20 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
+_FLAG = re.compile(r"--(model|quant|device|repetitions|noise|join|by|sides|where|variant|backend|size|build)\b(?!-)")
+
+
+def naming_parameters(message: str) -> str:
+    """For a notebook, where what a command calls --noise is the parameter `noise`. A whole command stays as it is."""
+    return message if "kernelbook " in message else _FLAG.sub(r"`\1`", message)
+
+
 class InputError(ValueError):
     """The caller's input is at fault. The message names the cause; commands print it and exit 2."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would be of no use to whoever gave the input."""
+        return [f"InputError: {naming_parameters(str(self))}"]
 
 
 def near_matches(name: str, choices: Iterable[str]) -> list[str]:

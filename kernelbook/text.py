@@ -7,11 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kernelbook.errors import naming_parameters
+
 # Control characters, and the marks that are invisible or turn text around.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]")
 _ACTIVE = re.compile(r"[\\`*|~$\[\]]|(?<![^\W_])_|_(?![^\W_])")
 _LINKED = re.compile(r"([@#](?=\w)|:(?=//|\w+:)|www(?=\.))")  # GitHub would link these, or notify someone
 _HARMLESS = re.compile(r"[0-9.,%a-v x-z]*")  # most cells, which are quicker to pass than to escape
+_AS_CODE = r"<code>\1</code>"
 _SHOWN = 200  # rows in a notebook
 
 
@@ -46,6 +49,11 @@ def _in_html(value: Any) -> str:
     if isinstance(value, Link):
         return f'<a href="{html.escape(value)}">{html.escape(value.split("/")[2])}</a>'
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(_cell(value)))
+
+
+def _paragraph(text: str) -> str:
+    """For a notebook."""
+    return f"<p>{re.sub(r'`([a-z]+)`', _AS_CODE, _in_html(naming_parameters(text)))}</p>"
 
 
 def _inert(value: Any) -> Any:
@@ -111,10 +119,25 @@ class Table(NamedTuple):
         return text.getvalue()
 
 
+class Folded(NamedTuple):
+    """Paragraphs that a reader opens with a click, on GitHub as in a notebook."""
+
+    title: str
+    paragraphs: Sequence[str]
+
+    def markdown(self) -> str:
+        paragraphs = "\n\n".join(in_markdown(paragraph) for paragraph in self.paragraphs if paragraph)
+        return f"<details><summary>{html.escape(self.title)}</summary>\n\n{paragraphs}\n\n</details>"
+
+    def html(self) -> str:
+        paragraphs = "".join(map(_paragraph, self.paragraphs))
+        return f"<details><summary>{_in_html(self.title)}</summary>{paragraphs}</details>"
+
+
 class Document:
     """Paragraphs and tables: Markdown in a terminal, and HTML in a notebook."""
 
-    def parts(self) -> Sequence[str | Table]:
+    def parts(self) -> Sequence[str | Table | Folded]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -126,4 +149,4 @@ class Document:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        return "".join(f"<p>{_in_html(part)}</p>" if isinstance(part, str) else part.html() for part in self.parts())
+        return "".join(_paragraph(part) if isinstance(part, str) else part.html() for part in self.parts())
