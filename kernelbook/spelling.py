@@ -52,6 +52,7 @@ def _mul_mat_id(given: _Given) -> MulMatId:
 def _flash_attn(given: _Given) -> FlashAttn:
     given.setdefault("hsv", given["hsk"])
     kv_heads, tokens, kv, dk, dv = map(given.integer, ["nh", "nb", "kv", "hsk", "hsv"])
+    kv = min(kv, given.integer("n_kv_max") or kv)  # sparse attention reads only so many positions for a token
     group, sequences = given.integers("nr23", 2)
     flags = given.switch("mask"), given.switch("sinks"), given.number("max_bias"), given.number("logit_softcap")
     types = given.type("type_k"), given.type("type_v")
@@ -67,33 +68,35 @@ class _Form(NamedTuple):
 
 
 _TYPES: dict[str, str | None] = {"type_a": "f32", "type_b": "f32"}
+_NEWER_LAYOUTS: dict[str, str | None] = dict.fromkeys(["m_v", "pad", "offset_a", "weights", "ids_offset", "skip"], "0")
 _FORMS = {
     "MUL_MAT": _Form(
         _mul_mat,
         "m=8192,n=1,k=2048",
         "m is rows, n is tokens",
         _TYPES | {"bs": "[1,1]", "nr": "[1,1]"},
-        {"per": "[0,1,2,3]", "v": "0", "k_v": "0", "o": "1", "src_overlap": "0"},
+        {"per": "[0,1,2,3]", "v": "0", "k_v": "0", "o": "1", "src_overlap": "0"} | _NEWER_LAYOUTS,
     ),
     "MUL_MAT_ID": _Form(
         _mul_mat_id,
         "n_mats=32,n_used=4,m=2880,n=1,k=2880",
         "m is an expert's rows, n is tokens",
         _TYPES | {"b": "0"},
-        {"o": "1"},
+        {"o": "1"} | _NEWER_LAYOUTS,
     ),
     "FLASH_ATTN_EXT": _Form(
         _flash_attn,
         "hsk=64,nh=8,kv=4096,nb=1",
         "nh is KV heads, nb is tokens",
         {"hsv": None, "nr23": "[1,1]", "mask": "1", "sinks": "0", "max_bias": "0", "logit_softcap": "0"}
-        | {"type_k": "f16", "type_v": "f16"},
-        {"prec": None, "permute": "[0,1,2,3]", "kv_view": None, "v_is_view_of_k": "0"},
+        | {"type_k": "f16", "type_v": "f16", "n_kv_max": "0"},
+        {"prec": None, "permute": "[0,1,2,3]", "kv_view": None, "v_is_view_of_k": "0"}
+        | {"q_head_padding": "0", "mask_heads": "1"},
     ),
 }
 # Keys of older versions of the tool, and those that replaced them.
 _RENAMED = {"hs": ("hsk", "hsv"), "type_kv": ("type_k", "type_v"), "nr": ("nr23",)}
-_SIZE_KEYS = {"m", "n", "k", "bs", "nr", "n_used", "hsk", "hsv", "nh", "nr23", "nb", "kv"}
+_SIZE_KEYS = {"m", "n", "k", "bs", "nr", "n_used", "hsk", "hsv", "nh", "nr23", "nb", "kv", "n_kv_max"}
 OP_NAMES = tuple(_FORMS)
 
 
@@ -105,6 +108,11 @@ class Outline(NamedTuple):
     rows: int | None = None
     tokens: int | None = None
     k: int | None = None
+
+
+def kind_of(op: str) -> str:
+    """Of an op in a profile, which may be fused: MUL_MAT+ADD and MUL_MAT_NX are both a MUL_MAT."""
+    return op.partition("+")[0].removesuffix("_NX")
 
 
 def parse_op(text: str) -> Op:
