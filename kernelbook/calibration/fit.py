@@ -18,7 +18,7 @@ from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled
 from kernelbook.design.plan import FALLBACK, VARIANTS
 from kernelbook.errors import InputError, choose
 from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
-from kernelbook.logs.labels import polarity
+from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
 from kernelbook.logs.settings import about_builds, ignored_settings, setup_for

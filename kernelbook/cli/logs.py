@@ -38,6 +38,7 @@ def read(log: str, as_json: bool, as_csv: bool) -> None:
 )
 @click.option("--by", metavar="SETTING", help="The setting whose two values are the runs, such as flash_attn.")
 @click.option("--sides", nargs=2, metavar="OLD NEW", help="Which two of a log's runs to compare.")
+@click.option("--join", is_flag=True, help="Take all rows of a test as repeats, whatever stands between them.")
 @click.option("--fail-on-regression", is_flag=True, help="Exit 1 if a verdict is slower.")
 @options.as_json
 @options.as_csv

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import isnan
+from math import isnan, log1p
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from kernelbook.logs.pairing import Pair, Side
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
-from kernelbook.text import Document, Table
+from kernelbook.text import Document, Folded, Table
 
 _LISTED = 20  # rows that a note names
+_PHASES = {"pp": "in prefill", "tg": "in decode", "pp+tg": "in both together", None: "in single ops"}
+_CONTEXT = {"model": "Model", "gpu_info": "GPU", "backend": "Backend"}
+_SPEEDUPS_ROUNDING = 0.005  # the compare script prints two decimals
 
 
 def _figure(value: float) -> str:
@@ -35,6 +39,7 @@ class Comparison(Document, list[Change]):
         self.labels, self.unpaired = labels, unpaired
         self.crossovers: list[Crossover] = crossovers(changes)
         self.notes: list[str] = []
+        self.alerts: list[str] = []  # those of the notes that change what the table means
         self.method: list[str] = []  # what was assumed
         self.ranking: list[dict[str, Any]] = []
 
@@ -42,8 +47,22 @@ class Comparison(Document, list[Change]):
     def summary(self) -> str:
         counts = Counter(change.verdict for change in self)
         verdicts = ", ".join(f"{counts[v]:,} {v}" for v in ("faster", "slower", "within noise", "unknown") if counts[v])
-        mean = np.exp(np.mean(np.log([change.speedup for change in self])))
-        return f"{verdicts}. The geometric mean of the speedups is {mean:.3f}x."
+        by_phase: dict[str, list[float]] = {}
+        for change in self:
+            by_phase.setdefault(_PHASES[change.pair.after[0].kind], []).append(change.speedup)
+        means = {phase: f"{geometric_mean(speedups):.3f}x" for phase, speedups in by_phase.items()}
+        said = [f"{mean} {phase}" if len(means) > 1 else mean for phase, mean in means.items()]
+        return f"{verdicts}. The geometric mean of the speedups is {', and '.join(said)}."
+
+    def _context(self) -> list[str]:
+        """What all the rows share, and the table therefore leaves out."""
+        rows = [rows[0] for change in self for rows in (change.pair.before, change.pair.after)]
+        said = []
+        for name, word in _CONTEXT.items():
+            values = {row.settings.get(name) for row in rows} - {None, ""}
+            if len(values) == 1:
+                said.append(f"{word}: {values.pop()}.")
+        return [" ".join(said)] if said else []
 
     def as_table(self) -> Table:
         names = [name for name in self[0].settings if len({change.settings[name] for change in self}) > 1]
@@ -101,9 +120,13 @@ class Comparison(Document, list[Change]):
         found = [f"No partner, {side} only: {_some(tests)}." for side, tests in lone.items() if tests]
         return [*map(str, self.crossovers[:_LISTED]), *found, *self.notes]
 
-    def parts(self) -> list[str | Table]:
+    def parts(self) -> list[str | Table | Folded]:
         ranking = [self._ranking_table()] if self.ranking else []
-        return [self.as_table(), self.summary, *ranking, *self.remarks(), " ".join(self.method)]
+        caveats = [note for note in self.notes if note not in self.alerts]
+        findings = [remark for remark in self.remarks() if remark not in caveats]
+        title = f"Method, and {len(caveats):,} caveat(s)" if caveats else "Method"
+        folded = Folded(title, [*caveats, " ".join(self.method)])
+        return [*self._context(), self.as_table(), self.summary, *ranking, *findings, folded]
 
 
 def _whole(log: Log, default: str) -> Side:
@@ -155,6 +178,17 @@ def _odd_samples(changes: list[Change]) -> list[str]:
     return [f"The first repetition is much slower than the rest, and is counted: {_some(odd)}."] * bool(odd)
 
 
+def _printed_speedup(pair: Pair, ratio: float) -> float | None:
+    """The table's own, if its figures have too few digits to give one as exact, and they allow it."""
+    old, new = pair.before[0].printed, pair.after[0].printed
+    if not (old and new) or [row.line for row in pair.before] != [row.line for row in pair.after[:2]]:
+        return None
+    speedup = new.relative / old.relative
+    doubt = -log1p(-min(old.rounding, 0.5)) - log1p(-min(new.rounding, 0.5))
+    is_coarse = doubt > 2 * _SPEEDUPS_ROUNDING / min(speedup, 1)
+    return speedup if is_coarse and abs(np.log(speedup / ratio)) <= doubt + _SPEEDUPS_ROUNDING else None
+
+
 @in_bulk()
 def speedups(
     before: Source | Log,
@@ -163,6 +197,7 @@ def speedups(
     noise: float | None,
     by: str | None,
     sides: Sequence[str] | None,
+    join: bool,
 ) -> Comparison:
     require_count("repetitions", repetitions, 2)
     if noise is not None and not (isinstance(noise, int | float) and 0 < noise <= 100):
@@ -171,7 +206,7 @@ def speedups(
         raise InputError("sides names two of the runs in one log")
     logs = [read(log) for log in (before, after) if log is not None]
     old, new = pairing.split(logs[0], by, sides) if after is None else map(_whole, logs, ("before", "after"))
-    pairs, notes = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]))
+    pairs, notes = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]), join)
     unpaired = [_lone(pair) for pair in pairs if not (pair.before and pair.after)]
     if not (pairs := [pair for pair in pairs if pair.before and pair.after]):
         each = (_some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
@@ -183,6 +218,8 @@ def speedups(
     ratios = [
         a.value / b.value if unit == "us" else b.value / a.value for a, b, unit in zip(olds, news, units, strict=True)
     ]
+    printed = [_printed_speedup(pair, ratio) for pair, ratio in zip(pairs, ratios, strict=True)]
+    ratios = [own or ratio for own, ratio in zip(printed, ratios, strict=True)]
     judged = (column.tolist() for column in statistics.judge(np.array(ratios), olds, news))
     changes = []
     for pair, a, b, unit, ratio, low, high, real, needed in zip(pairs, olds, news, units, ratios, *judged, strict=True):
@@ -195,6 +232,10 @@ def speedups(
     result = Comparison(changes, (old.label, new.label), unpaired)
     left_out = len(logs[0]) - len(old.rows) - len(new.rows) if after is None else 0
     result.notes = [f"{log.name}, {note}." for log in logs for note in log.notes] + notes + _odd_samples(changes)
-    result.notes += [f"{left_out:,} row(s) belong to neither run, and are left out."] * bool(left_out)
+    result.alerts = notes
+    if left_out:
+        result.notes.append(f"{left_out:,} row(s) belong to neither run, and are left out.")
+    if rounded := sum(map(bool, printed)):
+        result.notes.append(f"{rounded:,} speedup(s) are the table's own, since its figures have too few digits.")
     result.method = _method(changes, {mean.basis for mean in olds + news}, repetitions, noise)
     return result

@@ -18,7 +18,7 @@ from kernelbook.models.quants import QUANTS, is_dynamic
 from kernelbook.models.sizing import size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.shapes import MulMat, Op
-from kernelbook.spelling import parse_op
+from kernelbook.spelling import kind_of, parse_op
 
 _ROUNDING = 0.01  # of a file's size: a smaller difference is not made up for
 _SAME_SIZE = 0.1
@@ -107,7 +107,7 @@ def _parsed(call: Call) -> _Parsed:
         return _Parsed(None)
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            op = parse_op(f"{call.op.partition('+')[0]}({call.params})")
+            op = parse_op(f"{kind_of(call.op)}({call.params})")
     except InputError:
         return _Parsed(None)
     return _Parsed(op, tuple(str(warning.message) for warning in caught))
@@ -140,6 +140,8 @@ def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, in
     depth = row.depth
     if depth is None and row.kind == "tg":
         depth = prompts.get(row.line - 1) or prompts.get(row.line - 2)
+    elif row.format == "ollama" and row.kind == "tg":
+        depth = prompts.get(row.line - 3)
     return row.n_prompt, row.n_gen, depth or 0
 
 

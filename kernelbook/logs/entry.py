@@ -24,11 +24,12 @@ def compare(
     noise: float | None = None,
     by: str | None = None,
     sides: Sequence[str] | None = None,
+    join: bool = False,
 ) -> Comparison:
     """The speedup of each test, from two logs or from two runs in one. `docs/logs.md` has the options."""
     if (model is not None and device is None) or (quant is not None and model is None):
         raise InputError("--model needs --device, and --quant needs --model")
-    result = speedups(before, after, repetitions, noise, by, sides)
+    result = speedups(before, after, repetitions, noise, by, sides, join)
     if device is not None:
         from kernelbook.logs.limits import add_limits  # needs JAX, which the speedups do not
 

@@ -2,41 +2,77 @@
 
 from collections.abc import Iterable
 
-from kernelbook.logs.labels import Labels
-from kernelbook.logs.rows import Row
+from kernelbook.logs.pasted.labels import Label, Labels
+from kernelbook.logs.pasted.sections import Sections
+from kernelbook.logs.rows import Row, Settings
 from kernelbook.logs.values import Unreadable
 
-_MOST_NOTES = 12
+_MOST_CAUSES = 12
+_LISTED = 5  # lines that a note names
+_OTHER_CAUSES = "no row, for yet other reasons"
 
 
 class Found:
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self.labels, self.line, self.table, self.place = Labels(), 0, 0, "line"
-        self._causes: dict[str, list[int]] = {}
-        self._unlisted = 0
+        self.causes: dict[str, list[int]] = {}  # of the notes, with their lines
+        self.labels, self.sections = Labels(), Sections()
+        self.line, self.table = 0, 0
+        self.place = "line"  # or row, in a database
+        self.banner: Settings = {}
+        self.expects_totals = False  # a tool's closing timings sum up the table that it has just printed
+        self._labelled = 0  # the first row under the last label
+        self._with_banner: dict[int, tuple[Settings, Settings]] = {}
+
+    def announce(self, name: str, value: str) -> None:
+        """A setting that holds for the rows below, unless they give their own."""
+        self.banner = {**self.banner, name: value}
+        self._with_banner = {}
+        self.expects_totals = False
+
+    def _announced(self, settings: Settings) -> Settings:
+        """Rows that share their settings go on sharing them. The original is kept so that its id stays its own."""
+        if id(settings) not in self._with_banner:
+            missing = {name: value for name, value in self.banner.items() if name not in settings}
+            self._with_banner[id(settings)] = settings, {**settings, **missing}
+        return self._with_banner[id(settings)][1]
+
+    def label(self, label: Label) -> None:
+        above = self.rows[self._labelled :]
+        if above and (branch := self.labels.take_as_branch(label)):
+            for row in above:
+                row.side, row.title = row.side or branch, self.labels.title
+        self.labels.add(label)
+        self._labelled = len(self.rows)
+        if not self.labels.names_a_side(label.text):
+            self.sections.pass_over(label.text)
 
     def add(self, format: str, rows: Iterable[Row | Unreadable]) -> None:
         for row in rows:
             if isinstance(row, Unreadable):
                 self.note(f"no row, since {row}")
-            else:
-                row.format, row.line, row.table, row.title = format, self.line, self.table, self.labels.title
-                row.side = row.side or self.labels.side
-                self.rows.append(row)
-                self.labels.unused = None
+                continue
+            row.format, row.line, row.table = format, self.line, self.table
+            row.side, row.title = row.side or self.labels.side, self.labels.title
+            row.section = self.sections.of_the_next_row()
+            if self.banner:
+                row.settings = self._announced(row.settings)
+            self.rows.append(row)
+            self.labels.unused = None
+            self.expects_totals = False
 
     def note(self, cause: str, line: int | None = None) -> None:
-        if cause in self._causes or len(self._causes) < _MOST_NOTES:
-            self._causes.setdefault(cause, []).append(line or self.line)
-        else:
-            self._unlisted += 1
+        if cause not in self.causes and len(self.causes) >= _MOST_CAUSES:
+            cause = _OTHER_CAUSES
+        self.causes.setdefault(cause, []).append(line or self.line)
 
     @property
     def notes(self) -> list[str]:
         notes = []
-        for cause, repeated in self._causes.items():
+        for cause, repeated in self.causes.items():
             lines = list(dict.fromkeys(repeated))
-            more = f" and {len(lines) - 5:,} more" * (len(lines) > 5)
-            notes.append(f"{self.place}{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}: {cause}")
-        return notes + [f"{self._unlisted:,} more {self.place}s gave no row"] * bool(self._unlisted)
+            listed = ", ".join(map(str, lines[:_LISTED]))
+            if len(lines) > _LISTED:
+                listed += f" and {len(lines) - _LISTED:,} more"
+            notes.append(f"{self.place}s {listed}: {cause}" if len(lines) > 1 else f"{self.place} {listed}: {cause}")
+        return notes

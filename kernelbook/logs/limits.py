@@ -142,11 +142,27 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
     return counts, notes + [f"From all these ops together, it gains {'; '.join(totals)}."] * bool(totals)
 
 
+def _profiled_calls(change: Change) -> int:
+    return sum(row.calls for row in change.pair.after if row.format == "profile")
+
+
+def _about_unranked(result: Comparison) -> list[str]:
+    """The share of a profile that the ranking cannot speak for."""
+    times: Counter[str] = Counter()
+    for change in result:
+        if not change.roofline and _profiled_calls(change):
+            times[change.pair.after[0].op] += round(_profiled_calls(change) * change.after)
+    if not times.total():
+        return []
+    share = times.total() / sum(_profiled_calls(change) * change.after for change in result)
+    largest = ", ".join(op for op, _ in times.most_common(3))
+    return [f"The ranking leaves out {share:.0%} of the profile's time, in ops without a roofline such as {largest}."]
+
+
 def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> list[dict[str, Any]]:
     rows = []
     for change, _ in timed:
-        profiled = len(change.pair.after) if change.pair.after[0].format == "profile" else 1
-        if change.roofline and (calls := counts.get(id(change), 0) if counts else profiled):
+        if change.roofline and (calls := counts.get(id(change), 0) if counts else _profiled_calls(change) or 1):
             now, least = calls * change.after / 1e6, calls * change.roofline["seconds"]
             rows.append({"test": change.label, "calls": round(calls), "seconds": now, "roofline_seconds": least})
             rows[-1]["could_win"] = max(now - least, 0)
@@ -210,7 +226,7 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
             calls, said = _model_gains(timed, new.setup)
             notes += said
     result.ranking = _ranking(timed, calls)
-    notes += _about_bare_rows(result, has_model=model is not None)
+    notes += _about_bare_rows(result, has_model=model is not None) + _about_unranked(result)
     flags = {change.roofline["flag"] for change in result if change.roofline}
     if flags:
         result.method.append(f"The roofline is that of {device.name}, with each operand read from DRAM once.")

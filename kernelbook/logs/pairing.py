@@ -1,17 +1,28 @@
 """Which rows of two runs are of the same test under the same settings."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from kernelbook.errors import InputError, choose
-from kernelbook.logs.columns import setting_name
-from kernelbook.logs.labels import polarity
+from kernelbook.logs import grouping, repeats
+from kernelbook.logs.pasted.columns import setting_name
+from kernelbook.logs.pasted.sections import says_another_run
+from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.rows import Call, Log, Row, Settings, Test, names_in
 
 # llama-bench's table leaves out a setting that has its default.
 DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}
+_HIDDEN_AT: Settings = {
+    **dict.fromkeys(["n_cpu_moe", "no_kv_offload", "embeddings", "main_gpu", "tensor_split", "cpu_strict"], 0),
+    **dict.fromkeys(["no_op_offload", "no_host", "use_direct_io", "fit_target", "fit_min_ctx"], 0),
+    **dict.fromkeys(["flash_attn", "devices", "load_mode", "lazy_mode"], -1),  # auto
+    **{"use_mmap": 1, "poll": 50, "split_mode": "layer", "tensor_buft_overrides": "none", "cpu_mask": "0x0"},
+}
+_DESCRIPTIVE = {"model", "model_filename", "backend", "cpu_info", "gpu_info"}  # nobody sets these for a run
 _UNREMARKABLE = {"title", "model_filename"}
+_NOTED = 3  # tests that a note names
 
 
 class Side(NamedTuple):
@@ -65,6 +76,18 @@ def _build_number(label: str) -> int:
     return int(digits) if digits.isdecimal() and label.endswith(")") else 0
 
 
+def _speedups_run_backwards(first: Side, second: Side) -> bool:
+    """Whether a table's own speedups are clearly of its first column over its second."""
+    in_line = {row.line: row for row in first.rows}
+    forwards = backwards = 0.0
+    for row in second.rows:
+        if row.printed and (other := in_line.get(row.line)):
+            gain = math.log(other.value / row.value if row.unit == "us" else row.value / other.value)
+            forwards += abs(gain - math.log(row.printed.relative))
+            backwards += abs(gain + math.log(row.printed.relative))
+    return backwards < forwards / 4
+
+
 def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, Side]:
     """The two runs in one log."""
     ways: dict[str, Callable[[Row], Any]] = {
@@ -89,6 +112,8 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
             return groups[labels.index(commits.get(first, first))], groups[labels.index(commits.get(second, second))]
         if len(groups) > 2:
             raise InputError(f"{log.name} has {len(groups)} runs ({_listed(labels)}): pick two with --sides OLD NEW")
+        if not any(map(polarity, labels)) and _speedups_run_backwards(groups[0], groups[1]):
+            return groups[1], groups[0]
         if groups[0].rows[0].in_order and not polarity(labels[0]):
             return groups[0], groups[1]
         before, after = sorted(groups, key=lambda side: polarity(side.label))
@@ -119,7 +144,7 @@ def _same_model(before: Row, after: Row) -> bool:
     return old in new or new in old or (bool(before.details) and before.details == after.details)
 
 
-def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
+def pair(before: Side, after: Side, ignored: str | None = None, join: bool = False) -> Pairing:
     """A setting that is fixed on each side and differs between them is the thing being compared."""
     sides, names, notes, uneven = (before.rows, after.rows), list[str](), list[str](), list[str]()
     for name in names_in([*before.rows, *after.rows]):
@@ -139,11 +164,8 @@ def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
     if 0 < _build_number(after.label) < _build_number(before.label):
         notes.append("The run taken as before has the higher build number: check that the two are the right way round.")
     titles = [set(_values(rows, "title")) for rows in sides]
-    if (
-        ignored != "title"
-        and len(titles[0] & titles[1])
-        and not all(str(t).lower().startswith("run") for t in titles[0])
-    ):
+    only_count_runs = all(says_another_run(title) for title in titles[0] | titles[1] if title)
+    if ignored != "title" and titles[0] & titles[1] and not only_count_runs:
         uneven.append("title")
     # Two files may have one model's name. Markdown and JSON spell a size differently, so it counts only within one.
     uneven += ["size"] * all(len({row.format for row in rows}) == 1 for rows in sides)
@@ -157,19 +179,59 @@ def pair(before: Side, after: Side, ignored: str | None = None) -> Pairing:
         for key, rows in old_groups.items()
     ]
     pairs += [Pair(key[0], dict(zip(names, key[2], strict=True)), [], rows) for key, rows in new_groups.items()]
-    return Pairing(_join_generations(pairs, notes), notes)
+    pairs = _join_generations(pairs, notes)
+    notes += _one_sided(pairs, ignored)
+    if not join:
+        pairs = _kept_apart(pairs, notes)
+    return Pairing(pairs, notes + _pooled_despite_disagreement(pairs))
+
+
+def _one_sided(pairs: list[Pair], ignored: str | None) -> list[str]:
+    """llama-bench hides a setting that has its default, so one that a single side shows is a difference."""
+    both = (one for one in pairs if one.before and one.after)
+    distinct = {(id(one.before[0].settings), id(one.after[0].settings)): one for one in both}
+    notes = {}
+    for one in distinct.values():
+        old, new = one.before[0].settings, one.after[0].settings
+        for name in sorted((old.keys() ^ new.keys()) - _DESCRIPTIVE - {ignored, *DEFAULTS}):
+            if old.get(name, new.get(name)) != _HIDDEN_AT.get(name):
+                shown = f"{old.get(name, 'not shown')} before, {new.get(name, 'not shown')} after"
+                notes[name] = f"The runs differ in {name}: {shown}."
+    return list(notes.values())
+
+
+def _kept_apart(pairs: list[Pair], notes: list[str]) -> list[Pair]:
+    """Rows that nothing shows to be repeats become pairs of their own, named by their lines."""
+    parted = [(one, grouping.parts_of(one.before, one.after)) for one in pairs]
+    if not (tests := list(dict.fromkeys(str(one.test) for one, parts in parted if len(parts) > 1))):
+        return pairs
+    notes.append(
+        f"Rows of {_listed(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
+        "to be repeats. If they are repeats, give --join. If not, put a name above each table."
+    )
+    return [
+        Pair(one.test, one.settings | {"lines": part.name}, part.before, part.after)
+        for one, parts in parted
+        for part in parts
+    ]
+
+
+def _pooled_despite_disagreement(pairs: list[Pair]) -> list[str]:
+    groups = [(one.test, rows) for one in pairs for rows in (one.before, one.after) if grouping.disagree(rows)]
+    notes = [f"Taken as repeats, though {repeats.disagreement(str(test), rows)}." for test, rows in groups[:_NOTED]]
+    if len(groups) > _NOTED:
+        notes.append(f"So are the runs of {len(groups) - _NOTED:,} more tests that disagree.")
+    return notes
 
 
 def _join_generations(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     """Two runs of llama-cli seldom stop after the same number of tokens."""
     alone: dict[tuple[Any, ...], list[Pair]] = {}
     for one in pairs:
-        if (
-            not (one.before and one.after)
-            and isinstance(one.test, Test)
-            and (one.test.kind, one.test.depth) == ("tg", None)
-        ):
-            alone.setdefault(tuple(one.settings.values()), []).append(one)
+        row = (one.before or one.after)[0]
+        is_a_reply = row.kind == "tg" and (row.depth is None or row.format in ("timings", "ollama"))
+        if is_a_reply and not (one.before and one.after):
+            alone.setdefault((row.depth, *one.settings.values()), []).append(one)
     for two in alone.values():
         if len(two) == 2 and two[0].before and two[1].after:
             notes.append(f"{two[0].test} before is paired with {two[1].test} after.")

@@ -4,17 +4,27 @@ import re
 import warnings
 
 from kernelbook.errors import InputError
-from kernelbook.logs import lines, source
+from kernelbook.logs import source
+from kernelbook.logs.formats import banners
+from kernelbook.logs.formats.json_objects import JsonObjects
+from kernelbook.logs.formats.lines import Lines
+from kernelbook.logs.formats.phase_tables import PhaseTables
+from kernelbook.logs.formats.sql import Statements, read_sqlite
 from kernelbook.logs.found import Found
-from kernelbook.logs.records import Records, read_sqlite
+from kernelbook.logs.pasted.labels import Surroundings, label_in
+from kernelbook.logs.pasted.leftovers import Leftovers
+from kernelbook.logs.pasted.tables import WIDEST, Tables
 from kernelbook.logs.rows import Log, Row, in_bulk, names_in
-from kernelbook.logs.tables import WIDEST, Tables
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
 _AHEAD = 4000  # characters
 _BUILD = re.compile(r"build *: *(?:b\d+-)?(\w{0,40}) *(\(\d{1,9}\))?")
-_FORMATS = "llama-bench's output, test-backend-ops perf, timing lines, per-op profiles and comparison tables"
+_LONGEST_LABEL = 200
+_FORMATS = (
+    "the output of llama-bench, llama-sweep-bench, llama-batched-bench, test-backend-ops perf and ollama, "
+    "timing lines, per-op profiles, and tables with a header like | model | test | t/s before | t/s after |"
+)
 
 
 def read(log: source.Source | Log) -> Log:
@@ -27,14 +37,15 @@ def read(log: source.Source | Log) -> Log:
     (name, content), found = source.load(log), Found()
     name = plain(name)
     if isinstance(content, str):
-        _scan(content, found)
+        Scanner(content, found).scan()
     else:
         read_sqlite(content, name, found)
     rows = _once(found)
     if not rows:
         empty = isinstance(content, str) and not content.strip()
-        cause = "; ".join(found.notes) or "it has a header and no rows" * bool(found.table)
-        cause = cause or ("it is empty" if empty else f"what can be read is {_FORMATS}")
+        cause = "it is empty" if empty else f"what can be read is {_FORMATS}"
+        if found.notes or found.table:
+            cause = "; ".join(found.notes) or "it has a header and no rows"
         raise InputError(f"{name} has no measurements: {cause}")
     if len(names_in(rows)) > WIDEST:
         raise InputError(f"{name} has more than {WIDEST} different settings, so it is no benchmark's output")
@@ -43,47 +54,81 @@ def read(log: source.Source | Log) -> Log:
     return Log(rows, found.notes, name)
 
 
-@in_bulk()
-def _scan(text: str, found: Found) -> None:
-    def ahead() -> list[str]:
-        return text[start : start + _AHEAD].split("\n", 9)[1:-1]
+class Scanner:
+    """The tools' own formats have the first claim on a line, then tables, then labels."""
 
-    def following() -> str:
-        return next((bare for line in ahead() if (bare := line.strip()) and not bare.startswith("```")), "")
+    def __init__(self, text: str, found: Found) -> None:
+        self.text, self.found = text, found
+        self.start = 0  # of the line
+        self.objects, self.statements = JsonObjects(found, text), Statements(found, text)
+        self.lines, self.phase_tables = Lines(found), PhaseTables(found)
+        self.tables, self.leftovers = Tables(found, self._ahead), Leftovers(found)
+        self.after_gap, self.after_rows = True, False
+        self.built = 0  # rows that stand above the last line that named a build
 
-    tables = Tables(found, ahead)
-    single, records = lines.Lines(found), Records(found, text)
-    start, found.line, after_gap, built = 0, 1, True, 0
-    while start < len(text):
-        stop = text.find("\n", start)
-        stop = len(text) if stop < 0 else stop
-        if text.find("{", start, stop) >= 0 and (end := records.objects(start, stop)):
-            found.line += text.count("\n", start, end)
-            start, after_gap = end, False
-            continue
-        line = text[start:stop]
+    def _ahead(self) -> list[str]:
+        return self.text[self.start : self.start + _AHEAD].split("\n", 9)[1:-1]
+
+    def _following(self) -> str:
+        lines = (line.strip() for line in self._ahead())
+        return next((line for line in lines if line and not line.startswith("```")), "")
+
+    def _is_result(self, line: str, is_last: bool) -> bool:
+        """Or anything else that a reader knows, such as a header."""
+        if "INSERT INTO" in line or ") VALUES ('" in line:
+            self.statements.insert(line)
+        elif "CREATE TABLE" in line:
+            self.statements.create(self.start)
+        elif "build" in line and (build := _BUILD.fullmatch(line.strip())):
+            _name_build(self.found.rows[self.built :], " ".join(filter(None, build.groups())))
+            self.built = len(self.found.rows)
+        else:
+            return self.lines.read(line) or self.phase_tables.read(line) or self.tables.read(line, is_last)
+        return True
+
+    def _is_label(self, line: str) -> bool:
+        """Of a line that is no result. If it is no label either, it still stands between the rows around it."""
+        self.leftovers.read(line)
+        if any(mark in line for mark in banners.MARKS):
+            banners.read(line, self.found)
+        around = Surroundings(self.after_gap, self.after_rows, self._following)
+        label = label_in(line, around) if len(line) < _LONGEST_LABEL else None
+        if label:
+            self.found.label(label)
+            self.found.expects_totals = False
+        else:
+            self.found.sections.pass_over(line)
+        return label is not None
+
+    def _line(self, line: str, is_last: bool) -> None:
         bare = line.strip()
         if len(bare) < 2 or bare.startswith("```"):
-            after_gap = after_gap or not bare
+            self.after_gap = self.after_gap or not bare
         elif len(line) > _LONGEST_LINE:
-            found.note(f"passed over, since it has more than {_LONGEST_LINE:,} characters")
+            self.found.note(f"passed over, since it has more than {_LONGEST_LINE:,} characters")
+        elif self._is_result(line, is_last):
+            self.after_gap = False
+            self.after_rows = bool(self.found.rows) and self.found.labels.unused is None
         else:
-            is_label = False
-            if "INSERT INTO" in line or ") VALUES ('" in line:
-                records.insert(line)
-            elif "CREATE TABLE" in line:
-                records.create(start)
-            elif bare.startswith("build") and (build := _BUILD.fullmatch(bare)):
-                _name_build(found.rows[built:], " ".join(filter(None, build.groups())))
-                built = len(found.rows)
-            elif not single.read(line) and not tables.read(line, stop == len(text)):
-                is_label = len(bare) < 200 and found.labels.read(bare, after_gap, following)
-            after_gap = is_label
-        start, found.line = stop + 1, found.line + 1
-    single.end()
-    records.end()
-    for row in found.rows if single.has_baselines else ():
-        row.side = row.side or (lines.OWN_SIDE if row.format == "timings" else None)
+            self.after_gap = self._is_label(bare)
+            self.after_rows = False
+
+    @in_bulk()
+    def scan(self) -> None:
+        text, found = self.text, self.found
+        found.line = 1
+        while self.start < len(text):
+            stop = text.find("\n", self.start)
+            stop = len(text) if stop < 0 else stop
+            if text.find("{", self.start, stop) >= 0 and (end := self.objects.read(self.start, stop)):
+                found.line += text.count("\n", self.start, end)
+                self.start, self.after_gap = end, False
+            else:
+                self._line(text[self.start : stop], is_last=stop == len(text))
+                self.start = stop + 1
+                found.line += 1
+        self.lines.end()
+        self.objects.end()
 
 
 def _name_build(rows: list[Row], build: str) -> None:

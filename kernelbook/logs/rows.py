@@ -41,6 +41,13 @@ class Call(NamedTuple):
         return f"{self.op}({self.params})"
 
 
+class Printed(NamedTuple):
+    """What a table's own column of speedups says of a figure."""
+
+    relative: float  # its speed, if that of the table's first run is 1
+    rounding: float  # the share by which the figure itself may be off, for its few digits
+
+
 @dataclass(slots=True)
 class Row:
     """One measurement. The fields of its `test` are attributes too."""
@@ -61,6 +68,8 @@ class Row:
     format: str = ""
     table: int = 0
     line: int = 0
+    section: str = ""  # what stands above it, if that sets it apart from earlier rows
+    printed: Printed | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name in Test._fields or name in Call._fields:
@@ -74,6 +83,11 @@ class Row:
     @property
     def value(self) -> float:
         return self.tokens_per_s or self.us_per_run or self.gb_per_s or 0.0
+
+    @property
+    def calls(self) -> int:
+        """That this line of a profile stands for."""
+        return int(self.details.get("calls", 1))
 
     @property
     def unit(self) -> str:

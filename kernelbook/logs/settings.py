@@ -86,6 +86,8 @@ _ASSUMPTIONS = _PLACING | {
     "n_ubatch": _Assumption(_is_count, f"a micro-batch is taken as {DEFAULTS['n_ubatch']} tokens"),
     "type_k": _CACHE_TYPE,
     "type_v": _CACHE_TYPE,
+    "sequences": _Assumption(_one_of(1), "the rate of all the sequences together is costed as that of one"),
+    "speculative": _Assumption(_one_of(0), "each token is costed as a pass of its own"),
     "f16_kv": _Assumption(_one_of(1), "the cache is taken as f16"),
     "embeddings": _Assumption(_one_of(0), "the run is taken to make logits, for a batch's last token only"),
     "flash_attn": _Assumption(_one_of(1, -1, "on", "true", "enabled", "auto", *_OFF), "flash attention is taken as on"),
@@ -114,7 +116,7 @@ def setup_for(row: Row, setup: Setup) -> Setup:
         cache=cache,
         flash_attn=not is_off or is_quantised(cache.value),  # llama.cpp cannot run such a cache without it
         build=_build_number(row) or builds.default_for(setup.device),
-        restores_depth=row.format != "timings",  # those are of a real conversation, and not of llama-bench
+        restores_depth=row.format not in ("timings", "ollama", "sweep"),  # only llama-bench does
     )
     return replace(setup, options=options)
 

@@ -42,7 +42,8 @@ def mean_of(rows: Sequence[Row], repetitions: int, noise: float | None) -> Mean:
 
 
 def _of_runs(rows: Sequence[Row], repetitions: int) -> Mean:
-    count, value = len(rows), fmean(row.value for row in rows)
+    count = len(rows)
+    value = fmean([row.value for row in rows], weights=[row.calls for row in rows])
     variance, freedom = sum((row.value - value) ** 2 for row in rows) / (count - 1) / count, count - 1
     within = sum((row.stddev or nan) ** 2 / (row.repetitions or repetitions) for row in rows) / count**2
     if within > variance:  # the runs agree better than they could, by luck

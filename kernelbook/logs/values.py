@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Test
-from kernelbook.spelling import OP_NAMES, outline
+from kernelbook.spelling import OP_NAMES, kind_of, outline
 
 
 class Unreadable(ValueError):
@@ -17,6 +17,7 @@ NUMBER = r"\d(?:[\d.,'\u202f]|(?<=\d) (?=\d{3}\b)){0,30}+(?:[eE][-+]?\d{1,3})?"
 # A garbled plus-minus sign is question marks, or a few characters that are not ASCII, nor dashes or arrows.
 _GARBLED = r"[^\x00-\x7f\u00d7\u2012-\u2015\u2190-\u21ff\u2212\u2248\u2794-\u27ff]{1,8}|\?{1,6}"
 PLUS_MINUS = rf"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|{_GARBLED})"
+SPREAD = re.compile(rf"\d ?{PLUS_MINUS} ?\d")
 _FIGURE = re.compile(
     rf"~?({NUMBER}) ?(?:t/s|tok/s)? *+(?:\(?{PLUS_MINUS} *+({NUMBER})(%?)\)?)? *+(?:t/s|tok/s|tokens/s)?"
     r" *+(?:\([^()]{0,40}\)|[^\w\s.,]{1,4})?"
@@ -26,7 +27,9 @@ _GROUPED = {
     mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:{re.escape(other)}\d{{3}})+)(?:{re.escape(mark)}(\d*))?(e.*)?", re.I)
     for mark, other in (".,", ",.")
 }
-TEST = r"(?:pp ?(\d{1,9}))?(?: ?\+ ?)?(?:tg ?(\d{1,9}))?(?: ?\(?@ ?d ?(\d{1,9})\)?)?"
+TEST_START = r"(?:pp|tg)[ -]?\d"
+# ik_llama.cpp writes a depth as the prompt that came before: tg32@pp512.
+TEST = r"(?:pp[ -]?(\d{1,9}))?(?: ?\+ ?)?(?:tg[ -]?(\d{1,9}))?(?: ?\(?@ ?(?:d|pp) ?(\d{1,9})\)?)?"
 PREFILL, DECODE = Test("pp", None, 0, None), Test("tg", 0, None, None)
 _PHASES = dict.fromkeys(["pp", "prompt eval", "prompt", "prefill", "prompt processing"], PREFILL)
 _PHASES |= dict.fromkeys(["tg", "eval", "decode", "generation", "token generation"], DECODE)
@@ -110,10 +113,15 @@ def named_test(text: str) -> Test | None:
     return _PHASES.get(text.lower())
 
 
-_USUAL = re.compile(
-    r",(?:(?:bs|nr|nr23)=\[1,1\]|per(?:mute)?=\[0,1,2,3\]|o=1|prec=f32|mask=1"
-    r"|(?:v|k_v|src_overlap|sinks|v_is_view_of_k|max_bias|logit_softcap)=0(?:\.0+)?)(?=,|$)"
-)
+_USUAL_VALUES = {
+    r"\[1,1\]": "bs nr nr23",
+    r"\[0,1,2,3\]": "per permute",
+    "1": "o mask mask_heads kv_view",
+    "f32": "prec",
+    r"0(?:\.0+)?": "v k_v m_v src_overlap sinks v_is_view_of_k max_bias logit_softcap "
+    "pad offset_a weights ids_offset skip n_kv_max q_head_padding",
+}
+_USUAL = re.compile("|".join(f",(?:{'|'.join(keys.split())})={value}(?=,|$)" for value, keys in _USUAL_VALUES.items()))
 _REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")
 
 
@@ -122,7 +130,7 @@ def call(op: str, params: str) -> Call:
     """From test-backend-ops' spelling. Its versions differ in the parameters that they print at usual values."""
     if len(params) > 2000:
         raise Unreadable("its op has too many parameters")
-    params, kind = params.replace(" ", ""), op.partition("+")[0]
+    params, kind = params.replace(" ", ""), kind_of(op)
     if kind not in OP_NAMES:
         return Call(op, params)
     if kind == "MUL_MAT" and (found := _REPLAYED.search(params)):
@@ -134,3 +142,11 @@ def call(op: str, params: str) -> Call:
     except (InputError, Unreadable, OverflowError):
         return Call(op, params)  # its time can still be compared
     return Call(op, params, sizes.weight_type, sizes.rows, sizes.tokens, sizes.k, flops)
+
+
+def attention(op: str, q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], types: str = "") -> Call:
+    """From the shapes of its tensors, innermost first."""
+    key_size, tokens, heads, sequences = q
+    _, positions, kv_heads, _ = k
+    sharing = f"nh={kv_heads},nr23=[{heads // kv_heads},{sequences}]"
+    return call(op, f"hsk={key_size},hsv={v[0]},{sharing},kv={positions},nb={tokens}{types}")

@@ -282,7 +282,7 @@ def test_the_servers_and_the_newer_clis_timings():
     )
     assert [row[:2] for row in figures(kb.read(text))] == [
         ("pp9 @ d100", 80.5),
-        ("tg20", 7.25),
+        ("tg20 @ d109", 7.25),
         ("pp", 61.5),
         ("tg", 8.1),
     ]

@@ -4,21 +4,25 @@ import re
 from collections.abc import Callable
 
 from kernelbook.logs import values
-from kernelbook.logs.cells import decimals, separators, split, undressed
-from kernelbook.logs.columns import NO_TIMINGS, Columns, columns
 from kernelbook.logs.found import Found
-from kernelbook.logs.values import Unreadable
+from kernelbook.logs.pasted.cells import decimals, separators, split, undressed
+from kernelbook.logs.pasted.columns import NO_TIMINGS, Columns, columns
+from kernelbook.logs.pasted.labels import Label
+from kernelbook.logs.pasted.leftovers import looks_measured
+from kernelbook.logs.pasted.measures import the_test_in
+from kernelbook.logs.rows import Test
+from kernelbook.logs.values import SPREAD, Unreadable
 
 WIDEST = 200  # columns
 
 _RULE = re.compile(r"[-:|+= \t,;\"\u2013\u2014]*+")
 _HEADER = re.compile(
-    r"t/s|tok(?:ens)?/s|\btps\b|avg.ts|avg.ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\bpp ?\d",
+    r"t/s|tok(?:ens)?/s|\btps\b|avg.ts|avg.ns|op_params|time_us|FLOPS|GB/s|speed.?up|\b(?:test|stage|op)\b|\b(?:pp|tg)\b|→|->",
     re.I,
 )
-_TEST_WORD = re.compile(r"(?<![a-z])(?:pp|tg) ?\d", re.IGNORECASE)
-_SPREAD = re.compile(rf"\d ?{values.PLUS_MINUS} ?\d")
-_LOOSE = re.compile(rf"(?:(.{{0,200}}?)[ :])?((?=pp ?\d|tg ?\d){values.TEST})[ :=]++(.{{1,60}})", re.IGNORECASE)
+_TEST_WORD = re.compile(rf"(?<![a-z]){values.TEST_START}", re.IGNORECASE)
+_AS_ABOVE = ("", '"', "〃")
+_LOOSE = re.compile(rf"(?:(.{{0,200}}?)[ :])?((?={values.TEST_START}){values.TEST})[ :=]++(.{{1,60}})", re.IGNORECASE)
 _GUESSES = {
     "size": r"[\d.,]+ [MG]iB",
     "params": r"[\d.,]+ [MB]",
@@ -82,7 +86,7 @@ class Tables:
         adjoins = self.last == self.found.line - 1 and not any(map(_HEADER.search, figures))
         if "test" not in header.at:
             return any(figure[:1].isdigit() for figure in figures) or (adjoins and all(figures))
-        is_meant = any(_SPREAD.search(figure) or (adjoins and values.is_figure(figure)) for figure in figures)
+        is_meant = any(SPREAD.search(figure) or (adjoins and values.is_figure(figure)) for figure in figures)
         return is_meant and not any(map(values.named_test, cells))
 
     def _is_title(self, cells: list[str], line: str) -> bool:
@@ -90,9 +94,11 @@ class Tables:
         filled = [cell for cell in cells if cell]
         if len(filled) != 1 or len(filled[0]) > 80 or self.last != self.found.line - 1 or _TEST_WORD.search(line):
             return False
-        if values.is_figure(filled[0]) or not line.rstrip().endswith(self.separator) or not any(self.ahead()[:1]):
+        if values.is_figure(filled[0]) or looks_measured(filled[0]):
             return False
-        self.found.labels.add(filled[0].rstrip(":"))
+        if not line.rstrip().endswith(self.separator) or not any(self.ahead()[:1]):
+            return False
+        self.found.label(Label(filled[0].rstrip(":")))
         self.last = self.found.line
         return True
 
@@ -124,9 +130,8 @@ class Tables:
         if is_open and values.is_figure(cells[-1]) and decimals(cells[-1]) != decimals(self.previous[-1]):
             self.found.note("no row, since its last figure seems cut off. If it is whole, end it with a |")
             return
-        if not cells[0] and len(self.previous) == len(cells) and header.at.get("model") == 0 and not header.is_record:
-            for column in header.setting_columns:  # as from merged cells: what is blank is as above
-                cells[column] = cells[column] or self.previous[column]
+        if len(self.previous) == len(cells) and not header.is_record:
+            self._fill_from_above(header, cells)
         if cells[0].lower().rstrip(":") in ("total", "totals", "sum", "average", "mean"):
             self.found.note("no row, since it sums up other rows")
             return
@@ -134,6 +139,20 @@ class Tables:
             self.mark = self._decimal_mark(header, cells)
         self.previous, self.last = cells, self.found.line
         self.found.add("csv" if header.is_record else "table", header.rows(cells, self.mark))
+
+    def _fill_from_above(self, header: Columns, cells: list[str]) -> None:
+        """As from merged cells: a blank is as above, unless the row has begun anew with another first cell."""
+        if cells[0] not in (*_AS_ABOVE, self.previous[0]):
+            return
+        is_merged = cells[0] in _AS_ABOVE
+        for column in sorted({*header.setting_columns, header.at.get("test", 0)}):
+            if cells[column] in _AS_ABOVE and (is_merged or cells[:column] == self.previous[:column]):
+                cells[column] = self.previous[column]
+
+    def _test_above(self) -> Test | None:
+        """That the line above a table names, or else its title."""
+        above = self.found.sections.pending[-1:]
+        return the_test_in(" ".join(above)) or the_test_in(self.found.labels.title or "")
 
     def _decimal_mark(self, header: Columns, cells: list[str]) -> str | None:
         """1,187 alone may be either of two numbers, but the rows below it may settle which."""
@@ -151,9 +170,8 @@ class Tables:
         self.found.table, self.last = self.found.table + 1, self.found.line
 
     def _is_header(self, cells: list[str], line: str, separator: str) -> bool:
-        if any(len(cell) > 60 for cell in cells) or any(
-            cell[:1].isdigit() and values.is_figure(cell) for cell in cells
-        ):
+        has_figures = any(cell[:1].isdigit() and values.is_figure(cell) for cell in cells) or looks_measured(line)
+        if has_figures or any(len(cell) > 60 for cell in cells):
             return False
         while separator != "|" and cells and not cells[-1]:
             cells.pop()
@@ -161,6 +179,8 @@ class Tables:
             del cells[0]  # the end of a log line
         title = self.found.labels.title or ""
         header = columns(tuple(cells), bool(re.search(r"(?i)prefill|prompt", title)))
+        if header.measures and not header.names_tests and (test := self._test_above()):
+            header = columns(tuple(cells), test=test)
         is_prose = separator in (",", "  ") and not {"test", "op_name", "model"} & header.at.keys()
         if is_prose and not header.is_record:
             return False
@@ -169,20 +189,19 @@ class Tables:
             return True
         if {"op_name", "op_params", "test_mode"} <= header.at.keys():
             self.found.note(NO_TIMINGS)
-        elif header.measures and separator in "|\t" and not line.startswith("llama_"):
-            self.found.note("no rows from this table, since no column names the test, as pp512 or tg128 would")
-        else:
-            return False
-        self._start(None, line, separator)
-        return True
+            self._start(None, line, separator)
+            return True
+        if header.measures and separator in "|\t" and not line.startswith("llama_"):
+            self._start(None, line, separator)  # no column names its test, so its rows are left over
+        return False
 
     def _is_headless(self, cells: list[str], line: str, separator: str, is_last: bool) -> bool:
         """A row whose header is lost, or has other columns. It gets one from what its cells look like."""
         tests = [column for column, cell in enumerate(cells) if _TEST_WORD.match(cell) and values.named_test(cell)]
         if len(tests) != 1 or not (figures := cells[tests[0] + 1 :]) or not all(map(values.is_figure, figures)):
             return False
-        if len(figures) > 1 or (separator == "," and '"' not in line and not _SPREAD.search(figures[0])):
-            self.found.note("no row, since no header says what its figures are")
+        if len(figures) > 1 or (separator == "," and '"' not in line and not SPREAD.search(figures[0])):
+            self.found.note("no row, since no header says what its figures are, as | test | t/s old | t/s new | would")
             return True
         if self.header and self.previous and self.found.rows and self.found.rows[-1].line == self.found.line - 1:
             self.found.note(
@@ -208,7 +227,7 @@ class Tables:
         """A result outside any table, or the remains of a row."""
         header, text = self.header, undressed(line.strip())
         loose = _LOOSE.fullmatch(text) if _TEST_WORD.search(text) and len(text) < 300 else None
-        if loose and values.is_figure(loose[6]) and (_SPREAD.search(loose[6]) or "/s" in loose[6]):
+        if loose and values.is_figure(loose[6]) and (SPREAD.search(loose[6]) or "/s" in loose[6]):
             if is_last and decimals(loose[6]) not in ([2, 2], [2]):
                 self.found.add("table", [Unreadable("the log seems cut off in it. If it is whole, end the line")])
             else:
@@ -223,7 +242,7 @@ class Tables:
         )
         if in_table and (is_last or has_figure or _TEST_WORD.search(text)):
             cause = "the log is cut off in it" if is_last else "its cells do not match its header"
-        elif _TEST_WORD.search(text) and has_figure and (_SPREAD.search(text) or "|" in text or "\t" in text):
+        elif _TEST_WORD.search(text) and has_figure and (SPREAD.search(text) or "|" in text or "\t" in text):
             cause = "it is not laid out as a result"
         elif text.count('","') > 10 or (has_figure and max(text.count(";"), text.count("\t")) > 25):
             cause = "it is csv without its header"

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelbook.logs import values
-from kernelbook.logs.cells import undressed
-from kernelbook.logs.labels import polarity
-from kernelbook.logs.rows import Call, Row, Settings, Test
+from kernelbook.logs.pasted.cells import decimals, undressed
+from kernelbook.logs.pasted.measures import ARROW, Measure, is_a_setting, measures_in
+from kernelbook.logs.pasted.sides import PLAINLY, polarity
+from kernelbook.logs.rows import Call, Printed, Row, Settings, Test
 from kernelbook.logs.values import Unreadable
 from kernelbook.text import plain
 
@@ -55,27 +56,9 @@ _NOT_SETTINGS |= {"avg_ts", "stddev_ts", "samples_ts", "avg_ns", "stddev_ns", "s
 _NOT_SETTINGS |= {"test_mode", "supported", "passed", "error_message", "flops", "bandwidth_gb_s", "memory_kb", "n_runs"}
 _NOT_SETTINGS |= {"", "#", "note", "notes", "comment", "comments", "rowid", "id"}
 _KNOWN = {*_SPELLINGS, "n", "tokens", "n_cpu_moe", "poll", "cpu_mask", "cpu_strict"} | _NOT_SETTINGS
-_DERIVED = re.compile(
-    r"speed.?up|(?<![a-z])(?:ratio|(?<!this )(?<!my )change|diff(?!u)|delta|gain|improve|uplift)|%|Δ", re.IGNORECASE
-)
-# compare-llama-bench.py heads a column with its unit and then its branch, whatever that is called.
-_SCRIPT = re.compile(r"(t/s|[kMGT]?FLOPS|Bandwidth \(GB/s\)) (?!speed-up)(\S+[-/]\S+)")
-_ARROW = re.compile(r"→|⇒|⟶|➡\ufe0f?|[-=]>")
-_UNIT = re.compile(
-    r"\(?(?<![\w/])(t/s|tok/s|tokens/s(?:ec)?|tps|[kMGT]?FLOPS|(?:bandwidth \()?GB/s|[uµμm]s(?:/run)?)(?![\w/])\)?",
-    re.I,
-)
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
-_TEST_IN = re.compile(rf"\b(?=pp ?\d|tg ?\d){values.TEST}", re.IGNORECASE)
 _LABEL_IN_MODEL = re.compile(r"(.*?) *[(\[]([^()\[\]]{1,40})[)\]]|(.*?) +(?:- )?(\S+)")
 _SWITCHES = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "auto": -1}
-
-
-class _Measure(NamedTuple):
-    column: int
-    unit: str
-    side: str | None
-    test: Test | None
 
 
 def setting_name(text: str) -> str:
@@ -98,19 +81,23 @@ def _setting(name: str, value: Any) -> str | int:
 class Columns:
     """Turns the cells under one header into rows."""
 
-    def __init__(self, header: Sequence[str], prefill: bool) -> None:
+    def __init__(self, header: Sequence[str], prefill: bool, test: Test | None) -> None:
+        self.test = test
         texts = [plain(undressed(name)) for name in header]
         names = [setting_name(text.lower()) for text in texts]
         self.at = {name: column for column, name in reversed(list(enumerate(names)))}
         if prefill and "test" not in self.at and (tokens := {"n", "tokens"} & self.at.keys()):
             names[self.at[min(tokens)]], self.at["n_prompt"] = "n_prompt", self.at[min(tokens)]
         self.width, self.is_record = len(header), bool({"avg_ts", "avg_ns", "time_us"} & self.at.keys())
-        self.measures = [] if self.is_record else self._measures(texts, names)
+        unknown = {column: text for column, text in enumerate(texts) if names[column] not in _KNOWN}
+        lists_tests = bool({"test", "n_prompt"} & self.at.keys())
+        self.measures = [] if self.is_record else measures_in(texts, unknown, lists_tests)
+        self._speedups = next((n for n, name in enumerate(names) if re.fullmatch(r"speed.?up", name)), None)
         taken = {measure.column for measure in self.measures}
         self._kept = [
             (column, name)
             for column, name in enumerate(names)
-            if column not in taken and name not in _NOT_SETTINGS and (name in _KNOWN or not _DERIVED.search(name))
+            if column not in taken and name not in _NOT_SETTINGS and (name in _KNOWN or is_a_setting(name))
         ]
         self.setting_columns = [column for column, _ in self._kept]
         self._pick = itemgetter(*self.setting_columns) if len(self._kept) > 1 else None
@@ -119,29 +106,8 @@ class Columns:
 
     @property
     def names_tests(self) -> bool:
-        return bool({"test", "op_name", "n_prompt"} & self.at.keys()) or any(m.test for m in self.measures)
-
-    def _measures(self, texts: list[str], names: list[str]) -> list[_Measure]:
-        others = [(n, text) for n, text in enumerate(texts) if names[n] not in _KNOWN and not _DERIVED.search(text)]
-        branches = {n: branch for n, text in enumerate(texts) if (branch := _SCRIPT.fullmatch(text))}
-        found = []
-        for column, text in sorted({*others, *((n, texts[n]) for n in branches)}):
-            if column in branches:
-                found.append(_Measure(column, branches[column][1].lower(), branches[column][2], None))
-                continue
-            unit, test = _UNIT.search(text), _TEST_IN.search(text)
-            if unit or test:
-                side = _TEST_IN.sub("", _UNIT.sub("", text)).strip(" ()-:,") or None
-                named = values.named_test(test[0].strip() if test else side or "")
-                found.append(
-                    _Measure(column, unit[1].lower() if unit else "t/s", None if named and not test else side, named)
-                )
-        if not found and {"test", "n_prompt"} & self.at.keys():  # a table by hand, with its unit left out
-            sides = [(column, text) for column, text in others if polarity(text)]
-            if len(others) == 2 and (sides or any(map(_DERIVED.search, texts))):
-                sides = others
-            found = [_Measure(column, "t/s", text, None) for column, text in sides]
-        return found
+        has_column = bool({"test", "op_name", "n_prompt"} & self.at.keys())
+        return has_column or bool(self.test) or any(measure.test for measure in self.measures)
 
     def _about(self, cells: Sequence[Any]) -> tuple[Settings, Settings, str | None]:
         """Settings, details, and a side that was written into the model's cell. Most rows repeat an earlier one's."""
@@ -159,7 +125,7 @@ class Columns:
             side = None
             if found := _LABEL_IN_MODEL.fullmatch(str(given.get("model", ""))):
                 model, label = found[1] or found[3], found[2] or found[4]
-                if model and abs(polarity(label)) == 2 and label.lower() != "base":
+                if model and abs(polarity(label)) == PLAINLY and label.lower() != "base":
                     given["model"], side = model, label
             details = {name: given.pop(name) for name in _DETAILS & given.keys()}
             self._seen[key] = given, details, side
@@ -179,6 +145,8 @@ class Columns:
             if (test := values.named_test(str(cells[at["test"]]))) is None:
                 raise Unreadable(f"{cells[at['test']]!r:.40} is not a test such as pp512 or tg128")
             return test._replace(depth=values.count(cells[at["n_depth"]] or 0)) if "n_depth" in at else test
+        if self.test and "n_prompt" not in at:
+            return self.test._replace(depth=values.count(cells[at["n_depth"]] or 0)) if "n_depth" in at else self.test
         if "n_prompt" not in at or (self.is_record and "n_gen" not in at):
             raise Unreadable("it does not say which test it is of")
         n_gen, depth = cells[at["n_gen"]] if "n_gen" in at else 0, cells[at["n_depth"]] if "n_depth" in at else 0
@@ -195,6 +163,7 @@ class Columns:
             try:
                 if measure:
                     row = _measured(measure.test or self._test(cells), measure.unit, cell, mark)
+                    row.printed = self._printed(measure, cells)
                 elif (row := self._record(cells, mark)) is None:
                     break
                 row.settings, row.details, row.build = settings, details, build
@@ -202,16 +171,43 @@ class Columns:
                 found.append(row)
             except Unreadable as error:
                 found.append(error)
+        if self.measures:
+            found += self._among_the_settings(settings)
         return found
 
-    def _figures(self, cells: Sequence[Any]) -> list[tuple[_Measure | None, str]]:
+    def _among_the_settings(self, settings: Settings) -> list[Unreadable]:
+        """A figure with a spread is a measurement, whatever its heading says."""
+        return [
+            Unreadable(f"its column {name!r:.40} has no unit: head it {f't/s {name}'!r:.44}")
+            for name, value in settings.items()
+            if isinstance(value, str)
+            and value[:1].isdigit()
+            and values.SPREAD.search(value)
+            and values.is_figure(value)
+        ]
+
+    def _printed(self, measure: Measure, cells: Sequence[str]) -> Printed | None:
+        """Where two columns have a speedup beside them."""
+        if self._speedups is None or len(self.measures) != 2 or measure not in self.measures:
+            return None
+        cell = cells[measure.column]
+        try:
+            speedup = values.figure(cells[self._speedups].rstrip("xX\u00d7"), ".").value
+            rounding = 0.5 * 10.0 ** -decimals(cell)[0] / values.figure(cell, ".").value
+        except Unreadable:
+            return None
+        return Printed(1 if measure == self.measures[0] else speedup, rounding)
+
+    def _figures(self, cells: Sequence[Any]) -> list[tuple[Measure | None, str]]:
         """A cell such as 50.1 → 55.2 holds both sides."""
-        found: list[tuple[_Measure | None, str]] = []
+        found: list[tuple[Measure | None, str]] = []
         for measure in self.measures:
             cell = cells[measure.column]
-            two = [one.strip() for one in _ARROW.split(cell)]
+            two = [one.strip() for one in ARROW.split(cell)]
             if len(two) == 2 and not measure.side and all(map(values.is_figure, two)):
-                found += [(measure._replace(side="before"), two[0]), (measure._replace(side="after"), two[1])]
+                found += [(measure._replace(side=s), one) for s, one in zip(measure.arrow_sides, two, strict=True)]
+            elif measure.spread_column and (spread := cells[measure.spread_column].lstrip("±+/- ")):
+                found.append((measure, f"{cell} ± {spread}"))
             else:
                 found.append((measure, cell))
         return found or [(None, "")]
@@ -276,6 +272,6 @@ def _measured(test: Test | Call, unit: str, cell: str, mark: str | None) -> Row:
 
 
 @lru_cache(maxsize=64)
-def columns(header: tuple[str, ...], prefill: bool = False) -> Columns:
-    """`prefill` says that a column of tokens holds prompt lengths."""
-    return Columns(header, prefill)
+def columns(header: tuple[str, ...], prefill: bool = False, test: Test | None = None) -> Columns:
+    """`prefill` says that a column of tokens holds prompt lengths. `test` is one that is named above the table."""
+    return Columns(header, prefill, test)

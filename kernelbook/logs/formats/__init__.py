@@ -1,0 +1,1 @@
+"""What tools print, read strictly. Each tool has a file."""

@@ -1,0 +1,88 @@
+"""Results in JSON, of llama-bench, the server, llama-sweep-bench and llama-batched-bench."""
+
+import json
+import re
+from typing import Any
+
+from kernelbook.logs.formats import phase_tables, server
+from kernelbook.logs.found import Found
+from kernelbook.logs.pasted.columns import columns
+
+_RESULT_KEYS = {"avg_ts", "avg_ns"} | server.KEYS | phase_tables.KEYS
+_LONGEST = 1 << 20  # characters in one result
+_DECODER = json.JSONDecoder()
+_FLAT = re.compile(r'\{(?:[^{}"]++|"(?:[^"\\\n]++|\\.)*+"|")*+(\})?')
+_KEYS = re.compile(r'"(?:avg_ts|build_commit|n_prompt|model_type|prompt_n|predicted_n|n_kv_max|speed_pp)"')
+_CLOSING = re.compile(r"^ *+\] *+$", re.MULTILINE)  # with -oe, other output comes before it
+_PAIR = re.compile(r'"(\w{1,40})"\s*+:\s*+("[^"\n]*+"|\[[^\]\n]*+\]|[^,\s}]++)')
+
+
+def _loosely(text: str) -> dict[str, Any]:
+    """The fields of an object that has a log line inside it, or a bare nan, or a Windows path."""
+    fields = {}
+    for key, value in _PAIR.findall(text):
+        try:
+            fields[key] = json.loads(value)
+        except (ValueError, RecursionError):
+            fields[key] = value.strip('"')
+    return fields
+
+
+class JsonObjects:
+    def __init__(self, found: Found, text: str) -> None:
+        self.found, self.text = found, text
+        self.open_array: int | None = None  # the line of a JSON array that has not been closed
+        self.last_end = 0
+
+    def read(self, start: int, stop: int) -> int | None:
+        """Read the JSON objects that start in this line. Gives the end of the last, if any is a result."""
+        text, end = self.text, None
+        while (start := text.find("{", start, stop)) >= 0:
+            after, fields = self._object(start)
+            if fields is not None:
+                if self.open_array is None and text[max(start - 200, 0) : start].rstrip().endswith("["):
+                    self.open_array = self.found.line
+                    self.found.table += 1
+                self._add(fields)
+                if text[after : after + 200].lstrip().startswith("]"):
+                    self.open_array = None
+                end = self.last_end = after
+            start = after
+        return end
+
+    def _object(self, start: int) -> tuple[int, dict[str, Any] | None]:
+        """Where it ends, and its fields if it is a result. A result holds no other object."""
+        text = self.text
+        inner = text.find("{", start + 1, start + _LONGEST)
+        if (close := text.find("}", start, inner if inner > 0 else start + _LONGEST)) > 0:
+            try:
+                fields = _DECODER.raw_decode(text[start : close + 1])[0]
+                return close + 1, fields if _RESULT_KEYS & fields.keys() else None
+            except (ValueError, RecursionError):
+                pass
+        found = _FLAT.match(text, start, start + _LONGEST)
+        assert found
+        if not _KEYS.search(found[0][:2000]):
+            return found.end() if found[1] or inner < 0 else min(found.end(), inner), None
+        if found[1]:
+            return found.end(), _loosely(found[0])
+        last = max((pair.end() for pair in _PAIR.finditer(found[0])), default=1)
+        return start + last, {}
+
+    def _add(self, fields: dict[str, Any]) -> None:
+        if not fields:
+            self.found.note("no row, since this JSON object is cut off")
+        elif server.KEYS & fields.keys():
+            server.add(fields, self.found)
+        elif phase_tables.KEYS & fields.keys():
+            phase_tables.add(fields, self.found)
+        elif (header := columns(tuple(fields))).is_record:
+            self.found.add("json", header.rows(list(fields.values())))
+        else:
+            self.found.note("no row, since this JSON object has no avg_ts")
+
+    def end(self) -> None:
+        if self.open_array is not None and not _CLOSING.search(self.text, self.last_end):
+            cause = "this JSON array is not closed: the run was cut short, and later tests may be missing"
+            self.found.note(cause, self.open_array)
+        self.open_array = None
