@@ -61,6 +61,8 @@ class HmxTiled(HexagonKernel):
     place: str | None = None
     wait_dma: bool = True
     wait_hmx: bool = True
+    # The pull request's own slip, which only running finds: it fetches rows that exist, but the wrong ones.
+    second_chunk_bug: bool = False
 
     product: Product
     chunk: Chunk  # the host's
@@ -239,6 +241,7 @@ class Npu:
         self.product = kernel.product
         self.threads = kernel.threads
         self.weight_type = kernel.op.weight_type
+        self.has_second_chunk_bug = kernel.second_chunk_bug and kernel.product.group > 1
         self.chunk, layout = kernel.tiling(job.tokens)
         self.buffers = {buffer.name: buffer for buffer in layout}
         self.scales = self.buffers["scales"].part(0, (SCALE_BYTES // F16,), "f16")
@@ -298,9 +301,10 @@ class Npu:
     def fetch_weights(self, rows: slice) -> Pending:
         width, k = rows.stop - rows.start, self.product.k
         buffer = self._next("raw weights", self.product.raw_copies)
+        is_misplaced = self.has_second_chunk_bug and rows.start == self.chunk.rows
         step = self.caller.fetch(
             "fetch weights",
-            [self.job.w[rows].masked()],
+            [self.job.w[slice(1, 1 + width) if is_misplaced else rows].masked()],
             [buffer.part(0, (width * self.product.raw_row,))],
             size=width * row_bytes(self.weight_type, k),
             rows=width * k // SIDE**2 if self.weight_type in QUANTISED else width,  # a quantised tile is a row
