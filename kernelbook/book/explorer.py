@@ -16,12 +16,20 @@ _DPI = 104  # as wide as the static pictures are shown, and three times as fast 
 
 
 class _Explorer(ipywidgets.VBox):
-    def __repr__(self) -> str:
-        return "Run this notebook in JupyterLab (kernelbook lab) to redraw that picture with sliders."
+    """JupyterLab shows the widget. A report or a stored notebook has no kernel, and shows the first picture."""
+
+    def __init__(self, children: Sequence[ipywidgets.Widget], first: Picture) -> None:
+        super().__init__(children)
+        self._first = first
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        png, metadata = self._first._repr_png_()
+        still = {"image/png": png, "text/plain": repr(self._first)}
+        return super()._repr_mimebundle_(**options) | still, {"image/png": metadata}
 
 
 def explore(draw: Callable[..., Picture], **choices: Sequence[Any]) -> None:
-    """Show `draw` at its default arguments, first as a plain picture, and then under a slider for each of `choices`."""
+    """Show `draw` at its default arguments, under a slider for each of `choices`."""
     sliders, defaults = {}, signature(draw).parameters
     for name, options in choices.items():
         start = defaults[name].default
@@ -49,4 +57,4 @@ def explore(draw: Callable[..., Picture], **choices: Sequence[Any]) -> None:
 
     for slider in sliders.values():
         slider.observe(redraw, "value")
-    display(first, _Explorer([*sliders.values(), status, image]))
+    display(_Explorer([*sliders.values(), status, image], first))

@@ -9,7 +9,7 @@ from kernelbook.plots.lanes import histograms, lanes
 from kernelbook.plots.maps import verdicts
 from kernelbook.plots.memory import chunk_map, memory_map
 from kernelbook.plots.plans import roofline, speedup, timeline
-from kernelbook.plots.roofline import level_roofline, op_rooflines, points
+from kernelbook.plots.roofline import level_roofline, op_rooflines, points, roofline_share
 from kernelbook.plots.speedup import kernel_times, op_speedup
 from kernelbook.plots.sweeps import cells, curves
 from kernelbook.plots.workers import occupancy
@@ -17,6 +17,6 @@ from kernelbook.plots.workers import occupancy
 __all__ = [
     "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "devices", "et_chip",
     "et_tiles", "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "lanes", "level_roofline",
-    "memory_map", "occupancy", "op_rooflines", "op_speedup", "points", "predictions", "rates", "roofline", "shares",
-    "speedup", "splits", "timeline", "timings", "verdicts",
+    "memory_map", "occupancy", "op_rooflines", "op_speedup", "points", "predictions", "rates", "roofline",
+    "roofline_share", "shares", "speedup", "splits", "timeline", "timings", "verdicts",
 ]  # fmt: skip

@@ -93,7 +93,7 @@ class Explanation(Displayed):
             )
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
-                text += ": none of the time is owed to what they change"
+                text += ": none of the time depends on what they change"
             if self.plan.is_users() and self.plan.stock.ROUGH:
                 text += f", whose time is only {self.plan.stock.ROUGH}"
             rows.append(("Speedup", text + (", but the plan is wrong" if self.findings else "")))

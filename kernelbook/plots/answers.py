@@ -1,11 +1,14 @@
 """Pictures of an estimate, a comparison and the scorecard."""
 
 from collections.abc import Mapping
+from functools import cache
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import color_sequences
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
@@ -16,16 +19,28 @@ _VERDICTS = {"faster": BLUE, "slower": RED, "within noise": GREY, "unknown": ORA
 _MOST_ROWS, _MOST_OPS = 40, 6
 
 
+_COLOURS = cycle(
+    [BLUE, ORANGE, GREEN, PURPLE, SKY, RED, *(to_hex(colour) for colour in color_sequences["tab20b"][::2])]
+)
+
+
+@cache
+def _colour_of(parameter: str) -> str:
+    """It keeps the one that it first got, so that the colours stand still while a slider moves."""
+    return next(_COLOURS)
+
+
 @picture
 def explained(results: Mapping[str, Any]) -> Figure:
-    """The modelled time of each plan, divided among the device figures that it is owed to."""
+    """The modelled time of each plan, divided among the device's parameters that account for it."""
     owed = pd.DataFrame({name: pd.Series(r.shares) * r.seconds * 1e6 for name, r in results.items()}).fillna(0).T
-    named = owed.max().nlargest(5).index
+    named = sorted(owed.max().nlargest(5).index)
     owed = owed[named].assign(**{"the rest": owed.drop(columns=named).sum(axis=1)})
     figure = Figure((WIDTH, 1.4 + 0.55 * len(owed)))
     axes, starts = figure.subplots(), owed.cumsum(axis=1) - owed
-    for name, colour in zip(owed, [*(BLUE, ORANGE, GREEN, PURPLE, SKY)[: len(named)], GREY], strict=True):
+    for name in owed:
         if owed[name].max() > 0.005 * owed.sum(axis=1).max():
+            colour = GREY if name == "the rest" else _colour_of(name)
             axes.barh(range(len(owed)), owed[name], left=starts[name], color=colour, label=name)
     for place, result in enumerate(results.values()):
         axes.annotate(
@@ -39,7 +54,7 @@ def explained(results: Mapping[str, Any]) -> Figure:
 
 @picture
 def breakdown(estimate: Any) -> Figure:
-    """For each test, the ops that take the most time, and the device figure that limits each."""
+    """For each test, the ops that take the most time, and the device parameter that limits each."""
     figure = Figure((WIDTH, 0.5 + 1.85 * len(estimate)))
     panels = figure.subplots(len(estimate), sharex=True, squeeze=False)[:, 0]
     for axes, rate in zip(panels, estimate, strict=True):

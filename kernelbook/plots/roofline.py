@@ -200,3 +200,24 @@ def level_roofline(
         axes.annotate(f"{tokens:,} tokens", (x[first][tokens], y[first][tokens]), (9, -4), textcoords="offset points")
     figure.legend(loc="outside lower center", ncols=2)
     return figure
+
+
+@picture
+def roofline_share(modelled: pd.DataFrame, published: pd.DataFrame) -> Figure:
+    """The share of the DRAM roofline that a kernel reaches, as the tokens grow.
+
+    Both tables give percentages before and after, by tokens.
+    """
+    figure = Figure((WIDTH, 3.2))
+    axes = figure.subplots()
+    axes.axhline(100, color="black", linewidth=0.9, label="all that DRAM can give")
+    for variant, colour in VARIANTS.items():
+        axes.plot(modelled[variant], color=colour, label=f"{variant}, modelled")
+        axes.plot(published[variant], color=colour, label=f"{variant}, published", **PUBLISHED)
+    for tokens, share in published["after"].items():
+        axes.annotate(f"{share:.0f}%", (tokens, share), (-4, 8), textcoords="offset points", ha="right")
+    axes.set(xscale="log", xlabel="tokens", ylabel="% of the DRAM roofline", ylim=(0, None))
+    axes.set_xticks(published.index, [f"{tokens:,}" for tokens in published.index])
+    axes.minorticks_off()
+    figure.legend(loc="outside right center")
+    return figure

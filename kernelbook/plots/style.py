@@ -62,8 +62,21 @@ class Picture:
             self.figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
         return png.getvalue()
 
+    def alt_text(self) -> str:
+        """The description, with the words that stand in the picture."""
+        panels = self.figure.axes
+        legends = [*self.figure.legends, *filter(None, (axes.get_legend() for axes in panels))]
+        words = {
+            "Panels": [axes.get_title("left") for axes in panels],
+            "Across": [axes.get_xlabel() for axes in panels],
+            "Up": [axes.get_ylabel() for axes in panels],
+            "Shown": [text.get_text() for legend in legends for text in legend.get_texts()],
+        }
+        listed = {what: "; ".join(dict.fromkeys(filter(None, texts))) for what, texts in words.items()}
+        return " ".join([self.description, *(f"{what}: {texts}." for what, texts in listed.items() if texts)])
+
     def _repr_png_(self) -> tuple[str, dict[str, Any]]:
-        return base64.b64encode(self.png()).decode(), {"alt": self.description, "width": 890}
+        return base64.b64encode(self.png()).decode(), {"alt": self.alt_text(), "width": 890}
 
     def save(self, path: Path) -> None:
         try:
