@@ -82,7 +82,8 @@ def test_an_explorer_redraws_and_names_a_refused_value(monkeypatch):
         return plots.explained({"op": kb.explain(kb.plan(f"MUL_MAT(m=32,n={tokens},k=2048)", "gfx1151"))})
 
     explore(draw, tokens=[0, 512])
-    slider, status, image = shown[1].children
+    (explorer,) = shown
+    slider, status, image = explorer.children
     first, slider.value = bytes(image.value), 512
     assert bytes(image.value) != first
     slider.value = 0
@@ -167,4 +168,13 @@ def test_a_report_displays_fully_with_no_network(command, tmp_path, page):
         assert min(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")) > 500
     assert [url for url in asked if not url.startswith("data:") and not url.endswith(".html")] == []
     assert page.locator("math mfrac").first.bounding_box()["height"] > 25
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.get_by_role("link", name="Contents").click()
+    page.locator("#contents").get_by_text("Two ways to fool yourself").click()
+    assert 0 < page.locator("#two-ways-to-fool-yourself").bounding_box()["y"] < 100
+    picture = page.locator(".figure img").first
+    assert picture.bounding_box()["width"] < 390
+    picture.click()
+    assert picture.bounding_box()["width"] > 800
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert "\\frac" not in page.inner_text("body")

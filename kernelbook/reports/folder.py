@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from kernelbook import files
 from kernelbook.errors import InputError
-from kernelbook.reports import pages, records
+from kernelbook.reports import markup, pages, records
 
 MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
 
@@ -61,23 +61,54 @@ def stored(out: Path) -> dict[str, dict[str, Any]]:
 def add_report(out: Path, name: str, executed: Any, record: dict[str, Any], planned: Collection[str]) -> None:
     """Write a report's three files and the index. It may link to the `planned` reports, and to those that are there."""
     executed.metadata[MARK] = records.FORMAT
-    texts = {
-        out / f"{name}.ipynb": nbformat.writes(executed),
-        out / f"{name}.html": pages.report(executed, record, {*stored(out), *planned}),
-        out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
-    }
-    entry = record | {"figure": records.main_figure(executed)}
+    page = pages.report(name, executed, record, {*stored(out), *planned})
     with _locked(out):
         failures = _failures(out)
         failures.pop(name, None)
-        texts[out / "index.html"] = pages.index(stored(out) | {name: entry}, failures)
-        files.write_texts(texts)
+        reports = stored(out) | {name: record | {"figure": records.main_figure(executed)}}
+        manual = _manual(out, reports) if f'href="{markup.MANUAL}/' in page or _has_manual(out) else {}
+        texts = {
+            out / f"{name}.ipynb": nbformat.writes(executed),
+            out / f"{name}.html": pages.with_neighbours(page, name, reports),
+            out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
+            out / "index.html": pages.index(reports, failures, bool(manual)),
+        }
+        files.write_texts(texts | manual | _relinked_neighbours(out, name, reports))
+
+
+def _has_manual(out: Path) -> bool:
+    page = out / markup.MANUAL / "glossary.html"
+    return page.is_file() and _is_report(page)
+
+
+def _manual(out: Path, reports: Collection[str]) -> dict[Path, str]:
+    """The pages of the docs, apart from any whose name a file of the user's has."""
+    folder = out / markup.MANUAL
+    try:
+        folder.mkdir(exist_ok=True)
+    except FileExistsError:
+        return {}
+    texts = {folder / f"{name}.html": text for name, text in pages.manual(reports).items()}
+    return {path: text for path, text in texts.items() if not os.path.lexists(path) or _is_report(path)}
+
+
+def _relinked_neighbours(out: Path, name: str, reports: dict[str, dict[str, Any]]) -> dict[Path, str]:
+    """The pages before and after a new report, which must now link to it."""
+    names = sorted(reports, key=str.lower)
+    place = names.index(name)
+    texts = {}
+    for other in names[max(place - 1, 0) : place + 2]:
+        path = out / f"{other}.html"
+        if other != name and _is_report(path):
+            texts[path] = pages.with_neighbours(path.read_text("utf-8", "replace"), other, reports)
+    return texts
 
 
 def add_failure(out: Path, name: str, failure: pages.Failure) -> None:
     """The index shows it until a report of that name is written. An earlier one's files are kept."""
     with _locked(out):
-        files.write_texts({out / "index.html": pages.index(stored(out), _failures(out) | {name: failure})})
+        index = pages.index(stored(out), _failures(out) | {name: failure}, _has_manual(out))
+        files.write_texts({out / "index.html": index})
 
 
 def _failures(out: Path) -> dict[str, pages.Failure]:

@@ -1,26 +1,29 @@
-"""A report and the index as HTML pages that load nothing from a network."""
+"""A report, the index and the manual as HTML pages that load nothing from a network."""
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
-from html import escape, unescape
+from functools import cache
+from html import unescape
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import latex2mathml.converter
 from jinja2 import Environment, FileSystemLoader
 from nbconvert import HTMLExporter
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from nbformat.v4 import new_output
 from pygments.formatters import HtmlFormatter
 from traitlets.config import Config
+
+from kernelbook import files
+from kernelbook.reports import markup, records
 
 _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent / "templates"), autoescape=True)
 # The page shows the parameters once, at its foot, and computed prose without the code that writes it.
 _HIDDEN = {
     "enabled": True,
-    "remove_cell_tags": {"parameters", "injected-parameters"},
+    "remove_cell_tags": {"parameters", "injected-parameters", "paste"},
     "remove_input_tags": {"hide-input"},
 }
 
@@ -30,29 +33,8 @@ class Failure(NamedTuple):
     parameters: dict[str, Any]
 
 
-class _Renderer(IPythonRenderer):
-    """Formulas become MathML, which a browser sets without a script."""
-
-    def _math(self, body: str, display: str) -> str:
-        try:
-            # The converter leaves a formula's own text as it is, and some of that could pass for tags.
-            return latex2mathml.converter.convert(body.replace("<", r"\lt ").replace(">", r"\gt "), display=display)
-        except Exception:  # it has no common class of errors
-            return f"<code>{escape(body)}</code>"
-
-    def image(self, text: str, url: str, title: str | None = None) -> str:
-        if url.startswith("attachment:"):  # the notebook has lost it, which must not cost the report
-            return f"(missing picture: {escape(url.removeprefix('attachment:'))})"
-        return super().image(text, url, title)
-
-    def inline_math(self, body: str) -> str:
-        return self._math(body, "inline")
-
-    def block_math(self, body: str) -> str:
-        return self._math(body, "block")
-
-    def latex_environment(self, name: str, body: str) -> str:
-        return self._math(rf"\begin{{{name}}}{body}\end{{{name}}}", "block")
+_SLIDERS = "*In JupyterLab (`kernelbook lab`), this picture has sliders.*"
+_NEIGHBOURS = re.compile(r'<span class="neighbours">.*?</span>', re.DOTALL)
 
 
 def _with_pictures(executed: Any) -> Any:
@@ -65,18 +47,28 @@ def _with_pictures(executed: Any) -> Any:
                 address = f"data:{kind};base64,{''.join(content.split())}"
                 for spelling in (name, quote(name)):
                     cell.source = cell.source.replace(f"attachment:{spelling}", address)
+        _frame_figures(cell)
     return copy
 
 
-def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> str:
+def _frame_figures(cell: Any) -> None:
+    """Each picture that the cell drew gets its description, and a way to enlarge it."""
+    for output in cell.get("outputs", []):
+        if "image/png" in output.get("data", {}) and "text/html" not in output.data:
+            figure = _TEMPLATES.get_template("figure.html").render(
+                png="".join(output.data["image/png"].split()),
+                description=records.description_of(output) or "A picture that this cell drew",
+            )
+            output.data = {"text/html": figure}
+    if "explorer" in cell.metadata.get("tags", []) and "outputs" in cell:
+        cell.outputs.append(new_output("display_data", {"text/markdown": _SLIDERS}))
+
+
+def report(name: str, executed: Any, record: dict[str, Any], others: Collection[str]) -> str:
     """A link to one of the `others` goes to its report, and one to any other notebook becomes text."""
 
-    def relinked(link: re.Match[str]) -> str:
-        return f'<a href="{link[1]}.html">{link[2]}</a>' if link[1] in others else link[2]
-
     def markdown(source: str) -> str:
-        text = MarkdownWithMath(renderer=_Renderer(escape=False, exclude_anchor_links=True)).render(source)
-        return re.sub(r'<a href="(\w+)\.ipynb">(.*?)</a>', relinked, text)
+        return markup.with_links_to_the_manual(markup.with_links_to_reports(markup.rendered(source), others))
 
     exporter = HTMLExporter(
         Config({"TagRemovePreprocessor": _HIDDEN}),
@@ -86,14 +78,45 @@ def report(executed: Any, record: dict[str, Any], others: Collection[str]) -> st
     )
     exporter.markdown2html = markdown
     body, _ = exporter.from_notebook_node(_with_pictures(executed))
+    body, headings = markup.with_anchors(body)
     colours = HtmlFormatter().get_style_defs(".highlight")
-    return _TEMPLATES.get_template("report.html").render(record, body=body, colours=colours)
+    page = _TEMPLATES.get_template("report.html")
+    return page.render(record, name=name, body=body, headings=headings, colours=colours)
 
 
-def index(records: dict[str, dict[str, Any]], failures: dict[str, Failure]) -> str:
+def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]]) -> str:
+    """The page of one of `reports`, linked to those before and after it in the index."""
+    names = sorted(reports, key=str.lower)
+    place = names.index(name)
+    beside = {"Previous": names[max(place - 1, 0) : place], "Next": names[place + 1 : place + 2]}
+    links = _TEMPLATES.get_template("neighbours.html").render(beside=beside, reports=reports)
+    return _NEIGHBOURS.sub(lambda _: links, page)
+
+
+@cache
+def _doc(path: Path) -> tuple[str, list[markup.Heading]]:
+    body = markup.rendered(path.read_text("utf-8"))
+    return markup.with_anchors(re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body))
+
+
+def manual(reports: Collection[str]) -> dict[str, str]:
+    """The docs, by name."""
+    found = {}
+    for name, path in files.bundled("docs", ".md").items():
+        body, headings = _doc(path)
+        body = markup.with_links_to_reports(body, reports, "../")
+        found[name] = _TEMPLATES.get_template("manual.html").render(title=name, body=body, headings=headings)
+    return found
+
+
+def index(reports: dict[str, dict[str, Any]], failures: dict[str, Failure], has_manual: bool) -> str:
     """The page also holds its failures as data, since no other file does."""
     return _TEMPLATES.get_template("index.html").render(
-        title="kernelbook reports", reports=records, failures=failures, failures_as_json=json.dumps(failures)
+        title="kernelbook reports",
+        reports=reports,
+        failures=failures,
+        failures_as_json=json.dumps(failures),
+        has_manual=has_manual,
     )
 
 

@@ -40,7 +40,31 @@ def _finding(executed: Any) -> str:
     lines = [line for text in _shown(executed, "finding", "text/markdown") for line in [*text.split("\n"), ">"]]
     quoted = "\n".join(line[1:].strip() for line in lines if line.startswith(">"))
     text = " ".join(re.split(r"\n\n+", quoted.strip())[:2])
-    return " ".join(html.unescape(re.sub(r"</?code>|[*`]", "", text)).split())
+    return _as_plain_text(text)
+
+
+def _as_plain_text(markdown: str) -> str:
+    without_links = re.sub(r"\[([^\[\]]*)\]\([^()]*\)", r"\1", markdown)
+    return " ".join(html.unescape(re.sub(r"</?code>|[*`]", "", without_links)).split())
+
+
+def _lead(executed: Any) -> str:
+    """The paragraph under the title, which says what the notebook asks."""
+    for cell in executed.cells:
+        if cell.cell_type == "markdown" and cell.source.startswith("# "):
+            paragraphs = cell.source.split("\n\n")
+            return paragraphs[1] if len(paragraphs) > 1 and not paragraphs[1].startswith(("#", "!", "<")) else ""
+    return ""
+
+
+def description_of(output: Any) -> str:
+    """Of the picture in a cell's output, if it has one."""
+    return str(output.get("metadata", {}).get("image/png", {}).get("alt", ""))
+
+
+def _main_description(executed: Any) -> str:
+    cells = [cell for cell in executed.cells if "main-figure" in cell.metadata.get("tags", [])]
+    return next(filter(None, (description_of(output) for cell in cells for output in cell.get("outputs", []))), "")
 
 
 def main_figure(notebook: Any) -> str:
@@ -72,9 +96,13 @@ def _plain(value: Any) -> Any:
 
 def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     headings = (re.match(r"# (.*)", cell.source) for cell in executed.cells if cell.cell_type == "markdown")
+    pull_request = re.search(r"https://github\.com/[\w.-]+/[\w.-]+/pull/\d+", _lead(executed))
     record: dict[str, Any] = {
         "format": FORMAT,
         "title": next((heading[1] for heading in headings if heading), ""),
+        "question": _as_plain_text(_lead(executed)),
+        "pull_request": pull_request and pull_request[0],
+        "figure_description": _main_description(executed),
         "finding": _finding(executed),
         "parameters": {name: _plain(value) for name, value in parameters.items()},
         "environment": environment(),
