@@ -73,6 +73,23 @@ def roofline(peaks: tuple[float, float], modelled: pd.DataFrame, published: pd.D
     return figure
 
 
+def _label(axes: Axes, points: pd.DataFrame) -> None:
+    """Each label stands right of its point, and moves down until it is clear of those above it."""
+    to_axes = axes.transData + axes.transAxes.inverted()
+    placed: list[tuple[float, float]] = []
+    for x, y, text in points.sort_values("y", ascending=False).to_numpy():
+        across, up = to_axes.transform((x, y))
+        across += 0.05
+        for other_across, other_up in placed:
+            if abs(across - other_across) < 0.1:
+                up = min(up, other_up - 0.045)
+        placed.append((across, up))
+        line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (0, 0.5)}
+        axes.annotate(
+            short(text, 24), (x, y), (across, up), textcoords="axes fraction", va="center", size=8.5, arrowprops=line
+        )
+
+
 @picture
 def points(peaks: tuple[float, float], runs: Mapping[str, pd.DataFrame], provenance: str) -> Figure:
     """Arithmetic rate against FLOP per byte, under the ceilings of DRAM and of the arithmetic units.
@@ -88,8 +105,8 @@ def points(peaks: tuple[float, float], runs: Mapping[str, pd.DataFrame], provena
         axes.plot(
             x[name], y[name], color=VARIANTS.get(name, colour), label=f"{name}, {provenance}", **MARKERS[provenance]
         )
-    for place, label in table["label"].dropna().items() if "label" in table else ():
-        axes.annotate(short(label, 24), (x[place], y[place]), (8, -9), textcoords="offset points", fontsize=8.5)
+    if "label" in table:
+        _label(axes, pd.DataFrame({"x": x, "y": y, "text": table["label"]}).dropna())
     axes.legend(loc="upper left")
     return figure
 
@@ -215,8 +232,8 @@ def roofline_share(modelled: pd.DataFrame, published: pd.DataFrame) -> Figure:
         axes.plot(modelled[variant], color=colour, label=f"{variant}, modelled")
         axes.plot(published[variant], color=colour, label=f"{variant}, published", **PUBLISHED)
     for tokens, share in published["after"].items():
-        axes.annotate(f"{share:.0f}%", (tokens, share), (-4, 8), textcoords="offset points", ha="right")
-    axes.set(xscale="log", xlabel="tokens", ylabel="% of the DRAM roofline", ylim=(0, None))
+        axes.annotate(f"{share:.0f}%", (tokens, share), (0, 9), textcoords="offset points", ha="center")
+    axes.set(xscale="log", xlabel="tokens", ylabel="% of the DRAM roofline", ylim=(0, 125))
     axes.set_xticks(published.index, [f"{tokens:,}" for tokens in published.index])
     axes.minorticks_off()
     figure.legend(loc="outside right center")
