@@ -48,6 +48,17 @@ def test_the_commands_run(command, page, tmp_path, monkeypatch):
             Path(target).write_text(out)
 
 
+EXAMPLE = re.compile(r"```sh\n(kernelbook [^\n]*)\n```\n\n```text\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search((ROOT / page).read_text())])
+def test_the_output_that_is_shown_is_real(command, page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for line, shown in EXAMPLE.findall((ROOT / page).read_text()):
+        printed = {row.rstrip() for row in command(*shlex.split(line, comments=True)[1:])[1].splitlines()}
+        assert [row for row in shown.splitlines() if row.rstrip() not in printed | {"…"}] == []
+
+
 def test_the_device_files_and_the_grid_are_valid(tmp_path):
     for text in blocks("docs/devices.md", "toml")[:2]:
         (tmp_path / "mine.toml").write_text(text)
