@@ -81,4 +81,4 @@ class Leftovers:
             has_spread = values.SPREAD.search(line) and not _OF_QUALITY.search(line)
             is_measurement = bool(has_spread or _RATE.search(line) or _TIME.search(line) or _CHANGE.search(line))
         if is_measurement:
-            self.found.note("no row, since this rate or time is in no known layout. A line like 'tg128: 41.27 t/s' is")
+            self.found.note("no row, since no table or tool has this rate or time. Write it like 'tg128: 41.27 t/s'")
