@@ -58,7 +58,7 @@ class Found:
             if self.banner:
                 row.settings = self._announced(row.settings)
             self.rows.append(row)
-            self.labels.unused = None
+            self.labels.use()
             self.expects_totals = False
 
     def note(self, cause: str, line: int | None = None) -> None:

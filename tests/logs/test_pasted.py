@@ -86,6 +86,16 @@ def test_rows_far_apart_are_never_pooled_in_silence():
     assert "line 3, 110 ± 0.5 t/s in line 6" in kb.compare(table(100) + table(110), table(120)).notes[0]
 
 
+@pytest.mark.parametrize("style", ["{}", "{}:", "**{}**", "### {}"])
+def test_names_under_a_side_are_no_sides_though_in_the_same_style(style):
+    def block(side, *rates):
+        models = zip(("wren-1b", "heron-7b"), rates, strict=True)
+        return style.format(side) + "".join(f"\n{style.format(name)}\n{timing(rate)}" for name, rate in models)
+
+    result = kb.compare(f"{block('Before', 60, 10)}\n{block('After', 66, 9)}")
+    assert [(c.settings["title"], c.speedup) for c in result] == [("wren-1b", 1.1), ("heron-7b", 0.9)]
+
+
 def test_a_branch_may_come_before_master_under_each_model():
     text = "".join(
         f"{model}\ndma-overlap\n{timing(new)}\nmaster\n{timing(old)}\n"

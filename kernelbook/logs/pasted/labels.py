@@ -103,6 +103,12 @@ class Labels:
         self._group: str | None = None  # a label directly above a side, such as a GPU's name
         self._branches: set[str] = set()  # names that have stood in a side's place
         self._last: Label | None = None
+        self._last_has_rows = False
+
+    def use(self) -> None:
+        """A row stands under them."""
+        self.unused = None
+        self._last_has_rows = True
 
     def names_a_side(self, text: str) -> bool:
         return bool(polarity(text)) or text in self._branches
@@ -111,9 +117,10 @@ class Labels:
         """As a branch's name does after master, in the same style."""
         if not self.side or label.level != self._side_level or says_another_run(label.text):
             return False
-        if label.level != PLAIN:
-            return True
-        return self._last == Label(self.side) and polarity(self.side) <= 0
+        is_below_the_sides_rows = self._last == Label(self.side, label.level) and self._last_has_rows
+        if label.level == PLAIN:
+            return is_below_the_sides_rows and polarity(self.side) <= 0
+        return is_below_the_sides_rows or (self._last is not None and self._last.level > label.level)
 
     def take_as_branch(self, label: Label) -> str | None:
         """The last label, if `label` is a baseline in the same style, which shows that it was a side too."""
@@ -156,4 +163,5 @@ class Labels:
             self._add_title(label)
         self.unused = None if is_known_side else label.text
         self._last = label
+        self._last_has_rows = False
         self._set_title()
