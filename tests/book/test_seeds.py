@@ -30,6 +30,7 @@ def test_a_bad_seed_is_named(name, seed):
 
 @pytest.mark.parametrize("number", "1234567")
 def test_a_notebook_refuses_a_negative_seed_before_it_works(number):
-    parameters, setup, *_ = (cell.source for cell in nbformat.read(find(number), 4).cells if cell.cell_type == "code")
+    cells = [cell for cell in nbformat.read(find(number), 4).cells if cell.cell_type == "code"]
+    parameters, setup, *_ = (cell.source for cell in cells if "paste" not in cell.metadata.get("tags", []))
     with pytest.raises(kb.InputError, match=REFUSAL):
         exec(f"{parameters}\nseed = -1\n{setup}", {})

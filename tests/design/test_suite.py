@@ -152,8 +152,8 @@ def test_a_kernel_for_a_rarer_type_is_tried():
 def test_an_op_that_was_asked_for_and_not_run_does_not_pass():
     (refused,) = verify(SplitK, "gfx1151", [*RAGGED, MulMat(8, 64, 1, "q8_0")], orders=1).failures
     assert "not tried: the split-k kernel cannot take this op: it takes f32" in refused
-    (not_run,) = verify(Rows, "gfx1151", [MulMat(8, 256, 1, "q4_k")]).failures
-    assert "untested, since q4_k is costed but not run" in not_run
+    (not_run,) = verify(Rows, "gfx1151", [MulMat(8, 256, 1, "iq2_xxs")]).failures
+    assert "untested, since iq2_xxs is costed but not run" in not_run
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def test_bad_arguments(phone):
     for op, arrays, options, cause in [
         (PRODUCT[0], (kb.quantize(w, "q8_0"), x), {}, "is for q4_0, and the weight is q8_0"),
         (PRODUCT[0], (w, x), {"scale": 2}, "takes no options"),
-        (MulMat(192, 64, 70, "iq4_nl"), (w, x), {}, "costed but not run"),
+        (MulMat(192, 256, 70, "iq2_xxs"), (np.ones((192, 256)), np.ones((70, 256))), {}, "costed but not run"),
         (EXPERTS[0], (experts, rows), {}, "not 2 arrays"),
         (EXPERTS[0], (experts, rows, ids + 2), {}, "there are 2 experts"),
         (EXPERTS[0], (experts, rows[:5], ids[:5]), {}, "the plan is for"),

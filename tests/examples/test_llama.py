@@ -23,7 +23,8 @@ def assert_as_recorded(name, path):
         theirs = np.array(recorded["logits"])
         error = np.std(logits[np.array(recorded["words"])] - theirs) / np.std(theirs)
         assert error < 0.05
-        assert np.argmax(logits) in recorded["words"][:2]
+        # Our likeliest word takes one of their first two places. In the random file, several words share each place.
+        assert np.argmax(logits) in np.array(recorded["words"])[theirs >= np.unique(theirs)[-2]]
     assert first == len(tokens)
     return model
 
