@@ -32,6 +32,8 @@ test-wheel:
 	PYTHON=$(PYTHON) tools/check_wheel.sh
 
 # Python 3.11 stops at an older JAX than later ones get. Needs micromamba, or an interpreter in NEWEST.
+# The block formats all meet JAX in the same way and are slow to compile, so only some of them run there.
+test-wheel-newest: export PYTEST_ADDOPTS = -k 'not (q4_1 or q5_ or q2_k or q3_k or q6_k or iq4_)'
 test-wheel-newest:
 	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/bench' tools/check_wheel.sh
 

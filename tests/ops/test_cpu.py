@@ -55,7 +55,7 @@ def test_other_instruction_sets_pass_the_same_suite(name):
     }.get(cpu, "16")
     suites = [str(HERE / f"test_{op}.py") for op in ("mul_mat", "mul_mat_id", "flash_attn")]
     chosen = "cpu and (block_formats or any_bytes)" if name == "AVX-512" else "cpu"
-    chosen += " and not (q5_0 or q5_1 or q2_k or q3_k or iq4_nl)"  # their instructions are those of the other types
+    chosen += " and not (q5_ or q2_k or q3_k or iq4_)"  # their instructions are those of the other types
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *suites, **settings)
     if name != "AVX-512" and os.name == "posix":
         assert (
