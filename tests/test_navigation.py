@@ -22,7 +22,7 @@ def add(out, name):
     drawn = new_output("display_data", {"image/png": png}, metadata={"image/png": metadata})
     cells = [
         new_markdown_cell(f"# About {name}\n\n{LEAD}"),
-        new_markdown_cell("## Results & more\n\nSee `docs/et.md`.\n\n### Results & more"),
+        new_markdown_cell("## Results & more\n\nSee `docs/et.md`, and [this](#Results--more).\n\n### Results & more"),
         new_code_cell("draw()", outputs=[drawn], metadata={"tags": ["main-figure"]}),
     ]
     executed = new_notebook(cells=cells)

@@ -64,7 +64,12 @@ def with_anchors(body: str) -> tuple[str, list[Heading]]:
         link = f'<a class="anchor" href="#{anchor}" aria-label="Link to this section">#</a>'
         return f'<h{level} id="{anchor}">{inside} {link}</h{level}>'
 
-    return re.sub(r"<h([23])>(.*?)</h\1>", anchored, body), headings
+    def respelt(link: re.Match[str]) -> str:
+        """A notebook links to a heading as JupyterLab spells it, with its capitals."""
+        return link[0].lower() if link[1].lower() in uses else link[0]
+
+    body = re.sub(r"<h([23])>(.*?)</h\1>", anchored, body)
+    return re.sub(r'href="#([^"]*)"', respelt, body), headings
 
 
 def with_links_to_reports(body: str, reports: Collection[str], folder: str = "") -> str:
