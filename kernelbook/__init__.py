@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from kernelbook.errors import InputError
 
 if TYPE_CHECKING:
-    from kernelbook.calibration.fit import calibrate
     from kernelbook.design.explanation import explain
     from kernelbook.design.planning import plan
     from kernelbook.design.running import run
     from kernelbook.design.timing import speedup
     from kernelbook.design.tuning import tune
+    from kernelbook.fit.calibration.fit import calibrate
     from kernelbook.logs.entry import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
@@ -43,7 +43,7 @@ __all__ = [
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
-    "calibrate": "calibration.fit",
+    "calibrate": "fit.calibration.fit",
     "compare": "logs.entry",
     "dequantize": "ops.weights",
     "estimate": "models.estimation",

@@ -11,7 +11,7 @@ import numpy as np
 import kernelbook as kb
 from kernelbook.shapes import FlashAttn, MulMatId
 
-STORED = Path(__file__).parent / "designs" / "pinned.jsonl"
+STORED = Path(__file__).parent / "chips" / "pinned.jsonl"
 
 
 def arguments(op):

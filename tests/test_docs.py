@@ -7,13 +7,13 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import book, design, reports
-from kernelbook.backends.parameters import PARAMETERS
-from kernelbook.cost.device import UNITS
-from kernelbook.design.assumed import FALLBACK_FIGURES, GENERIC_FIGURES
 from kernelbook.design.catalogue import PACKAGES, backend
+from kernelbook.device.assumed import FALLBACK_FIGURES, GENERIC_FIGURES
+from kernelbook.device.device import UNITS
+from kernelbook.device.parameters import PARAMETERS
+from kernelbook.fit.validation.scorecard import markdown, scorecard
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
-from kernelbook.validation.scorecard import markdown, scorecard
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from kernelbook import files
-from kernelbook.cost.device_files import device_file
+from kernelbook.device.device_files import device_file
 from kernelbook.errors import InputError
 from kernelbook.plots.style import WIDTH, picture
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import tomlkit
 
 from kernelbook import files
-from kernelbook.backends import fits
-from kernelbook.cost.device_files import base_file, device_file
-from kernelbook.validation.corpus import left_out
-from kernelbook.validation.scorecard import fitted_devices, markdown
+from kernelbook.device import fits
+from kernelbook.device.device_files import base_file, device_file
+from kernelbook.fit.validation.corpus import left_out
+from kernelbook.fit.validation.scorecard import fitted_devices, markdown
 
 HEADING = "# Written by `make refit`, from measurements/corpus.csv. docs/backends.md says what each table means.\n\n"
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_info
 
-from kernelbook.cost import host_peaks
+from kernelbook.device import host_peaks
 from kernelbook.ops.reference import relative_error
 
 TOLERANCE = 1e-5

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from kernelbook.cost.workload import Workload, speedup, time_of
 from kernelbook.design.catalogue import DeviceLike, design_of, load_device
 from kernelbook.design.plan import VARIANTS, Plan
 from kernelbook.design.planning import plan
@@ -25,6 +24,7 @@ from kernelbook.models.pricing import price, workload
 from kernelbook.models.sources import load_model
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import Op
+from kernelbook.sim.workload import Workload, speedup, time_of
 
 
 class BaseCase(ABC):

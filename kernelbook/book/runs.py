@@ -8,8 +8,8 @@ import pandas as pd
 from kernelbook import files
 from kernelbook.design.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import choose, require_count
-from kernelbook.validation import whole_models
-from kernelbook.validation.corpus import studies
+from kernelbook.fit.validation import whole_models
+from kernelbook.fit.validation.corpus import studies
 
 __all__ = ["SAMPLES", "corpus_cells", "equal_runs", "peaks", "sample", "whole_model_cells", "whole_model_scores"]
 

@@ -113,9 +113,9 @@ def explain(
 @options.as_json
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
-    from kernelbook.backends.joining import backends_of
-    from kernelbook.cost.device_files import bundled_devices, device_file, read_device, standalone_text
     from kernelbook.design.catalogue import load_device
+    from kernelbook.device.device_files import bundled_devices, device_file, read_device, standalone_text
+    from kernelbook.device.joining import backends_of
 
     if device is not None:
         loaded = load_device(device)
@@ -142,7 +142,7 @@ def devices(device: str | None, as_json: bool) -> None:
 @options.as_json
 def validate(as_json: bool) -> None:
     """Score the cost models on left-out published measurements."""
-    from kernelbook.validation.scorecard import scorecard
+    from kernelbook.fit.validation.scorecard import scorecard
 
     scores = scorecard()
     if as_json:

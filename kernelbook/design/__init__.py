@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kernelbook.cost.buffers import Buffer, Memory, Part
-from kernelbook.cost.operands import Operand
 from kernelbook.design.block import Block, Ring, with_neighbours
 from kernelbook.design.catalogue import bundled
 from kernelbook.design.choices import choice
@@ -11,6 +9,8 @@ from kernelbook.design.dispatch import Design
 from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import Kernel
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, pieces, round_up
+from kernelbook.sim.buffers import Buffer, Memory, Part
+from kernelbook.sim.operands import Operand
 
 if TYPE_CHECKING:
     from kernelbook.design.suite import verify

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost.buffers import Part
-from kernelbook.cost.operands import Operand
-from kernelbook.cost.steps import Access
 from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.steps import Access
 
 _ADDED = ("mask", "sinks")  # a block that reads zeros for these still has all its work to do
 

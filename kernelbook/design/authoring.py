@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, get_args
 
-from kernelbook.cost.buffers import Buffer, Memory
 from kernelbook.design.choices import Choice
 from kernelbook.design.origin import KernelError, defined_at
 from kernelbook.design.plan import FALLBACK
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.shapes import Op
+from kernelbook.sim.buffers import Buffer, Memory
 
 _METHODS = ("refusal", "solve", "blocks", "layout", "declines", "why", "memories", "resident", "all_buffers", "remarks")
 SETTINGS = ("name", "defaults", "batched")  # an annotation does not make a choice of these

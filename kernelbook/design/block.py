@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.cost.buffers import Buffer, Part
-from kernelbook.cost.device import Device
-from kernelbook.cost.steps import Pipeline, Work
 from kernelbook.design.activity import Activity
 from kernelbook.design.generic import Chip
 from kernelbook.design.operands import Softmax
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown
+from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.steps import Pipeline, Work
 
 Rounds = Callable[[Sequence[Hashable]], Iterator[int]]  # from the kinds of a loop's rounds to those to add steps for
 

@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from kernelbook import files
-from kernelbook.backends.common import BACKENDS, GPU_BACKENDS
-from kernelbook.backends.fits import BackendFit
-from kernelbook.backends.joining import backend_of, backends_of, chosen_backend, with_backend
-from kernelbook.backends.parameters import PARAMETERS
-from kernelbook.cost.datasheets import is_datasheet
-from kernelbook.cost.device import Device, Figure, Fit
-from kernelbook.cost.device_files import bundled_devices, device_file, read_device, told_apart
-from kernelbook.cost.host import HOST
-from kernelbook.design import assumed
 from kernelbook.design.dispatch import Backend, Design, Overlay
-from kernelbook.design.hardware import PEAKS, RESERVE, Hardware
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import blaming_the_author
 from kernelbook.design.plan import FALLBACK
+from kernelbook.device import assumed
+from kernelbook.device.common import BACKENDS, GPU_BACKENDS
+from kernelbook.device.datasheets import is_datasheet
+from kernelbook.device.device import Device, Figure, Fit
+from kernelbook.device.device_files import bundled_devices, device_file, read_device, told_apart
+from kernelbook.device.fits import BackendFit
+from kernelbook.device.hardware import PEAKS, RESERVE, Hardware
+from kernelbook.device.host import HOST
+from kernelbook.device.joining import backend_of, backends_of, chosen_backend, with_backend
+from kernelbook.device.parameters import PARAMETERS
 from kernelbook.errors import InputError, choose, unknown
 
 # Each package has a module `hardware`, which needs no JAX, and a module `design`.
 PACKAGES = {
-    "et": "et",
-    "hexagon-vtcm": "hexagon",
-    "hexagon-rx2": "hexagon_rx2",
-    "rdna": "rdna",
-    "aie": "aie",
-    "roofline": "generic",
+    "et": "chips.et",
+    "hexagon-vtcm": "chips.hexagon",
+    "hexagon-rx2": "chips.hexagon_rx2",
+    "rdna": "chips.rdna",
+    "aie": "chips.aie",
+    "roofline": "formulas.generic",
 }
 _OF_A_DATASHEET = {*PEAKS, RESERVE, "matrix_rate", "clock", "workers", "cache_size"}
 ENTRY_POINTS = "kernelbook.designs"
@@ -42,11 +42,11 @@ DesignLike = Any  # a name, "module:NAME", a subclass of Kernel, a Design, or No
 
 
 def _hardware(name: str) -> Hardware:
-    return import_module(f"kernelbook.designs.{PACKAGES[name]}.hardware").HARDWARE
+    return import_module(f"kernelbook.{PACKAGES[name]}.hardware").HARDWARE
 
 
 def backend(name: str) -> Backend:
-    return import_module(f"kernelbook.designs.{PACKAGES[name]}.design").DESIGN
+    return import_module(f"kernelbook.{PACKAGES[name]}.design").DESIGN
 
 
 def bundled(design: str, kernel: str) -> type[Kernel]:
@@ -142,11 +142,11 @@ def is_bundled(design: DesignLike) -> bool:
 def _on(device: Device, name: str) -> Backend:
     """A bundled design, as the device's build has it, and over the kernels of the device's backend if that has any."""
     if (device.backend, name) == ("hexagon", "hexagon-vtcm"):
-        return import_module("kernelbook.designs.hexagon.builds").in_the_build_of(device)
+        return import_module("kernelbook.chips.hexagon.builds").in_the_build_of(device)
     design = backend(name)
     if device.backend not in GPU_BACKENDS or not design.hardware.falls_back:
         return design
-    return import_module("kernelbook.designs.stock.design").under(design, device)
+    return import_module("kernelbook.formulas.stock.design").under(design, device)
 
 
 def design_of(device: Device, design: DesignLike = None) -> Backend:
@@ -176,7 +176,7 @@ def _require_parameters(device: Device, hardware: Hardware, design: str) -> None
 def _chips_of(design: Design) -> list[str]:
     """The bundled designs whose kernels a user's design subclasses."""
     packages = {base.__module__.rpartition(".")[0] for kernel in design.kernels for base in kernel.__mro__}
-    return [name for name, package in PACKAGES.items() if f"kernelbook.designs.{package}" in packages]
+    return [name for name, package in PACKAGES.items() if f"kernelbook.{package}" in packages]
 
 
 def _is_kernel(value: Any) -> bool:

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from kernelbook.cost import checker
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.coverage import check_operands, unwritten
-from kernelbook.cost.sampling import LONG_WAVE, MOST_IN_A_WAVE
-from kernelbook.cost.steps import TOO_MANY_STEPS, TooLong
 from kernelbook.design.operands import needed
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import Plan
 from kernelbook.design.resizing import smaller
 from kernelbook.shapes import Op
+from kernelbook.sim import checker
+from kernelbook.sim.checker import Finding
+from kernelbook.sim.coverage import check_operands, unwritten
+from kernelbook.sim.sampling import LONG_WAVE, MOST_IN_A_WAVE
+from kernelbook.sim.steps import TOO_MANY_STEPS, TooLong
 
 _MOST_WINDOWS = 50_000_000  # steps times blocks: about two seconds' worth
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from kernelbook.cost.device import UNITS, Device, Figure
 from kernelbook.design import generic
 from kernelbook.design.choices import Choice
-from kernelbook.design.hardware import Hardware
 from kernelbook.design.kernel import Kernel, Request
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import FALLBACK
+from kernelbook.device.device import UNITS, Device, Figure
+from kernelbook.device.hardware import Hardware
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import BIG_OPS, MulMat, Op
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.cost.buffers import TYPES, Part
-from kernelbook.cost.device import UNITS
-from kernelbook.cost.operands import Operand
-from kernelbook.cost.steps import IN_FLIGHT, NO_WORK, Access, Work
 from kernelbook.design import generic
 from kernelbook.design.activity import Team
 from kernelbook.design.block import Block
 from kernelbook.design.origin import calling_line
+from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, unknown
 from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import TYPES, Part
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.steps import IN_FLIGHT, NO_WORK, Access, Work
 
 
 class Engine:

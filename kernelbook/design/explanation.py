@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kernelbook.cost import simulator
-from kernelbook.cost.buffers import Buffer
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.packing import pack
-from kernelbook.cost.stalls import Stall, engine_use
-from kernelbook.cost.steps import IN_FLIGHT
-from kernelbook.cost.workload import Interval, time_of
 from kernelbook.design.plan import Plan, require_plan
 from kernelbook.design.timing import over_its_stock, work_of
 from kernelbook.display import Displayed, Section, duration
+from kernelbook.sim import simulator
+from kernelbook.sim.buffers import Buffer
+from kernelbook.sim.checker import Finding
+from kernelbook.sim.packing import pack
+from kernelbook.sim.stalls import Stall, engine_use
+from kernelbook.sim.steps import IN_FLIGHT
+from kernelbook.sim.workload import Interval, time_of
 
 if TYPE_CHECKING:
     import pandas as pd

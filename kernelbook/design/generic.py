@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost.buffers import TYPES, size_of
-from kernelbook.cost.device import Device, Figure
-from kernelbook.cost.operands import Operand, Tensor
-from kernelbook.cost.steps import Pipeline
-from kernelbook.cost.windows import first_of_each
-from kernelbook.design import assumed
-from kernelbook.design.hardware import Equivalents, Hardware
+from kernelbook.device import assumed
+from kernelbook.device.device import Device, Figure
+from kernelbook.device.hardware import Equivalents, Hardware
 from kernelbook.shapes import ceil_div, round_up
+from kernelbook.sim.buffers import TYPES, size_of
+from kernelbook.sim.operands import Operand, Tensor
+from kernelbook.sim.steps import Pipeline
+from kernelbook.sim.windows import first_of_each
 
 
 class Chip(NamedTuple):

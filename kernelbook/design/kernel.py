@@ -13,22 +13,22 @@ from typing import Any, ClassVar, NamedTuple, Self, get_type_hints
 
 import numpy as np
 
-from kernelbook.cost.buffers import LOCAL, Buffer, Memory, placed
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.device import Device
-from kernelbook.cost.operands import Operand
-from kernelbook.cost.sampling import Sampler, Unsteady, ends_of_loop
-from kernelbook.cost.steps import END_OF_WAVE, Pipeline
 from kernelbook.design import authoring, checking, generic
 from kernelbook.design.activity import Activity
 from kernelbook.design.block import Block, Rounds
 from kernelbook.design.choices import Choice, declared
-from kernelbook.design.hardware import Hardware
 from kernelbook.design.operands import Softmax, operands_of, softmax_of, tensors_of
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import Plan, Trace, cached_by_plan
+from kernelbook.device.device import Device
+from kernelbook.device.hardware import Hardware
 from kernelbook.errors import InputError, require_count
 from kernelbook.shapes import BIG_OPS, MulMat, Op, pieces
+from kernelbook.sim.buffers import LOCAL, Buffer, Memory, placed
+from kernelbook.sim.checker import Finding
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.sampling import Sampler, Unsteady, ends_of_loop
+from kernelbook.sim.steps import END_OF_WAVE, Pipeline
 
 _INSTANCE_NAMES = {"request", "is_named", *Plan.__annotations__}  # which the frame sets on every plan
 _TAKEN = {"design", *_INSTANCE_NAMES}  # a choice cannot have one of these names

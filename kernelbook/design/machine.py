@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kernelbook.cost.buffers import BYTES, TYPES, Memory, Part, size_of
-from kernelbook.cost.operands import Axis, Operand, spread
 from kernelbook.design.tracing import DTYPES
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32
+from kernelbook.sim.buffers import BYTES, TYPES, Memory, Part, size_of
+from kernelbook.sim.operands import Axis, Operand, spread
 
 _UNWRITTEN = 0xFF  # NaN in every float type
 _NOBODY = -1

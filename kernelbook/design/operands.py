@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost.operands import Operand, Steering, Tensor
 from kernelbook.design.typical import causal_mask, keys_seen, typical_ids
 from kernelbook.shapes import BLOCKS, FlashAttn, MulMat, MulMatId, Op, ceil_div
+from kernelbook.sim.operands import Operand, Steering, Tensor
 
 RESULT = "y"
 _BANDS = 64  # of tokens, in the staircase that stands for a mask's triangle

@@ -9,9 +9,9 @@ from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import Any
 
-from kernelbook.cost.sampling import Unsteady
-from kernelbook.cost.steps import TooLong
 from kernelbook.errors import InputError
+from kernelbook.sim.sampling import Unsteady
+from kernelbook.sim.steps import TooLong
 
 _LIBRARIES = {"kernelbook", "jax", "jaxlib", "numpy", "contextlib", "functools", "importlib", "typing"}
 

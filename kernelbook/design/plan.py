@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from kernelbook.cost.buffers import Buffer, Memory
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.device import Device
-from kernelbook.cost.operands import Operand
-from kernelbook.cost.roofline import Roofline
-from kernelbook.cost.steps import Pipeline
+from kernelbook.device.device import Device
+from kernelbook.device.roofline import Roofline
 from kernelbook.display import Displayed, Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import Op
+from kernelbook.sim.buffers import Buffer, Memory
+from kernelbook.sim.checker import Finding
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.steps import Pipeline
 
 VARIANTS = ("before", "after")
 FALLBACK = "roofline"  # the kernel of an op that no design models, and the design that has no other

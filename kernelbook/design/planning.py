@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from kernelbook.cost.device import Device
 from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
 from kernelbook.design.dispatch import Backend, Overlay
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.timing import packed
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import Op
 from kernelbook.spelling import parse_op

@@ -7,11 +7,11 @@ from itertools import count, islice
 from math import lcm
 from typing import Any, NamedTuple, TypeVar
 
-from kernelbook.cost.operands import Operand
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import Plan
 from kernelbook.errors import InputError
 from kernelbook.shapes import BLOCKS, FlashAttn, MulMatId, Op, round_up
+from kernelbook.sim.operands import Operand
 
 SomePlan = TypeVar("SomePlan", bound=Plan)
 _SMALL_CHOICE = 16  # up to this, a choice may count tiles, as the splits of k or the copies of a ring do

@@ -6,9 +6,6 @@ from typing import Any
 
 import jax
 
-from kernelbook.cost.buffers import Part
-from kernelbook.cost.checker import unlucky_order
-from kernelbook.cost.steps import Access, Pipeline, Step
 from kernelbook.design import arguments
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.machine import Dram, LocalMemory
@@ -16,6 +13,9 @@ from kernelbook.design.operands import Given, operands_of
 from kernelbook.design.origin import KernelError, failing_line, reworded
 from kernelbook.design.plan import Plan, require_plan
 from kernelbook.errors import InputError
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.checker import unlucky_order
+from kernelbook.sim.steps import Access, Pipeline, Step
 
 Order = Callable[[Pipeline], Iterable[Step]]
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.cost.device import Device, Figure
 from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
 from kernelbook.design.dispatch import Backend, Overlay
 from kernelbook.design.kernel import Kernel
@@ -14,6 +13,7 @@ from kernelbook.design.plan import FALLBACK
 from kernelbook.design.planning import plan_with, spelt_out
 from kernelbook.design.resizing import past_the_first_tile, with_more_turns
 from kernelbook.design.trying import tried, why_not_run
+from kernelbook.device.device import Device, Figure
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops.weights import TYPES
 from kernelbook.shapes import BIG_OPS, BLOCKS, FlashAttn, MulMat, MulMatId, Op

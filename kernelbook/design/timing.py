@@ -1,12 +1,12 @@
 """A plan's modelled time, and `kb.speedup`."""
 
-from kernelbook.cost import workload
-from kernelbook.cost.device import Device
-from kernelbook.cost.packing import Packed, pack, scaled
-from kernelbook.cost.steps import Pipeline
-from kernelbook.cost.workload import Interval, Workload
 from kernelbook.design.plan import Plan, cached_by_plan, require_plan
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError
+from kernelbook.sim import workload
+from kernelbook.sim.packing import Packed, pack, scaled
+from kernelbook.sim.steps import Pipeline
+from kernelbook.sim.workload import Interval, Workload
 
 
 def packed_for(pipeline: Pipeline, device: Device) -> Packed:

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from kernelbook.cost.buffers import TYPES, Part
-from kernelbook.cost.operands import Operand
-from kernelbook.cost.steps import Access
 from kernelbook.design.block import Block
 from kernelbook.design.plan import Plan
 from kernelbook.errors import InputError
 from kernelbook.formats import FORMATS
 from kernelbook.ops import blocks
 from kernelbook.shapes import Op
+from kernelbook.sim.buffers import TYPES, Part
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.steps import Access
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": jnp.bfloat16, "i32": np.int32, "i16": np.int16, "i8": np.int8}
 # These only say where values are, which a compiler folds into the addresses of the operations around them.

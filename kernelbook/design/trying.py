@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost.buffers import Part
-from kernelbook.cost.checker import unlucky_order
-from kernelbook.cost.steps import Pipeline
 from kernelbook.design import arguments
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.running import run_in_orders
@@ -16,6 +13,9 @@ from kernelbook.design.tracing import Bound
 from kernelbook.ops import reference
 from kernelbook.ops.weights import TYPES, dequantize, quantize
 from kernelbook.shapes import FlashAttn, MulMatId, is_quantised
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.checker import unlucky_order
+from kernelbook.sim.steps import Pipeline
 
 
 class Precision(NamedTuple):

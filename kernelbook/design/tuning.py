@@ -10,8 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook.cost.checker import Finding
-from kernelbook.cost.workload import Workload, speedup
 from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.kernel import Kernel
@@ -22,6 +20,8 @@ from kernelbook.design.trying import tried, why_not_run
 from kernelbook.display import duration
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import Op
+from kernelbook.sim.checker import Finding
+from kernelbook.sim.workload import Workload, speedup
 from kernelbook.text import Document, Table
 
 _MOST_CANDIDATES = 20_000

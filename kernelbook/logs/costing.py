@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelbook.cost.device import Device
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs import naming
 from kernelbook.logs.rows import Call, Row, one_of_each

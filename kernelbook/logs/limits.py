@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.cost.device import Device
-from kernelbook.cost.roofline import Roofline
 from kernelbook.design.catalogue import DeviceLike, design_of, load_device
+from kernelbook.device.device import Device
+from kernelbook.device.roofline import Roofline
 from kernelbook.logs.changes import Change
 from kernelbook.logs.comparison import Comparison
 from kernelbook.logs.costing import beyond_context, counts_of, ignored_parameters, model_for, op_of, prompts_in

@@ -6,7 +6,7 @@ a date and no number, so theirs is reckoned from the dates of published runs, at
 
 from typing import NamedTuple
 
-from kernelbook.cost.device import Device
+from kernelbook.device.device import Device
 
 NEWEST = 12_000  # f5e6915c2, of 23 November 2026
 

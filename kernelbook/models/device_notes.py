@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from kernelbook.backends import hexagon
-from kernelbook.backends.common import GPU_BACKENDS
-from kernelbook.backends.fits import shipped
-from kernelbook.cost.device import Chip, Device
 from kernelbook.design.plan import FALLBACK
+from kernelbook.device import hexagon
+from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device.device import Chip, Device
+from kernelbook.device.fits import shipped
 from kernelbook.models import builds
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.rates import Rate

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.cost.device import UNITS
-from kernelbook.cost.workload import swept_seconds
 from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_devices
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
+from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import builds, estimate_text
 from kernelbook.models.device_notes import about_a_missing_backend, about_hexagon, about_the_chip, unvalidated_options
@@ -24,6 +23,7 @@ from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.models.what_if import checked_ops, what_if, with_changes
+from kernelbook.sim.workload import swept_seconds
 from kernelbook.text import Document, Table, plain
 
 

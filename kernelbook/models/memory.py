@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from dataclasses import replace
 
-from kernelbook.cost.device import Chip, Device
-from kernelbook.design.hardware import RESERVE
+from kernelbook.device.device import Chip, Device
+from kernelbook.device.hardware import RESERVE
 from kernelbook.models.layers.attention import PADDING
 from kernelbook.models.model import Model
 from kernelbook.models.options import CacheTypes, Options

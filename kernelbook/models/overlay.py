@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
-from kernelbook.cost.workload import speedup
 from kernelbook.design.timing import work_of
 from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate
 from kernelbook.models.setup import Setup
 from kernelbook.shapes import BIG_OPS
+from kernelbook.sim.workload import speedup
 
 
 def with_gain(setup: Setup, rate: Rate, ops: list[Priced]) -> Rate:

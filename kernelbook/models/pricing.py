@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.cost.device import Device
-from kernelbook.cost.packing import Packed
-from kernelbook.cost.workload import Workload
 from kernelbook.design.catalogue import DesignLike, design_of, is_bundled
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import Plan
 from kernelbook.design.planning import plan_with
 from kernelbook.design.timing import packed
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.shapes import BIG_OPS, Op
+from kernelbook.sim.packing import Packed
+from kernelbook.sim.workload import Workload
 
 
 class Priced(NamedTuple):

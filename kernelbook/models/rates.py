@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from kernelbook.backends.joining import backend_of
-from kernelbook.cost.device import Device
-from kernelbook.cost.workload import Interval, time_of
 from kernelbook.design.catalogue import design_of
+from kernelbook.device.device import Device
+from kernelbook.device.joining import backend_of
 from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.published import Nearest, nearest
 from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import MulMat, MulMatId
+from kernelbook.sim.workload import Interval, time_of
 
 PHASES = {"pp": "prefill", "tg": "decode"}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from kernelbook.cost.device import Device
 from kernelbook.design.catalogue import DesignLike, design_of
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count
 from kernelbook.models.layers.block import Node
 from kernelbook.models.memory import MOST_TOKENS

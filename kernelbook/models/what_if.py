@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.cost.workload import speedup
 from kernelbook.design.catalogue import design_of
 from kernelbook.design.planning import plan_with
 from kernelbook.errors import InputError, choose
@@ -13,6 +12,7 @@ from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
 from kernelbook.shapes import BIG_OPS, FlashAttn, MulMat, MulMatId
+from kernelbook.sim.workload import speedup
 
 _KINDS: dict[type, str] = {MulMat: "MUL_MAT", MulMatId: "MUL_MAT_ID", FlashAttn: "FLASH_ATTN_EXT"}
 _FELT = 1e-4

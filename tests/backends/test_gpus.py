@@ -6,13 +6,13 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook.backends.joining import backends_of
-from kernelbook.cost import simulator
-from kernelbook.cost.device_files import bundled_devices, read_device
-from kernelbook.cost.packing import one_step_seconds
 from kernelbook.design.catalogue import load_device
 from kernelbook.design.timing import packed
+from kernelbook.device.device_files import bundled_devices, read_device
+from kernelbook.device.joining import backends_of
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.sim import simulator
+from kernelbook.sim.packing import one_step_seconds
 
 CHIPS = [(name, backend) for name, path in bundled_devices().items() for backend in backends_of(read_device(path))]
 CARD = """

@@ -12,7 +12,7 @@ import kernelbook as kb
 from kernelbook.bench import cases, contenders, ggml_builds, run, whole_model
 from kernelbook.bench.cases import Case
 from kernelbook.cli import benchmark
-from kernelbook.cost import host_peaks
+from kernelbook.device import host_peaks
 from kernelbook.plots import bars
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kernelbook.bench.timing import judged, race, with_ratios
-from kernelbook.cost import host_peaks
+from kernelbook.device import host_peaks
 
 
 def test_a_wrong_contender_is_not_timed():

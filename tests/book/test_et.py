@@ -3,9 +3,9 @@ import pytest
 
 from kernelbook import InputError
 from kernelbook.book import et as book
-from kernelbook.cost import fitting
-from kernelbook.designs.et.chip import EtKernel
-from kernelbook.validation import et as published
+from kernelbook.chips.et.chip import EtKernel
+from kernelbook.fit import fitting
+from kernelbook.fit.validation import et as published
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 

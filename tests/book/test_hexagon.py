@@ -5,11 +5,11 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.book import hexagon as book
-from kernelbook.cost import fitting
-from kernelbook.cost.device_files import base_figures
 from kernelbook.design.catalogue import load_device
+from kernelbook.device.device_files import base_figures
+from kernelbook.fit import fitting
+from kernelbook.fit.validation import hexagon as published
 from kernelbook.shapes import HostWork, SmallOp
-from kernelbook.validation import hexagon as published
 
 DOWN = "ffn_down (1,536 × 12,288)"
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from kernels import Flash, Grouped, Persistent, SplitK, multiply, tile
 
 import kernelbook as kb
-from kernelbook.cost import sampling
 from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, MulMat, MulMatId, ceil_div, checking
 from kernelbook.design.resizing import smaller
+from kernelbook.sim import sampling
 
 GPU = "rtx-4090"
 HUGE = MulMat(16384, 16384, 16384)

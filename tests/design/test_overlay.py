@@ -10,8 +10,8 @@ from kernels import SplitK
 import kernelbook as kb
 from kernelbook import files
 from kernelbook.book import plots
-from kernelbook.cost.device_files import as_toml
 from kernelbook.design import Design, MulMat, bundled, catalogue
+from kernelbook.device.device_files import as_toml
 
 ROUTER = MulMat(32, 2880, 32)
 

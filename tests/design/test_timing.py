@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from kernels import Flash, SplitK, multiply, tile
 
 import kernelbook as kb
-from kernelbook.cost import sampling
-from kernelbook.cost.workload import Workload
 from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, MulMat, MulMatId, ceil_div
 from kernelbook.design.timing import packed_for, seconds_of
 from kernelbook.design.typical import causal_mask, typical_ids
+from kernelbook.sim import sampling
+from kernelbook.sim.workload import Workload
 
 GPU = "rtx-4090"
 

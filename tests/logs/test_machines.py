@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import kernelbook as kb
-from kernelbook.cost.datasheets import datasheets
 from kernelbook.design.catalogue import load_device
+from kernelbook.device.datasheets import datasheets
 from kernelbook.logs.machines import require_of_the_device
 
 PEAKS = '[figures]\ndram_bandwidth = "504 GB/s"\npeak_rate = "29 TFLOP/s"\nmatrix_rate = "116 TFLOP/s"\n'

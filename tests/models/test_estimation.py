@@ -77,7 +77,7 @@ def test_host_is_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELBOOK_CACHE", str(tmp_path))
     with pytest.warns(UserWarning, match="measuring this machine"):
         assert load_device("HOST").figures["dram_bandwidth"].status == "measured"
-    monkeypatch.setattr("kernelbook.cost.host._measure", None)
+    monkeypatch.setattr("kernelbook.device.host._measure", None)
     assert kb.estimate(SMALL, "host")[1].tokens_per_s > 0
 
 

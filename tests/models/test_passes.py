@@ -1,6 +1,6 @@
 import pytest
 
-from kernelbook.designs.hexagon.design import DESIGN
+from kernelbook.chips.hexagon.design import DESIGN
 from kernelbook.models.options import Options
 from kernelbook.models.passes import generation_ops, micro_batches, prompt_ops
 from kernelbook.models.sources import load_model

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import kernelbook as kb
-from kernelbook.backends.fits import shipped
+from kernelbook.device.fits import shipped
+from kernelbook.fit.validation.corpus import calibrating, gpus, intervals, left_out, studies
+from kernelbook.fit.validation.corpus.work import setup_of
 from kernelbook.models.published import corpus
-from kernelbook.validation.corpus import calibrating, gpus, intervals, left_out, studies
-from kernelbook.validation.corpus.work import setup_of
 
 pytestmark = pytest.mark.xdist_group("fits")
 

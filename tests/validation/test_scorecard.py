@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kernelbook import files
-from kernelbook.cost.device_files import device_file, read_device
-from kernelbook.validation.scorecard import fitted_devices, scorecard
+from kernelbook.device.device_files import device_file, read_device
+from kernelbook.fit.validation.scorecard import fitted_devices, scorecard
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 

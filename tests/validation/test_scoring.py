@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kernelbook.validation.scoring import left_out_line
+from kernelbook.fit.validation.scoring import left_out_line
 
 
 def test_the_naive_line_leaves_each_row_out():

@@ -6,7 +6,7 @@ from kernelbook.book.aie.walkthrough import SHAPES, SOURCES, check, coverage, sp
 from kernelbook.book.case import figures
 from kernelbook.descriptors.legality import violations
 from kernelbook.descriptors.pattern import Pattern, equivalent
-from kernelbook.validation.aie import gemv
+from kernelbook.fit.validation.aie import gemv
 
 __all__ = [
     "SHAPES", "SOURCES", "Pattern", "build_costs", "build_law", "builds", "check", "comparison", "compile_times",

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.design.plan import VARIANTS
-from kernelbook.validation.aie import gemv, validate
-from kernelbook.validation.scoring import measurements
+from kernelbook.fit.validation.aie import gemv, validate
+from kernelbook.fit.validation.scoring import measurements
 
 BUILT = 448, 64  # the matrix whose builds were timed
 

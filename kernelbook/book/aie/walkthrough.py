@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from kernelbook.chips.aie import gemv as kernel
+from kernelbook.chips.aie import transfers
+from kernelbook.chips.aie.transfers import RULES
 from kernelbook.descriptors.legality import TILES
 from kernelbook.descriptors.pattern import equivalent
 from kernelbook.design.catalogue import DeviceLike, load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.running import run
-from kernelbook.designs.aie import gemv as kernel
-from kernelbook.designs.aie import transfers
-from kernelbook.designs.aie.transfers import RULES
 from kernelbook.errors import require_count
+from kernelbook.fit.validation.aie import gemv
 from kernelbook.ops import reference
-from kernelbook.validation.aie import gemv
 
 SOURCES: dict[str, list[Any]] = {
     "descriptors": [transfers.unrolled, transfers.coalesced, transfers.split_run],

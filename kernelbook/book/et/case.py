@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from kernelbook.book.case import BaseCase
+from kernelbook.chips.et.hardware import LINE
 from kernelbook.design.catalogue import DeviceLike
-from kernelbook.designs.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
+from kernelbook.fit.validation import et as published
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import MulMat
-from kernelbook.validation import et as published
 
 
 class Case(BaseCase):

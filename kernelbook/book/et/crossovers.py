@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.et.case import Case
-from kernelbook.cost.workload import Workload, interval, model_error
 from kernelbook.models.pricing import price, workload
 from kernelbook.shapes import MulMat, Op
+from kernelbook.sim.workload import Workload, interval, model_error
 
 TOKENS = (*range(1, 9), 12, *range(16, 192, 16), *range(192, 256, 32), *range(256, 513, 64))
 _ALWAYS = 1 << 30

@@ -7,10 +7,10 @@ import pandas as pd
 
 from kernelbook.book.case import totals
 from kernelbook.book.et.case import Case
-from kernelbook.cost.workload import Interval, speedup
 from kernelbook.design.plan import VARIANTS
-from kernelbook.validation import et as published
-from kernelbook.validation.scoring import measurements
+from kernelbook.fit.validation import et as published
+from kernelbook.fit.validation.scoring import measurements
+from kernelbook.sim.workload import Interval, speedup
 
 # Whatever is not listed is the work of the tensor and vector units, with the loads that feed them.
 _CAUSES = {

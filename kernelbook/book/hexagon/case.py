@@ -4,14 +4,14 @@ import os
 from functools import cached_property
 
 from kernelbook.book.case import BaseCase
+from kernelbook.chips.hexagon.hardware import SIDE
 from kernelbook.design.catalogue import DeviceLike
-from kernelbook.designs.hexagon.hardware import SIDE
 from kernelbook.errors import choose
+from kernelbook.fit.validation import hexagon as published
 from kernelbook.models.layers.attention import Attention
 from kernelbook.models.layers.block import MicroBatch
 from kernelbook.models.matrix import Matrix
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
-from kernelbook.validation import hexagon as published
 
 _SUPER_BLOCK = 256
 BigOp = MulMat | MulMatId | FlashAttn

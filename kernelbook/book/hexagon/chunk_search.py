@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.hexagon.case import Case
-from kernelbook.cost.workload import interval
+from kernelbook.chips.hexagon import solvers
+from kernelbook.chips.hexagon.hardware import SIDE
+from kernelbook.chips.hexagon.hmx_attention import SOFTMAX_ROWS, HmxAttention
+from kernelbook.chips.hexagon.hmx_product import HmxTiled
+from kernelbook.chips.hexagon.layouts import Chunk
 from kernelbook.design import tuning
 from kernelbook.design.planning import plan
 from kernelbook.design.timing import seconds_of, work_of
-from kernelbook.designs.hexagon import solvers
-from kernelbook.designs.hexagon.hardware import SIDE
-from kernelbook.designs.hexagon.hmx_attention import SOFTMAX_ROWS, HmxAttention
-from kernelbook.designs.hexagon.hmx_product import HmxTiled
-from kernelbook.designs.hexagon.layouts import Chunk
 from kernelbook.shapes import MulMatId, ceil_div, round_up
+from kernelbook.sim.workload import interval
 
 _MOST_ON_A_SIDE = 32  # of a map
 _MOST_TRIED = 8  # on each side, in a search

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.hexagon.case import BigOp, Case
+from kernelbook.chips.hexagon import hmx_attention, hmx_product, layouts, solvers
 from kernelbook.design.catalogue import load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.planning import plan
 from kernelbook.design.running import run
-from kernelbook.designs.hexagon import hmx_attention, hmx_product, layouts, solvers
 from kernelbook.errors import InputError
+from kernelbook.fit.validation import hexagon as published
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops import reference
 from kernelbook.ops.weights import dequantize, from_bytes, stored_rows
 from kernelbook.shapes import FlashAttn, MulMatId
-from kernelbook.validation import hexagon as published
 
 # The code that the notebook shows, under names that outlive its place in the package.
 SOURCES: dict[str, list[Any]] = {

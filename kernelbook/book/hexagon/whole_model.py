@@ -11,12 +11,12 @@ from kernelbook.book.case import rates
 from kernelbook.book.hexagon.case import Case
 from kernelbook.design.plan import VARIANTS, Plan
 from kernelbook.errors import InputError
+from kernelbook.fit.validation import hexagon as published
+from kernelbook.fit.validation.scoring import measurements
 from kernelbook.models.model import Model
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
 from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence
-from kernelbook.validation import hexagon as published
-from kernelbook.validation.scoring import measurements
 
 _MATMULS = "matrix products"
 _ATTENTION = "attention"

@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from kernelbook.book.case import BaseCase
+from kernelbook.chips.rdna.tall_skinny import ROWS, K
 from kernelbook.design.catalogue import DeviceLike
-from kernelbook.designs.rdna.tall_skinny import ROWS, K
 from kernelbook.errors import choose
+from kernelbook.fit.validation import rdna as published
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import MulMat
-from kernelbook.validation import rdna as published
 
 TALL = "the pull request's shape"
 

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from kernelbook.design.plan import VARIANTS
-from kernelbook.validation.rdna import validate
+from kernelbook.fit.validation.rdna import validate
 
 
 def comparison() -> pd.DataFrame:

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.rdna.case import TALL, Case
-from kernelbook.cost.workload import speedup
+from kernelbook.chips.rdna import gpu, library, mmvf, tall_skinny
+from kernelbook.chips.rdna.hardware import LANES
+from kernelbook.chips.rdna.tall_skinny import TallSkinny
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.planning import plan
 from kernelbook.design.running import run
 from kernelbook.design.timing import seconds_of, work_of
-from kernelbook.designs.rdna import gpu, library, mmvf, tall_skinny
-from kernelbook.designs.rdna.hardware import LANES
-from kernelbook.designs.rdna.tall_skinny import TallSkinny
+from kernelbook.fit.validation.rdna import KERNELS
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import outer
 from kernelbook.shapes import MulMat
-from kernelbook.validation.rdna import KERNELS
+from kernelbook.sim.workload import speedup
 
 SOURCES: dict[str, list[Any]] = {
     "dispatch": [mmvf.Mmvf.declines, mmvf.MmvfSwapped.declines, TallSkinny.declines, library.Mmf.refusal],

@@ -3,10 +3,10 @@
 import os
 
 from kernelbook.book.hexagon import case
+from kernelbook.chips.hexagon_rx2.backend import TYPES
 from kernelbook.design.catalogue import DeviceLike
-from kernelbook.designs.hexagon_rx2.backend import TYPES
 from kernelbook.errors import InputError
-from kernelbook.validation import rx2 as published
+from kernelbook.fit.validation import rx2 as published
 
 
 class Case(case.Case):

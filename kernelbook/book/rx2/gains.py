@@ -8,15 +8,15 @@ import pandas as pd
 from kernelbook.book.hexagon.walkthrough import example
 from kernelbook.book.rx2.case import Case
 from kernelbook.book.rx2.lanes import FORMATS
-from kernelbook.cost.workload import interval
+from kernelbook.chips.hexagon_rx2.backend import TYPES
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.planning import plan
 from kernelbook.design.running import run
 from kernelbook.design.timing import seconds_of
-from kernelbook.designs.hexagon_rx2.backend import TYPES
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn
+from kernelbook.sim.workload import interval
 
 
 def lengths(case: Case, prompts: Iterable[int]) -> pd.DataFrame:

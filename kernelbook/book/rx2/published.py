@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kernelbook.validation.rx2 import validate
+from kernelbook.fit.validation.rx2 import validate
 
 
 def comparison() -> pd.DataFrame:

@@ -1,0 +1,77 @@
+"""What the instruction sets and the backend's formats fix, and the parameters that a device file must give."""
+
+from kernelbook.device.device import Device, Figure
+from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.shapes import BLOCKS, round_up, row_bytes
+
+VTCM = "VTCM"
+VECTOR = 128  # bytes in an HVX register
+SIDE = 32  # of an HMX tile and of a weight tile; also the f32 lanes of a vector
+TILE_BYTES = 2 * SIDE * SIDE  # an HMX tile holds f16
+TILE_FLOPS = 2 * SIDE**3
+SCALE_BYTES = 256  # HMX's scale and bias for each of a tile's columns
+
+QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4", "iq4_nl")
+FLOATS = ("f16", "f32")
+
+_NEEDS = {
+    **dict.fromkeys(["arch", "threads"], "count"),
+    **dict.fromkeys(["vtcm_size", "mapped_size"], "size"),
+    **dict.fromkeys(["npu_bandwidth", "cpu_bandwidth", "remap_bandwidth"], "bandwidth"),
+    "cpu_rate": "rate",
+    **dict.fromkeys(["enqueue", "round_trip", "wake", "poll", "hmx_lock", "dma_request", "dma_row"], "time"),
+    **dict.fromkeys(["dequantise_tile", "dot_tile", "flat_dot_tile", "dot_vector", "reduce_row"], "time"),
+    **dict.fromkeys(["load_vector", "store_vector", "convert_vector", "quantise_vector", "transpose_vector"], "time"),
+    **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op", "vector_op", "message"], "time"),
+    **dict.fromkeys(["stream_vector", "sigmoid_vector", "gelu_vector", "recurrence_vector"], "time"),
+}
+_ESTIMATED_COUNTS = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
+
+
+def _for_generic_engines(device: Device) -> Equivalents:
+    """A worker is an HVX thread, with its share of VTCM. There is no cache, and `peak_rate` is HMX's."""
+    peak = 2 * SIDE * device.size("threads")
+    source = "A multiply and an add in each f32 lane of each HVX thread, at a cycle or more each."
+    rate = Figure(value=peak / 2, unit="FLOP/cycle", status="assumed", range=(peak / 8, peak), source=source)
+    return {
+        "workers": device.size("threads"),
+        "blocks_per_worker": 1,
+        "local_size": device.size("vtcm_size") // device.size("threads"),
+        "cache_size": 0,
+        "line_size": VECTOR,
+        "copy_bandwidth": "npu_bandwidth",
+        "cache_bandwidth": "npu_bandwidth",
+        "worker_bandwidth": "npu_bandwidth",
+        "copy_latency": "dma_request",
+        "compute_rate": rate,
+    }
+
+
+HARDWARE = Hardware(
+    _NEEDS,
+    optional=dict.fromkeys(_ESTIMATED_COUNTS, "count"),
+    defaults_from="hexagon",
+    defaulted=_ESTIMATED_COUNTS,
+    falls_back=False,
+    equivalents=_for_generic_engines,
+)
+
+
+def tile_in_dram(weight_type: str) -> int:
+    """Bytes of 32 rows x one block, as the host repacks a quantised weight."""
+    return SIDE * BLOCKS[weight_type][1]
+
+
+def tile_in_vtcm(weight_type: str) -> int:
+    """The DMA pads each tile to whole vectors."""
+    return round_up(tile_in_dram(weight_type), VECTOR)
+
+
+def raw_row(weight_type: str, k: int) -> int:
+    """Bytes of VTCM for each row of a weight, as it arrives."""
+    return k * tile_in_vtcm(weight_type) // SIDE**2 if weight_type in QUANTISED else row_bytes(weight_type, k)
+
+
+def from_dram(size: float) -> dict[str, float]:
+    """Traffic of `size` bytes. The NPU gets less than the DRAM's peak, and never more."""
+    return {"npu_bandwidth": size, "dram_bandwidth": size}

@@ -1,0 +1,211 @@
+"""Hexagon's FLASH_ATTN_EXT on the vector unit (HVX), for decode and for the head sizes that HMX cannot take.
+
+Each thread takes rows, a token with a head, one at a time. For every row it streams all of K and V through a ring of
+two blocks, and keeps an online softmax. Heads that share a KV head do not share its loads. Of the changes in the pull
+request of notebook 02, only `workers_poll` alters its time.
+"""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernelbook.chips.hexagon import layouts
+from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
+from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
+from kernelbook.chips.hexagon.softmax import FLOOR, LOG2_E, mask_in_f16, reciprocal
+from kernelbook.design import Block, Buffer, FlashAttn, Memory, Operand, Part, ceil_div, choice, pieces, round_up
+from kernelbook.ops.flash_attn import slopes
+from kernelbook.shapes import F16, F32
+
+REGISTERS = "registers"
+RUNNING = Buffer("maximum and total", (2,), memory=REGISTERS, offset=0)
+
+
+class KeyBlock(NamedTuple):
+    """A block of keys and the row that attends to it. Each array has an item for each thread."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any  # the mask, times the head's slope
+
+
+class Running(NamedTuple):
+    """The state of each thread's online softmax."""
+
+    sums: Any  # of the weighted values
+    largest: Any  # score
+    total: Any  # of the weights
+
+
+class RowAttention(HexagonKernel):
+    """The loops, which the backend of January 2026 had too. A subclass says what happens to a block of keys."""
+
+    KEYS: ClassVar[int]  # in a block
+
+    op: FlashAttn
+
+    def body(self, block: Block, q: Operand, k: Operand, v: Operand, mask: Operand, sinks: Operand, y: Operand) -> None:
+        op = self.op
+        caller = Caller(block, self)
+        threads = Threads(caller, self)
+        rows = op.sequences * op.tokens * op.heads
+        share = ceil_div(rows, self.threads)  # thread t takes the rows from t * share up to (t + 1) * share
+        active = [ceil_div(rows - turn, share) for turn in range(share)]
+        lengths = pieces(op.kv, self.KEYS)
+        caller.fork(active[0])
+        for turn in caller.in_turn(active):
+            row = block.index * share + turn
+            exists = row < rows
+            position, head = divmod(row, op.heads)
+            sequence, token = divmod(position, op.tokens)
+            own = [k[sequence, head // op.group], v[sequence, head // op.group], mask[sequence, head, token]]
+            fetch_keys = partial(threads.fetch_keys, [one.where(exists) for one in own], lengths, active[turn])
+            q_fetched = threads.fetch_q(q[sequence, head, token].where(exists), active[turn])
+            arrivals = caller.stream(lengths, 2, fetch_keys)
+            caller.wait(q_fetched)
+            threads.clear()
+            for number, slot in arrivals:
+                threads.attend(slot, lengths[number], head)
+            threads.store(sinks[head], active[turn], into=y[sequence, token, head].where(exists))
+
+    def vector_ops(self, keys: int) -> float:
+        """For one row and one block of keys."""
+        raise NotImplementedError
+
+    def attend(self, keys: KeyBlock, running: Running, scale: float, softcap: float) -> Running:
+        """The arithmetic of one block of keys."""
+        raise NotImplementedError
+
+    def blocks(self) -> int:
+        return self.threads
+
+    def memories(self) -> list[Memory]:
+        return [*super().memories(), Memory(REGISTERS, VECTOR)]
+
+    def layout(self) -> layouts.Layout:
+        return layouts.hvx_attention(self.op, self.threads, self.KEYS)
+
+
+class HvxAttention(RowAttention):
+    name = "hvx"
+    KEYS = 64
+
+    workers_poll: bool = choice()
+    # These can make the kernel wrong, which the checker must find.
+    place: str | None = None
+    wait_dma: bool = True
+
+    def solve(self) -> str | None:
+        self.follow_the_variant()
+        return self.excess(super().layout())
+
+    def why(self) -> str:
+        return "each thread's blocks of K and V fit"
+
+    def layout(self) -> layouts.Layout:
+        return layouts.placed(super().layout(), self.place)
+
+    def vector_ops(self, keys: int) -> float:
+        """Two keys share one sum across the lanes."""
+        vectors = ceil_div(self.op.dk * F16, VECTOR) + ceil_div(self.op.dv * F16, VECTOR)
+        return keys * (vectors * self.device.size("key_vector_ops") + self.device.size("key_pair_ops") / 2)
+
+    def attend(self, keys: KeyBlock, running: Running, scale: float, softcap: float) -> Running:
+        return attend(keys, running, scale, softcap)
+
+
+class Threads:
+    """The steps that all threads take together, with what each costs. Each has its own share of every buffer."""
+
+    def __init__(self, caller: Caller, kernel: RowAttention) -> None:
+        self.caller = caller
+        self.kernel = kernel
+        self.op = op = kernel.op
+        self.options = caller.block.softmax
+        buffers = caller.block.buffers
+        self.q = buffers["Q rows"].shares(kernel.threads, 0, (op.dk,), "f32")
+        self.sums = buffers["sums"].shares(kernel.threads, 0, (op.dv,), "f32")
+        self.running = RUNNING.whole()
+        # A key's row of K or V is padded to whole vectors.
+        widths = {"K blocks": round_up(op.dk * F16, VECTOR), "V blocks": round_up(op.dv * F16, VECTOR)}
+        if op.mask:
+            widths["masks"] = F16
+        sizes = {name: kernel.KEYS * width for name, width in widths.items()}
+        self.slots: list[list[Part]] = [
+            [buffers[name].shares(kernel.threads, slot * size, (size,)) for name, size in sizes.items()]
+            for slot in range(2)
+        ]
+
+    def fetch_q(self, q: Operand, active: int) -> int:
+        return self.caller.fetch("fetch Q", [q], [self.q], size=active * self.op.dk * F32, rows=1)
+
+    def fetch_keys(self, sources: list[Operand], lengths: list[int], active: int, number: int, slot: int) -> int:
+        """Block `number` of K, of V, and of the mask if there is one."""
+        op, count = self.op, lengths[number]
+        keys = slice(number * self.kernel.KEYS, number * self.kernel.KEYS + count)
+        windows = [source[keys] for source in sources[: len(self.slots[slot])]]
+        size = active * count * (op.dk + op.dv + op.mask) * F16
+        rows = 2 * count + op.mask
+        return self.caller.fetch("fetch keys", windows, self.slots[slot], size=size, rows=rows, does=_as_delivered)
+
+    def clear(self) -> None:
+        self.caller.compute("clear", does=lambda: (0, [FLOOR, 0]), writes=[self.sums, self.running])
+
+    def attend(self, slot: int, keys: int, head: Any) -> None:
+        self.caller.compute(
+            "attend",
+            {"attention_op": self.kernel.vector_ops(keys)},
+            does=partial(self._attend, keys, head),
+            reads=[self.q, self.sums, self.running, *self.slots[slot]],
+            writes=[self.sums, self.running],
+        )
+
+    def _attend(self, keys: int, head: Any, q: Any, sums: Any, running: Any, *raw: np.ndarray) -> tuple[Any, Any]:
+        op, options = self.op, self.options
+        k, v, *masks = (one.view(np.float16).reshape(len(q), self.kernel.KEYS, -1)[:, :keys] for one in raw)
+        mask = masks[0][..., 0] if masks else np.zeros((len(q), keys), np.float16)
+        with np.errstate(invalid="ignore"):  # a wrong plan's mask may hold anything
+            bias = slopes(op.heads, options.max_bias)[head, None] * mask
+        block = KeyBlock(q, k[..., : op.dk], v[..., : op.dv], bias)
+        before = Running(sums, *running.T)
+        sums, largest, total = self.kernel.attend(block, before, options.scale, options.logit_softcap)
+        return sums, np.stack([largest, total], axis=1)
+
+    def store(self, sinks: Operand, active: int, into: Operand) -> None:
+        work = {"store_vector": ceil_div(self.op.dv, SIDE)}
+        reads = [self.sums, self.running, sinks]
+        self.caller.compute("store", work, dram=active * self.op.dv * F32, does=_divided, reads=reads, writes=[into])
+
+
+def _as_delivered(k: np.ndarray, v: np.ndarray, *masks: np.ndarray) -> tuple[np.ndarray, ...]:
+    padded = [np.pad(rows, ((0, 0), (0, 0), (0, -rows.shape[2] % (VECTOR // F16)))) for rows in (k, v)]
+    return *padded, *(mask_in_f16(mask, mask.shape[1]) for mask in masks)
+
+
+def _divided(sums: np.ndarray, running: np.ndarray, sinks: np.ndarray) -> Any:
+    largest, total = running.T
+    return sums * reciprocal(largest * LOG2_E, total, sinks)[:, None]
+
+
+def _narrowed(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float16).astype(jnp.float32)
+
+
+@partial(jax.jit, static_argnames="softcap")
+def attend(keys: KeyBlock, running: Running, scale: float, softcap: float) -> Running:
+    """One block of keys for each thread's row. Products are of f16 values, and sums are in f32."""
+    q, k, v, bias = keys
+    sums, largest, total = running
+    s = jnp.einsum("td,tkd->tk", _narrowed(q), _narrowed(k), precision="highest") * scale
+    if softcap:
+        s = softcap * jnp.tanh(s / softcap)
+    s = jnp.where(bias == -jnp.inf, -jnp.inf, s + bias)
+    now = jnp.maximum(largest, s.max(axis=1))
+    p = jnp.exp(s - now[:, None])
+    rescale = jnp.exp(largest - now)
+    sums = sums * rescale[:, None] + jnp.einsum("tk,tkd->td", _narrowed(p), _narrowed(v), precision="highest")
+    return Running(sums, now, total * rescale + p.sum(axis=1))

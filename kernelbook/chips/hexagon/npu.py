@@ -1,0 +1,173 @@
+"""What the Hexagon kernels share: VTCM, the pull request's changes as switches, and the thread that runs an op."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from kernelbook.chips.hexagon import layouts, support
+from kernelbook.chips.hexagon.hardware import TILE_FLOPS, VTCM, from_dram
+from kernelbook.chips.hexagon.layouts import Layout
+from kernelbook.design import Block, Engine, FlashAttn, Kernel, Memory, Operand, Part
+from kernelbook.device.device import Device
+from kernelbook.errors import InputError
+from kernelbook.shapes import BIG_OPS, Op
+from kernelbook.sim.steps import NO_WORK, Work
+
+_LARGEST_VTCM = 1 << 30
+_POLLING_ARCH = 81
+
+
+def changes(variant: str, device: Device) -> dict[str, bool]:
+    """The pull request's changes, one by one, as a variant has them. `docs/hexagon.md` describes each."""
+    after = variant == "after"
+    polls = after and device.size("arch") >= _POLLING_ARCH
+    return {
+        "new_layout": after,
+        "early_fetch": after,
+        "q_by_dma": after,
+        "hold_lock": after,
+        "workers_poll": polls,
+        "hmx_polls": polls or not after,
+    }
+
+
+class HexagonKernel(Kernel):
+    FAMILY = "NPU"
+    TIMES_ONE_BLOCK = True
+    MAY_OVERFLOW = True
+    batched = True
+
+    # `Caller` reads these. A kernel makes a choice of each one that matters to it.
+    hold_lock = False
+    workers_poll = False
+    hmx_polls = False
+    wait_dma = True
+    wait_hmx = True
+
+    @classmethod
+    def unsupported(cls, op: Op, is_named: bool) -> str | None:
+        if not (isinstance(op, BIG_OPS) and cls.applies(op)):
+            return None
+        reason = support.unsupported(op)
+        if reason is None and isinstance(op, FlashAttn) and op.sequences > 1 and not is_named:
+            return "the backend leaves attention over several sequences to the CPU"
+        return reason
+
+    def follow_the_variant(self) -> None:
+        """Set each of the pull request's changes that the kernel has and that the user left open."""
+        for name, value in changes(self.variant, self.device).items():
+            if name in self.CHOICES and getattr(self, name) is None:
+                setattr(self, name, value)
+
+    @property
+    def threads(self) -> int:
+        return self.device.size("threads")
+
+    @property
+    def vtcm_size(self) -> int:
+        figure = self.device.figures["vtcm_size"]
+        if figure.base > _LARGEST_VTCM:
+            raise InputError(
+                f"vtcm_size is {figure.value:,.0f} {figure.unit}, which no NPU has: did you mean that unit?"
+            )
+        return int(figure.base)
+
+    def memories(self) -> list[Memory]:
+        return [Memory(VTCM, self.vtcm_size, count=1)]
+
+    def resident(self) -> int:
+        """Where a kernel has several blocks, they are the HVX threads."""
+        return self.threads
+
+    def excess(self, layout: Layout) -> str | None:
+        needed = layouts.total(layout)
+        return f"it needs {needed:,} B, and VTCM holds {self.vtcm_size:,}" if needed > self.vtcm_size else None
+
+
+class Caller:
+    """The thread that runs an op. It is one of the HVX threads, queues the DMA, and hands jobs to HMX.
+
+    Whatever it starts comes after all that it has done or waited for, and after nothing else.
+    """
+
+    def __init__(self, block: Block, kernel: HexagonKernel) -> None:
+        self.block = block
+        self.kernel = kernel
+        self.hvx = Engine(block, "HVX")
+        self.dma = Engine(block, "DMA")
+        self.hmx = Engine(block, "HMX")
+        self.hmx_thread = Engine(block, "HMX thread")
+        self.seen: dict[str, int] = {}  # the latest step on each engine that it knows to have ended
+
+    def wait(self, *steps: int | None) -> None:
+        for step in steps:
+            if step is None:
+                continue
+            engine = self.block.pipeline.steps[step].engine
+            if self.kernel.wait_dma if engine == "DMA" else self.kernel.wait_hmx:
+                self.seen[engine] = max(step, self.seen.get(engine, step))
+
+    def compute(self, kind: str, work: Work = NO_WORK, *, dram: float = 0, **step: Any) -> None:
+        """Vector work. `work` is the busiest thread's, and `dram` the bytes that all of them move."""
+        self.hvx.wait(*self.seen.values())
+        self.seen = {"HVX": self.hvx.step(kind, work, traffic=from_dram(dram) if dram else NO_WORK, **step)}
+
+    def fork(self, threads: int) -> None:
+        """Start the other threads, which is quick only if they are polling."""
+        if threads > 1:
+            self.compute("wake", {"poll" if self.kernel.workers_poll else "wake": 1})
+
+    def lock(self) -> None:
+        if not self.kernel.hold_lock:
+            self.compute("lock HMX", {"hmx_lock": 1})
+
+    def fetch(
+        self,
+        kind: str,
+        sources: Sequence[Operand],
+        into: Sequence[Part],
+        *,
+        size: float,
+        rows: int,
+        does: Callable[..., Any] | None = None,
+        queued: int = 1,
+    ) -> int:
+        """Queue a request of `rows` descriptor rows. `size` is the bytes that all the threads' queues move.
+
+        Requests that are `queued` together wait for their first bytes together.
+        """
+        work = {"dma_request": 1 / queued, "dma_row": rows}
+        self.dma.wait(*self.seen.values())
+        return self.dma.step(kind, work, traffic=from_dram(size), does=does, reads=sources, writes=into)
+
+    def multiply(self, kind: str, tiles: int, *, pipelined: bool, **step: Any) -> int:
+        """Start `tiles` tile products. Only the old, unpipelined kernels drive HMX from this thread."""
+        if pipelined or self.kernel.hold_lock:
+            self.hmx_thread.wait(*self.seen.values())
+            self.hmx.wait(self.hmx_thread.step("wake", {"poll" if self.kernel.hmx_polls else "wake": 1}))
+        else:
+            self.hmx.wait(*self.seen.values())
+        return self.hmx.step(kind, {"peak_rate": tiles * TILE_FLOPS}, **step)
+
+    def in_turn(self, kinds: int | Sequence[Hashable]) -> Iterator[int]:
+        """The rounds of a loop in which each waits for all that it starts, unless an override takes a wait away."""
+        is_waited_for = self.kernel.wait_dma and self.kernel.wait_hmx
+        return self.block.rounds(kinds, looks_back=0 if is_waited_for else 1)
+
+    def stream(
+        self, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int, int], int]
+    ) -> Iterator[tuple[int, int]]:
+        """Fill a ring now with `fetch(item, slot)`. Then give each (item, slot) as it arrives, and refill it after."""
+        ring = deque((slot, fetch(slot, slot)) for slot in range(min(depth, len(kinds))))
+        ahead = [None, *kinds[depth:], *[None] * depth]  # what each round fetches into the last round's slot
+
+        def arrivals() -> Iterator[tuple[int, int]]:
+            slot = 0
+            for item in self.block.rounds(list(zip(kinds, ahead, strict=False)), looks_back=depth):
+                if 0 < item <= len(kinds) - depth:
+                    ring.append((slot, fetch(item - 1 + depth, slot)))
+                slot, step = ring.popleft()
+                self.wait(step)
+                yield item, slot
+
+        return arrivals()

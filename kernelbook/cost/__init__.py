@@ -1,1 +1,0 @@
-"""Devices, steps, the checker, the simulator, the roofline and fitting. Knows no particular chip."""

@@ -1,0 +1,88 @@
+"""The parameters of the GPU backends. Each is a share of one of a chip's peaks, or a time."""
+
+from functools import cache
+from statistics import median
+from typing import Literal, NamedTuple
+
+from kernelbook.device.common import common
+from kernelbook.device.datasheets import datasheets
+from kernelbook.device.device import UNITS, Chip, Device
+
+DRAM, VECTOR, MATRIX = "dram_bandwidth", "peak_rate", "matrix_rate"
+_MOST_POWER_EFFECT = 1.5
+
+
+class Parameter(NamedTuple):
+    peak: str | None
+    guess: float  # where a fit starts, and what it is pulled toward: a share of the peak, or microseconds
+    doubt: float  # of the guess, as a standard deviation of its logarithm
+    what: str
+
+    @property
+    def resource(self) -> Literal["latency", "memory", "arithmetic"]:
+        return "latency" if self.peak is None else "memory" if self.peak == DRAM else "arithmetic"
+
+
+PARAMETERS = {
+    "enqueue": Parameter(None, 2.5, 0.9, "The gap that each op of a model leaves"),
+    "library_call": Parameter(None, 15, 1, "One call of the library, for one expert"),
+    "fallback_bandwidth": Parameter(DRAM, 0.9, 0.1, "Reading the weights, in a vector kernel"),
+    "vector_rate": Parameter(VECTOR, 2, 1, "Decoding and multiplying there, counted as for Q4_0"),
+    "row_rate": Parameter(VECTOR, 0.0002, 1, "Summing across a block there, counted once for each row of floats"),
+    "fallback_rate": Parameter(MATRIX, 0.6, 0.7, "The arithmetic of whole tiles, with quantised weights"),
+    "unpack_bandwidth": Parameter(VECTOR, 0.1, 1, "Unpacking weights for each tile of tokens, taken as 2 B each"),
+    "weight_bandwidth": Parameter(DRAM, 3, 1.2, "What of a tile's loading of weights its arithmetic does not hide"),
+    "float_rate": Parameter(MATRIX, 0.6, 0.5, "The arithmetic of whole tiles, with weights of 16 bits"),
+    "expert_rate": Parameter(MATRIX, 0.3, 1, "The same for one expert at a time"),
+    "scalar_rate": Parameter(VECTOR, 0.5, 0.5, "The same for floats that the matrix units do not take"),
+    "convert_bandwidth": Parameter(DRAM, 0.8, 0.5, "Making an f16 copy of quantised values, and reading it"),
+    "attention_bandwidth": Parameter(DRAM, 0.85, 0.3, "Reading the KV cache once"),
+    "reread_bandwidth": Parameter(DRAM, 6, 1, "Reading it again for each head that does not share the read"),
+    "decode_attention_rate": Parameter(VECTOR, 0.5, 1, "Attention's arithmetic, for a few tokens"),
+    "attention_rate": Parameter(MATRIX, 0.35, 0.7, "The same for more, on the matrix units"),
+    "tiled_attention_rate": Parameter(VECTOR, 0.4, 0.7, "The same on the vector units"),
+    "early_attention_rate": Parameter(VECTOR, 0.15, 1, "The same in the kernel that came before that one"),
+    "softmax_rate": Parameter(VECTOR, 0.005, 1, "The softmax, counted once for each score"),
+    "spill_bandwidth": Parameter(DRAM, 3, 1.2, "Each tile of tokens reading the keys and values that the cache lost"),
+    "recurrence_rate": Parameter(VECTOR, 0.1, 1, "A delta net or a state space"),
+    "small_op_bandwidth": Parameter(DRAM, 1, 0.5, "Norms, sums, copies and activations, from the memory"),
+    "hit_bandwidth": Parameter(DRAM, 3, 0.7, "The same from the cache"),
+}
+
+
+def unit_of(name: str) -> str:
+    if PARAMETERS[name].peak is None:
+        return "us"
+    return "GB/s" if name.endswith("bandwidth") else "TFLOP/s"
+
+
+@cache
+def _usual_watts(architecture: str) -> float | None:
+    """For each TFLOP/s in f32, among the datasheets of an architecture."""
+    rows = [row for row in datasheets().values() if row["architecture"] == architecture and row["power_w"]]
+    return median(float(row["power_w"]) / float(row["f32_tflops"]) for row in rows) if rows else None
+
+
+def _sustained(chip: Chip, tflops: float) -> float:
+    """A card that is allowed less power than its kind does not hold its top clock."""
+    usual = _usual_watts(chip.architecture)
+    if not (usual and chip.power_w):
+        return 1
+    effect = (chip.power_w / tflops / usual) ** common().constants.power_exponent
+    return min(max(effect, 1 / _MOST_POWER_EFFECT), _MOST_POWER_EFFECT)
+
+
+def whole(name: str, device: Device) -> float:
+    """The value that a share of 1 gives a parameter on this device, in its unit."""
+    peak = PARAMETERS[name].peak
+    chip = device.chip or Chip()
+    if peak is None:
+        usual = common().constants.usual_clock_mhz
+        return usual / (chip.clock_mhz or usual)
+    value = 1 / device.cost(peak) / UNITS[unit_of(name)].scale
+    if peak != DRAM:
+        value *= _sustained(chip, 1e-12 / device.cost(VECTOR))
+    architecture = common().architectures.get(chip.architecture)
+    if peak == VECTOR and architecture and architecture.dual_issue:
+        value /= 2
+    return value

@@ -1,0 +1,137 @@
+"""The measurements that a calibration fits: one run of a log, with the repeats of each test as one cell."""
+
+from collections import Counter
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from kernelbook.design.catalogue import DesignLike
+from kernelbook.device.device import Device
+from kernelbook.errors import InputError, choose
+from kernelbook.logs import repeats
+from kernelbook.logs.costing import counts_of, op_of, priced_op, prompts_in
+from kernelbook.logs.pairing import attribute, choose_setting
+from kernelbook.logs.rows import Call, Log, Row, Test, names_in
+from kernelbook.logs.settings import USED, setup_for, used
+from kernelbook.models.pricing import Priced
+from kernelbook.models.rates import PHASES
+from kernelbook.models.setup import Setup, covers
+from kernelbook.shapes import ceil_div
+
+_MOST_CELLS = 300
+_USUAL_SCATTER = 0.05  # on a quiet machine, runs stay within this
+_MOST_SCATTER = 0.5  # that of two runs of which one is twice as fast: their mean then describes neither
+
+
+class Cell(NamedTuple):
+    """One measurement to fit: the mean of a test's repeats, with the ops that the test runs."""
+
+    name: str
+    rows: list[Row]  # its repeats
+    kind: str  # prefill, decode, mixed or op
+    ops: list[Priced]
+    seconds: float
+    covers: frozenset[str] = frozenset()
+    tokens: int = 0  # of all its sequences
+
+
+class _Case(NamedTuple):
+    """What repeats have in common."""
+
+    test: Test | Call
+    unit: str
+    counts: tuple[int, int, int] | None  # n_prompt, n_gen and depth
+    settings: tuple[Any, ...]  # those of `USED`
+
+
+def _one_title_for_each_test(rows: list[Row]) -> bool:
+    """Such titles head the parts of one run, and do not tell runs apart."""
+    return len({row.test for row in rows}) == len({(row.test, row.title) for row in rows})
+
+
+def one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
+    """The rows that `where` picks. They must be of one build under one set of settings, as a device is."""
+    rows = list(log)
+    names = ["side", "build", "title", *names_in(log)]
+    for name, value in where.items():
+        name = choose_setting(name, log)
+        wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
+        rows = [row for row in rows if str(attribute(row, name)) == wanted]
+    for name in names:
+        values = list(dict.fromkeys(value for row in rows if (value := attribute(row, name)) is not None))
+        titled_apart = name == "title" and _one_title_for_each_test(rows)
+        if len(values) > 1 and name not in USED and not titled_apart:
+            listed = ", ".join(f"{value!r:.60}" for value in values[:6])
+            raise InputError(
+                f"the rows of {log.name} differ in {name} ({listed}): pick one, as with --where '{name}={values[0]}'"
+            )
+    return rows
+
+
+def _names(cases: list[_Case]) -> list[str]:
+    """Name each case by its test, and by whatever else tells the cases apart."""
+    rates = [case for case in cases if isinstance(case.test, Test)]
+    varying = [place for place in range(len(USED)) if len({case.settings[place] for case in rates}) > 1]
+    depths = Counter((case.test, case.settings) for case in rates)
+    names = []
+    for case in cases:
+        test = case.test
+        if isinstance(test, Call):
+            names.append(str(test))
+            continue
+        if case.counts and depths[test, case.settings] > 1:  # llama-cli's decode, after prompts of several lengths
+            test = test._replace(depth=case.counts[2])
+        names.append(", ".join([str(test), *(f"{USED[place]}={case.settings[place]}" for place in varying)]))
+    return names
+
+
+def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: DesignLike, variant: str) -> list[Cell]:
+    """Group the rows that can be modelled into cells. Without a setup, only the ops can be."""
+    prompts = prompts_in(rows)
+    groups: dict[_Case, list[Row]] = {}
+    for row in rows:
+        settings = tuple(map(used(row).get, USED))
+        groups.setdefault(_Case(row.test, row.unit, counts_of(row, prompts), settings), []).append(row)
+    sample = list(groups)[:: ceil_div(len(groups), _MOST_CELLS)]
+    cells = []
+    for name, case in zip(_names(sample), sample, strict=True):
+        same = groups[case]
+        mean = fmean(row.value for row in same)
+        if isinstance(case.test, Call):
+            op = op_of(case.test)
+            if op and case.unit == "us":
+                cells.append(Cell(name, same, "op", priced_op(op, device, design, variant), mean / 1e6))
+        elif setup and case.counts:
+            phase = PHASES.get(case.test.kind, "mixed")
+            own = setup_for(same[0], setup)
+            ops = own.ops(*case.counts)
+            tokens = own.tokens(*case.counts[:2])
+            cells.append(Cell(name, same, phase, ops, tokens / mean, covers(setup.model, phase), tokens))
+    return cells
+
+
+class Agreement(NamedTuple):
+    scatter: dict[str, float]  # by kind of cell: that of its least steady test
+    notes: list[str]
+
+
+def agreement(cells: list[Cell], log_name: str) -> Agreement:
+    """Refuses a log in which a test's measurements are too far apart to have a mean."""
+    scatter: dict[str, float] = {}
+    notes = []
+    for kind in dict.fromkeys(cell.kind for cell in cells):
+        own = [cell for cell in cells if cell.kind == kind]
+        worst = max(own, key=lambda cell: repeats.scatter(cell.rows))
+        scatter[kind] = repeats.scatter(worst.rows)
+        if scatter[kind] <= _USUAL_SCATTER:
+            continue
+        finding = f"{log_name}, {repeats.disagreement(worst.name, worst.rows)}."
+        others = sum(repeats.scatter(cell.rows) > _USUAL_SCATTER for cell in own) - 1
+        if others:
+            finding += f" So do those of {others:,} other test(s), by no more."
+        advice = repeats.how_to_pick(worst.rows)
+        if scatter[kind] > _MOST_SCATTER:
+            raise InputError(f"in {finding} That is too far apart to fit. {advice}")
+        widened = f"The mean is fitted, and the {kind} intervals allow for a spread of {scatter[kind]:.0%}."
+        notes.append(f"In {finding} {widened} {advice}")
+    return Agreement(scatter, notes)

@@ -1,0 +1,291 @@
+"""`kb.calibrate`: fitting a device's uncertain parameters to a user's own log."""
+
+from collections.abc import Mapping
+from math import hypot
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled
+from kernelbook.design.plan import FALLBACK, VARIANTS
+from kernelbook.device.assumed import FALLBACK_RATES
+from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device.device import UNITS, Device, Figure, Fit
+from kernelbook.errors import InputError, choose
+from kernelbook.fit import fitting
+from kernelbook.fit.calibration.backend import device_of_the_log
+from kernelbook.fit.calibration.cells import Cell, agreement, cells_of, one_run
+from kernelbook.fit.calibration.result import Calibration, FittedParameter, FittedRow
+from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
+from kernelbook.logs.pasted.sides import polarity
+from kernelbook.logs.reading import read
+from kernelbook.logs.rows import Log, Row
+from kernelbook.logs.settings import about_builds, ignored_settings, require_modelled
+from kernelbook.logs.source import Source
+from kernelbook.models import builds
+from kernelbook.models.notes import idle_choices
+from kernelbook.models.pricing import roofline_seconds, workload
+from kernelbook.models.setup import Setup
+from kernelbook.models.sources import ModelLike
+
+_MOST_FOLDS = 16
+_MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carries into the device file
+_FELT = 0.002  # the least share of some row's time that gets a parameter fitted
+_DETERMINED = 0.2  # the most uncertainty left in a parameter's logarithm, and it must have halved too
+_WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
+_NEAR_LIMIT = 1.01  # a value within this factor of an end of its range is at its limit
+_MISFIT = 0.05  # when a log is this much slower than its fit, the ranges give way
+_SLOWER = 4  # and this is the factor by which they do
+_OVERCLOCKED = 1.25  # how far boost and overclocking may take a card past its datasheet
+_FEW = 3  # a phase with fewer rows cannot judge its own error
+_USUAL_ERROR = 0.1  # so it gets that of an unseen model
+_USUAL_ON_A_GPU = 0.015  # or, with two, that of the published runs after calibrating
+_ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
+_MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
+
+
+def _freed(figure: Figure, name: str, device: Device) -> Figure:
+    """The range of a guess says what is usual. What is possible reaches much further down."""
+    low, high = figure.range or (figure.value, figure.value)
+    if device.design.lower() == FALLBACK and figure.status == "assumed":
+        if name in FALLBACK_RATES and figure.follows:
+            peak = device.figures[figure.follows].base / UNITS[figure.unit].scale
+            low = min(low, peak / _WIDEST)
+            high = max(high, peak)
+            if name == "unpack_bandwidth":
+                high *= _WIDEST**0.5
+        elif name == "launch":
+            low, high = low / 10, high * 10
+    return figure.model_copy(update={"status": "fitted", "range": (float(f"{low:.4g}"), float(f"{high:.4g}"))})
+
+
+def _observations(cells: list[Cell]) -> list[fitting.Observation]:
+    return [
+        fitting.Observation(workload(cell.ops), cell.seconds, number % _MOST_FOLDS, cell.kind, covers=cell.covers)
+        for number, cell in enumerate(cells)
+    ]
+
+
+def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure]:
+    """The parameters that have a range, and that some row spends its time on."""
+    felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
+    if "fallback_bandwidth" in felt:
+        felt.add("vector_rate")  # it may be hidden behind the bandwidth now, and not in the end
+    ranged = [name for name, figure in device.figures.items() if figure.range and figure.range[0] < figure.range[1]]
+    free = {name: _freed(device.figures[name], name, device) for name in ranged if name in felt}
+    if not free:
+        raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
+    return free
+
+
+class _Outcome(NamedTuple):
+    device: Device
+    left_out: np.ndarray  # each observation's seconds, from a fit without it
+    notes: list[str]
+
+
+def _widened(free: Mapping[str, Figure], fitted: Device) -> dict[str, Figure]:
+    """The parameters that ended at the slow end of their ranges, with that end moved out."""
+    wider = {}
+    for name, figure in free.items():
+        low, high = figure.range or (1, 1)
+        value = fitted.figures[name].value
+        power = UNITS[figure.unit].power  # positive if a larger value is slower
+        if power > 0 and value > high / _NEAR_LIMIT:
+            wider[name] = figure.model_copy(update={"range": (low, high * _SLOWER)})
+        elif power < 0 and value < low * _NEAR_LIMIT:
+            wider[name] = figure.model_copy(update={"range": (low / _SLOWER, high)})
+    return wider
+
+
+def _fit(device: Device, seen: list[fitting.Observation]) -> _Outcome:
+    """A bundled range is that of one good build. Nothing physical stops a user's build from being slower."""
+    free = _to_fit(device, seen)
+    result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
+    (fitted,) = result.devices
+    wider = _widened(free, fitted)
+    if not wider or max(one.seconds / one.workload.seconds(fitted) for one in seen) < 1 + _MISFIT:
+        return _Outcome(fitted, result.left_out, [])
+    result = fitting.fit([device.with_figures(free | wider)], seen, only=free, from_present=True)
+    note = f"The log is slower than the device's ranges allow, so {', '.join(wider)} may go {_SLOWER}x past them."
+    return _Outcome(result.devices[0], result.left_out, [note])
+
+
+def _error(fitted: np.ndarray, left_out: np.ndarray, usual: float) -> float:
+    """One phase's error, from its rows' misses. A row that alone settles a parameter says nothing of that error."""
+    alone = (abs(fitted) < _ALONE * abs(left_out)) & (abs(left_out) > _USUAL_ERROR)
+    if np.sum(~alone) >= _FEW:
+        return round(float(np.sqrt(np.mean(left_out[~alone] ** 2))), 4)
+    return max(usual, round(float(np.sqrt(np.mean(fitted**2))), 4))
+
+
+def _bounded(fit: Fit) -> Fit:
+    """The covariance is local. It cannot see that a parameter which hides behind another would soon spoil the fit."""
+    variances, directions = np.linalg.eigh(fit.covariance)
+    covariance = (directions * np.minimum(variances, _MOST_UNCERTAINTY**2)) @ directions.T
+    return fit.model_copy(update={"covariance": covariance.round(9).tolist()})
+
+
+def _merged(
+    old: Device, new: Device, seen: list[fitting.Observation], left_out: np.ndarray, scatter: Mapping[str, float]
+) -> Fit:
+    """What the log does not speak of stays as it was. `scatter` is that of the log's runs, by kind."""
+    fitted = np.array([one.workload.seconds(new) for one in seen])
+    misses = np.log(np.stack([fitted, left_out]) / [one.seconds for one in seen])
+    errors = {}
+    for kind in dict.fromkeys(one.kind for one in seen):
+        own_fitted, own_left_out = misses[:, [one.kind == kind for one in seen]]
+        usual = _USUAL_ON_A_GPU if old.backend in GPU_BACKENDS and len(own_fitted) > 1 else _USUAL_ERROR
+        of_the_mean = _error(own_fitted, own_left_out, usual)
+        errors[kind] = round(hypot(of_the_mean, scatter[kind]), 4)  # a run misses the mean as well
+        if old.calibrated:  # it may have seen these very rows
+            errors[kind] = max(errors[kind], old.fit.errors.get(kind, 0))
+    # Timings of ops, or of a prompt and its generation together, move the rates of both phases.
+    of_both = round(max(scatter.get("op", 0), scatter.get("mixed", 0)), 4)
+    kept = {kind: max(error, of_both) for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
+    both = fitting.joined(fitting.without(old.fit, new.fit.figures), _bounded(new.fit))
+    return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
+
+
+def _parameters(old: Device, new: Device) -> list[FittedParameter]:
+    parameters = []
+    for number, name in enumerate(new.fit.figures):
+        figure = new.figures[name]
+        low, high = figure.range or (1, 1)
+        # Standard deviations of its logarithm: if it were spread evenly over its range, and after the fit.
+        prior = np.log(high / low) / 12**0.5
+        uncertainty = new.fit.covariance[number][number] ** 0.5
+        parameter = FittedParameter(
+            name=name,
+            value=figure.value,
+            unit=figure.unit,
+            was=old.figures[name].value,
+            range=[low, high],
+            determined=bool(uncertainty < min(_DETERMINED, prior / 2)),
+            at_limit=not low * _NEAR_LIMIT < figure.value < high / _NEAR_LIMIT,
+        )
+        parameters.append(parameter)
+    return parameters
+
+
+def _with_sources(device: Device, parameters: list[FittedParameter], source: str) -> dict[str, Figure]:
+    sourced = {}
+    for parameter in parameters:
+        name = parameter["name"]
+        text = source if parameter["determined"] else f"{source} They do not determine it alone."
+        sourced[name] = device.figures[name].model_copy(update={"source": text})
+    return sourced
+
+
+def _row(cell: Cell, uncalibrated: Device, fitted: Device, left_out: float) -> FittedRow:
+    first = cell.rows[0]
+    work = workload(cell.ops)
+
+    def in_its_unit(seconds: float) -> float:
+        return cell.tokens / seconds if cell.tokens else seconds * 1e6
+
+    return FittedRow(
+        test=cell.name,
+        unit=first.unit,
+        measured=in_its_unit(cell.seconds),
+        uncalibrated=in_its_unit(work.seconds(uncalibrated)),
+        fitted=in_its_unit(work.seconds(fitted)),
+        left_out=in_its_unit(left_out),
+    )
+
+
+def _remarks(parameters: list[FittedParameter], rows: list[FittedRow]) -> list[str]:
+    notes = []
+    loose = ", ".join(parameter["name"] for parameter in parameters if not parameter["determined"])
+    if loose:
+        notes.append(f"These rows cannot determine {loose}. Add other prompt lengths, depths and micro-batches.")
+    misfit = max(abs(row["fitted"] / row["measured"] - 1) for row in rows)
+    pinned = ", ".join(parameter["name"] for parameter in parameters if parameter["at_limit"])
+    if misfit > 0.1 and pinned:
+        notes.append(f"A row is still {misfit:.0%} off, with {pinned} at a physical limit. Is it the right device?")
+    return notes
+
+
+def _require_possible(cells: list[Cell], fitted: Device) -> None:
+    """An op's weight may come from a cache, but a whole model's cannot. The fit may have raised an uncertain peak."""
+    for cell in cells:
+        least = min(roofline_seconds(cell.ops), workload(cell.ops).seconds(fitted))
+        if cell.tokens and least > _OVERCLOCKED * cell.seconds:
+            rate = f"the log's line {cell.rows[0].line} has {cell.tokens / cell.seconds:,.1f} t/s"
+            limit = f"the roofline of {fitted.name} is {cell.tokens / least:,.1f}"
+            raise InputError(f"{rate}, and {limit}: check the device's peaks, the model and its quant")
+
+
+def _about_unfitted(rows: list[Row], cells: list[Cell]) -> list[str]:
+    fitted = {cell.rows[0].test for cell in cells}
+    others = list(dict.fromkeys(str(row.test) for row in rows if row.test not in fitted))
+    return [f"{len(others):,} test(s) are not fitted, such as {others[0]}."] if others else []
+
+
+def calibrate(
+    log: Source | Log,
+    model: ModelLike | None,
+    device: DeviceLike,
+    quant: str | None = None,
+    *,
+    design: DesignLike = None,
+    variant: str = "after",
+    where: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+) -> Calibration:
+    """Fit the parameters that have a range, from their present values. `model` may be None for a log of ops."""
+    log = read(log)
+    variant = choose("variant", variant, VARIANTS)
+    rows = one_run(log, where or {})
+    if model is None and all(row.level == "model" for row in rows):
+        raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
+    device, about_its_backend = device_of_the_log(rows, device, design, backend)
+    notes = [*log.notes, *about_its_backend]
+    ignored = ignored_parameters(rows)
+    setup = None
+    if model is not None:
+        loaded, said = model_for(rows, model, quant)
+        setup = Setup(loaded, device, design, variant)
+        require_modelled(rows, setup)
+        notes += said + beyond_context(rows, loaded) + about_builds(rows, setup)
+        ignored += ignored_settings(rows)
+    cells = cells_of(rows, setup, device, design, variant)
+    if not cells:
+        needs = "a rate needs its counts of tokens, and an op must be a product or attention"
+        raise InputError(f"{log.name} has no row that can be modelled: {needs}")
+    agreed = agreement(cells, log.name)
+    notes += agreed.notes + ignored + _about_unfitted(rows, cells)
+    if ignored:
+        notes.append("The fit puts the effect of what is ignored down to the device, so it holds only for such runs.")
+    if (model is not None or quant) and all(cell.kind == "op" for cell in cells):
+        notes.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
+    notes += idle_choices([one for cell in cells for one in cell.ops], design, variant)
+
+    if not is_bundled(design):
+        notes.append("A device file holds parameters and no code, so give the design again when you use it.")
+
+    seen = _observations(cells)
+    outcome = _fit(device, seen)
+    _require_possible(cells, outcome.device)
+    notes += outcome.notes
+    if device.calibrated:
+        notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
+    if variant == "after" and device.design.lower() != FALLBACK and polarity(rows[0].side or "") < 0:
+        notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
+    source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
+    parameters = _parameters(device, outcome.device)
+    fitted = outcome.device.with_figures(
+        _with_sources(outcome.device, parameters, source),
+        title=(device.title or device.name).removesuffix(", calibrated") + ", calibrated",
+        calibrated=True,
+        fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
+        build=(rows[0].build_number if setup else None) or builds.default_for(device),
+        design=design if design and is_bundled(design) else device.design,
+    )
+    table = [
+        _row(cell, device, fitted, left_out) for cell, left_out in zip(cells, outcome.left_out.tolist(), strict=True)
+    ]
+    notes += _remarks(parameters, table)
+    errors = np.abs([cell.seconds for cell in cells] / outcome.left_out - 1)
+    return Calibration(fitted, parameters, table, float(errors.mean()), float(errors.max()), notes)

@@ -1,0 +1,157 @@
+"""The checker's rules for one worker's local memory: ranges out of bounds, and accesses that no wait orders."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kernelbook.sim.buffers import Buffer, Extent, Part
+from kernelbook.sim.steps import Access, Pipeline, Step
+
+
+class Finding(NamedTuple):
+    rule: str
+    message: str
+
+
+class _Fault(NamedTuple):
+    rule: str
+    buffer: str
+    message: str
+    step: int = 0
+
+
+@dataclass(slots=True)
+class _Cell:
+    """The history of a run of bytes that every part covers wholly or not at all."""
+
+    writer: int | None = None
+    written_as: str = ""
+    readers: dict[str, int] = field(default_factory=dict)  # the latest on each engine, since the write
+
+
+def check(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> list[Finding]:
+    """The first fault of each rule in each buffer."""
+    first: dict[tuple[str, str], Finding] = {}
+    uses = first_uses(steps)
+    for fault in (*_overflows(buffers, capacities), *_overruns(steps, uses), *_hazards(steps, uses)):
+        first.setdefault((fault.rule, fault.buffer), Finding(fault.rule, fault.message))
+    return list(first.values())
+
+
+def unlucky_order(pipeline: Pipeline) -> Iterable[Step]:
+    """A legal order in which a fault shows.
+
+    A buffer that is overwritten in the order as issued shows there. Otherwise the first step that lacks a wait
+    is hurried ahead of its rival.
+    """
+    first = {fault.rule: fault.step for fault in reversed(_hazards(pipeline.steps, first_uses(pipeline.steps)))}
+    return pipeline.steps if "overlap" in first else pipeline.legal_order(hurry=first.get("race"))
+
+
+def name_of(steps: Sequence[Step], number: int) -> str:
+    step = steps[number]
+    return f"{step.kind!r} on {step.engine} ({step.origin or f'step {number}'})"
+
+
+def _local(accesses: Iterable[Access]) -> list[Part]:
+    return [access for access in accesses if isinstance(access, Part)]
+
+
+def _overflows(buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> Iterator[_Fault]:
+    for buffer in buffers:
+        end, capacity = buffer.offset + buffer.size, capacities[buffer.memory]
+        if buffer.offset < 0 or end > capacity:
+            extent = f"{buffer.name} takes bytes {buffer.offset:,} to {end:,}"
+            yield _Fault("out-of-bounds", buffer.name, f"{extent}, but {buffer.memory} holds {capacity:,}")
+
+
+def first_uses(steps: Sequence[Step]) -> dict[Extent, int]:
+    uses: dict[Extent, int] = {}
+    for number, step in enumerate(steps):
+        for access in step.reads + step.writes:
+            if isinstance(access, Part):
+                uses.setdefault(access.extent, number)
+    return uses
+
+
+def _overruns(steps: Sequence[Step], uses: Mapping[Extent, int]) -> Iterator[_Fault]:
+    for (buffer, runs), number in uses.items():
+        for start, stop in runs:
+            if start < buffer.offset or stop > buffer.offset + buffer.size:
+                extent = f"bytes {start - buffer.offset:,} to {stop - buffer.offset:,} of {buffer.name}"
+                message = f"{name_of(steps, number)} touches {extent}, which holds {buffer.size:,}"
+                yield _Fault("out-of-bounds", buffer.name, message)
+
+
+def _hazards(steps: Sequence[Step], extents: Iterable[Extent]) -> list[_Fault]:
+    cells = _cells(extents)
+    engines = [step.engine for step in steps]
+    pasts = pasts_of(steps)
+    faults = []
+
+    def report(rule: str, verb: str, buffer: str, fault: str) -> None:
+        faults.append(_Fault(rule, buffer, f"{name_of(steps, number)} {verb} {buffer} {fault}", number))
+
+    def require_wait(verb: str, buffer: str, rival: int, its_verb: str) -> None:
+        if pasts[number].get(engines[rival], -1) < rival:
+            report(
+                "race", verb, buffer, f"without waiting for {name_of(steps, rival)}, which {its_verb} the same bytes"
+            )
+
+    for number, step in enumerate(steps):
+        for part in _local(step.reads):
+            name = part.buffer.name
+            for cell in cells[part.extent]:
+                cell.readers[step.engine] = number
+                if cell.writer is None:
+                    report("unwritten", "reads", name, "before anything has written it")
+                    continue
+                require_wait("reads", name, cell.writer, "writes")
+                if cell.written_as != name:
+                    culprit = name_of(steps, cell.writer)
+                    report("overlap", "reads", name, f"after {culprit} wrote {cell.written_as} over it")
+        for part in _local(step.writes):
+            name = part.buffer.name
+            for cell in cells[part.extent]:
+                if cell.writer is not None:
+                    require_wait("writes", name, cell.writer, "writes")
+                for reader in cell.readers.values():
+                    require_wait("writes", name, reader, "reads")
+                cell.writer = number
+                cell.written_as = name
+                cell.readers = {}
+    return faults
+
+
+def pasts_of(steps: Sequence[Step]) -> list[dict[str, int]]:
+    """Engines run in order, so a step's whole past is the latest step that it follows on each engine."""
+    pasts: list[dict[str, int]] = []
+    for number, step in enumerate(steps):
+        pasts.append(_joined([pasts[earlier] for earlier in step.after]))
+        pasts[-1][step.engine] = number
+    return pasts
+
+
+def _joined(pasts: list[dict[str, int]]) -> dict[str, int]:
+    joined = pasts[0].copy() if pasts else {}
+    for past in pasts[1:]:
+        for engine, latest in past.items():
+            if latest > joined.get(engine, -1):
+                joined[engine] = latest
+    return joined
+
+
+def _cells(extents: Iterable[Extent]) -> dict[Extent, list[_Cell]]:
+    found: dict[Extent, list[_Cell]] = {extent: [] for extent in extents}
+    edges: dict[str, set[int]] = defaultdict(set)
+    for buffer, runs in found:
+        edges[buffer.memory].update(*runs)
+    cuts = {memory: sorted(points) for memory, points in edges.items()}
+    cells = {memory: [_Cell() for _ in points] for memory, points in cuts.items()}
+    for (buffer, runs), own in found.items():
+        points = cuts[buffer.memory]
+        for start, stop in runs:
+            own += cells[buffer.memory][bisect_left(points, start) : bisect_left(points, stop)]
+    return found

@@ -1,0 +1,202 @@
+"""A pipeline: the steps of one representative worker, which are run, timed and checked alike."""
+
+import heapq
+import random
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from kernelbook.errors import InputError
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.operands import Operand
+
+# Amounts by device figure: bytes for a bandwidth, operations for a rate, occurrences for a time.
+Work = Mapping[str, float]
+NO_WORK: Work = {}
+
+MOST_STEPS = 1_000_000
+TOO_MANY_STEPS = "this plan has too many steps: try larger tiles, a smaller op, or block.rounds over like rounds"
+END_OF_WAVE = "end of wave"  # the kind of the fence between two
+IN_FLIGHT = "in flight"  # not an engine but a delay: its steps overlap one another
+
+Access = Part | Operand
+
+
+class TooLong(InputError):
+    """A pipeline has too many steps to build or to follow."""
+
+
+class Step(NamedTuple):
+    """It starts once `after` has ended, and lasts the longer of its own work and its slowest traffic."""
+
+    kind: str
+    engine: str
+    work: Work  # this worker's, one item after another
+    traffic: Work  # what all workers together move in this step, over each resource that they share
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    after: tuple[int, ...]  # its waits, and the step before it on its engine
+    does: Callable[..., Any] | None = None  # from the values that it reads to those that it writes; None copies them
+    updates: int = 0  # so many of its first writes change only some values, so `does` is given the old ones too
+    origin: str = ""  # the line of a user's kernel that added it
+
+
+class Repeat(NamedTuple):
+    """Steps first..stop are one lap of a loop in steady state, and stand for more laps that were left out."""
+
+    first: int
+    stop: int
+    left_out: int  # laps
+    rounds: int  # in the lap, if they overlap those of the lap before it; 0 for a round that overlaps nothing
+
+
+@dataclass
+class Pipeline:
+    """Built step by step. Unless `whole` is set, long loops keep only enough rounds to reach steady state."""
+
+    whole: bool = True
+    overhead: Work = field(default_factory=dict)  # paid once, before the first step
+    background: Work = field(default_factory=dict)  # shared traffic that no step waits for
+    least: Work = field(default_factory=dict)  # the shared traffic that the op needs, whatever its steps are charged
+    steps: list[Step] = field(default_factory=list)
+    repeats: list[Repeat] = field(default_factory=list)
+    last_on: dict[str, int] = field(default_factory=dict)
+    is_timed: bool = True  # if not, it is whole, and every block has its own places in the operands
+    is_run: bool = False
+    most_steps: int = MOST_STEPS
+    fenced: int | None = None  # the last step that every later one follows
+
+    def add(
+        self,
+        kind: str,
+        engine: str,
+        work: Work = NO_WORK,
+        *,
+        traffic: Work = NO_WORK,
+        reads: Iterable[Access] = (),
+        writes: Iterable[Access] = (),
+        after: Iterable[int | None] = (),
+        does: Callable[..., Any] | None = None,
+        updates: int = 0,
+        origin: str = "",
+    ) -> int:
+        """Append a step, and return its number for later steps to wait on."""
+        number = len(self.steps)
+        if number >= self.most_steps:
+            raise TooLong(TOO_MANY_STEPS)
+        waits = {*after, self.last_on.get(engine, self.fenced)}
+        waits.discard(None)
+        if engine != IN_FLIGHT:
+            self.last_on[engine] = number
+        step = Step(kind, engine, work, traffic, tuple(reads), tuple(writes), tuple(waits), does, updates, origin)  # type: ignore[arg-type]
+        self.steps.append(step)
+        return number
+
+    def fence(self, kind: str, engine: str, work: Work = NO_WORK) -> int:
+        """Append a step that follows all before it, and that all later ones follow."""
+        self.fenced = self.add(kind, engine, work, after=self.last_on.values())
+        self.last_on = {engine: self.fenced}
+        return self.fenced
+
+    def append(self, other: "Pipeline") -> None:
+        """Run another op once all of this one has ended."""
+        launched = self.add("launch", "host", other.overhead, after=self.last_on.values())
+        shift = len(self.steps)
+        for step in other.steps:
+            waits = [earlier + shift for earlier in step.after] or [launched]
+            self.last_on[step.engine] = len(self.steps)
+            self.steps.append(step._replace(after=tuple(waits)))
+        for repeat in other.repeats:
+            self.repeats.append(repeat._replace(first=repeat.first + shift, stop=repeat.stop + shift))
+
+    def rounds(self, kinds: Sequence[Hashable], looks_back: int = 1) -> Iterator[int]:
+        """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
+
+        A step may wait for one that is up to `looks_back` rounds earlier, and that many rounds make a lap. Once two
+        laps of a kind are alike, the further ones are left out, and the simulator makes up for them.
+
+        `looks_back=0` says that the rounds do not overlap: a round's last step follows all of its others, and the
+        next round follows that step. One round of each kind is then enough.
+        """
+        lap = max(looks_back, 1)
+        start = 0
+        for _, run in groupby(kinds):
+            stop = start + sum(1 for _ in run)
+            firsts: list[int] = []  # the first step of each round
+            for number in range(start, stop):
+                laps_left, odd_rounds = divmod(stop - number, lap)
+                if not self.whole and not odd_rounds and self._settled(firsts, looks_back):
+                    if firsts[-lap] < len(self.steps):
+                        self.repeats.append(Repeat(firsts[-lap], len(self.steps), laps_left, looks_back))
+                    break
+                firsts.append(len(self.steps))
+                yield number
+            start = stop
+
+    def _settled(self, firsts: list[int], looks_back: int) -> bool:
+        """Whether the rounds of the last two laps put the same work on the same engines.
+
+        One more round must come before them, so that a delay from before the loop has reached every engine.
+        """
+        count = 2 * looks_back
+        if len(firsts) <= count:
+            return False
+        if not looks_back:
+            return True
+        period = len(self.steps) - firsts[-1]
+        costs = [(step.engine, step.work, step.traffic) for step in self.steps[firsts[-count] :]]
+        return len(costs) == count * period and costs[period:] == costs[: len(costs) - period]
+
+    def counts(self) -> list[int]:
+        """How many steps of the whole pipeline each step stands for."""
+        counts = [1] * len(self.steps)
+        for first, stop, left_out, _ in self.repeats:
+            counts[first:stop] = [count * (1 + left_out) for count in counts[first:stop]]
+        return counts
+
+    def first_wave(self) -> list[tuple[Step, int]]:
+        """Its steps, each with how many it stands for within the wave."""
+        stop = next((number for number, step in enumerate(self.steps) if step.kind == END_OF_WAVE), len(self.steps))
+        loops = Pipeline(steps=self.steps[:stop], repeats=[repeat for repeat in self.repeats if repeat.stop <= stop])
+        return list(zip(loops.steps, loops.counts(), strict=True))
+
+    def stores(self) -> int:
+        """The steps in which a block of the first wave writes the result."""
+        return sum(times for step, times in self.first_wave() if any(isinstance(one, Operand) for one in step.writes))
+
+    def whole_length(self) -> int:
+        """The steps of the whole pipeline."""
+        return sum(self.counts())
+
+    def require_room_for_the_whole(self) -> None:
+        if self.whole_length() > MOST_STEPS:
+            raise TooLong(f"this plan takes {self.whole_length():,} steps, too many to run or draw; try a smaller op")
+
+    def legal_order(self, hurry: int | None = None, seed: int | None = None) -> Iterator[Step]:
+        """The steps in an order that honours every wait and nothing else.
+
+        Step `hurry` runs as soon as its waits allow. Otherwise the latest step that may run goes first,
+        unless a seed picks an order at random.
+        """
+        rank = list(range(len(self.steps), 0, -1))
+        if seed is not None:
+            random.Random(seed).shuffle(rank)
+        needed = {hurry}
+        for number in reversed(range(len(self.steps))):
+            if number in needed:
+                rank[number] = 0
+                needed.update(self.steps[number].after)
+        waiting = [len(step.after) for step in self.steps]
+        followers: list[list[int]] = [[] for _ in self.steps]
+        for number, step in enumerate(self.steps):
+            for earlier in step.after:
+                followers[earlier].append(number)
+        ready = sorted((rank[number], number) for number, count in enumerate(waiting) if not count)
+        while ready:
+            _, number = heapq.heappop(ready)
+            yield self.steps[number]
+            for later in followers[number]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, (rank[later], later))

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kernelbook as kb
+from kernelbook.book import rdna
+from kernelbook.chips.rdna import gpu
+from kernelbook.ops import reference
+from kernelbook.shapes import MulMat
+
+CASE = rdna.Case()
+
+
+def plan(tokens, rows=32, k=2048, **overrides):
+    return kb.plan(MulMat(rows, k, tokens), CASE.device, **overrides)
+
+
+def error(made):
+    w, x = (
+        np.random.default_rng(n).standard_normal((n, made.op.k), np.float32) for n in (made.op.rows, made.op.tokens + 1)
+    )
+    return reference.relative_error(kb.run(made, w, x[1:]), reference.mul_mat(w, x[1:]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "before", "after"),
+    [
+        ((8, 32, 2048), "mmvf", "mmvf"),
+        ((9, 32, 2048), "hipblas", "tall-skinny"),
+        ((9, 64, 2048), "hipblas", "hipblas"),
+        ((9, 32, 4096), "hipblas", "hipblas"),
+        ((600, 1, 2048), "mmvf-swapped", "mmvf-swapped"),
+        ((1, 32, 333), "hipblas", "hipblas"),
+    ],
+)
+def test_the_dispatch_chain_and_each_kernels_result(shape, before, after):
+    assert [plan(*shape, variant=variant).kernel for variant in ("before", "after")] == [before, after]
+    assert error(plan(*shape)) < 1e-5
+
+
+def test_the_reasons_come_in_ggmls_order():
+    assert [kernel for kernel, _ in plan(9, 64).refused] == ["mmvf", "mmvf-swapped", "tall-skinny", "mmf"]
+    assert kb.plan(MulMat(32, 2048, 64, "q8_0"), CASE.device).kernel == "roofline"
+
+
+def test_the_four_launches():
+    table = rdna.launches(CASE, [128, 129, 256, 257, 1024, 1025])
+    assert table[["tile_tokens", "depth", "grid", "lds_bytes", "room"]].to_numpy().tolist() == [
+        [2, 2, 64, 32768, 4], *[[4, 1, 128, 32768, 4]] * 2, *[[4, 1, 64, 32768, 4]] * 2, [4, 1, 40, 65536, 2],
+    ]  # fmt: skip
+
+
+def test_the_pull_requests_sizes_and_ragged_ones():
+    checked = rdna.check(CASE, [8, 64, 128, 512, 2048, 4096, 9, 127, 131, 259, 1027])
+    assert checked.error.max() < 1e-5
+    assert not checked.findings.any()
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 4), st.integers(0, 5), st.integers(1, 5), st.booleans())
+def test_any_shape_and_launch(tokens, rows, turns, depth, grid, double):
+    made = plan(tokens, rows, 128 * turns, kernel="tall-skinny", depth=depth, grid=grid, double_buffered=double)
+    assert (made.check(), error(made) < 1e-5) == ([], True)
+
+
+def test_the_tree_adds_in_the_order_8_4_2_1_16():
+    lanes = np.random.default_rng(0).standard_normal((200, 32), np.float32)
+    rows = lanes.reshape(-1, 2, 16)
+    for half in (8, 4, 2, 1):
+        rows = rows[..., :half] + rows[..., half : 2 * half]
+    tree, butterfly = (np.asarray(gpu.reduce_lanes(lanes, stages)) for stages in (gpu.DPP_TREE, gpu.BUTTERFLY))
+    np.testing.assert_array_equal(tree[:, [0, 16]], np.tile(rows[:, 0] + rows[:, 1], 2))
+    assert (tree[:, 0] != butterfly[:, 0]).any()
+
+
+@pytest.mark.parametrize("barrier", ["wait_staged", "wait_consumed"])
+def test_a_missing_barrier_fails_the_check_and_gives_a_wrong_answer(barrier):
+    made = plan(300, **{barrier: False})
+    assert "race" in {finding.rule for finding in made.check()}
+    assert error(made) > 0.1
+
+
+def test_only_hot_activations_beat_the_dram_roofline():
+    hot, cold = (kb.explain(plan(2048, hot_activations=hot)) for hot in (True, False))
+    assert hot.seconds < hot.roofline_seconds < cold.seconds
+    assert kb.explain(plan(16, hot_weights=True)).speedup.value > 1
+
+
+def test_what_cannot_launch_is_refused_or_passed_on():
+    with pytest.raises(kb.InputError, match="131,072 B of LDS, and may have 65,536"):
+        plan(4096, tile_tokens=8)
+    assert plan(64, k=2000, any_shape=True).refused[2] == ("tall-skinny", "k must be a multiple of 128")
+
+
+def test_the_calls_arise_from_the_architecture():
+    assert rdna.savings(CASE, [1, 128, 4096]).calls.tolist() == [0, 60, 480]
+    assert sum(m.rows * m.k * max(m.experts, 1) for m in CASE.model.matrices) == pytest.approx(35e9, rel=0.03)
+
+
+def test_the_left_out_error():
+    score = rdna.scores().iloc[0]
+    assert (score.cells, score.fitted) == (14, 6)
+    assert score.mean_error <= 0.10
+    assert rdna.comparison().after[128] == pytest.approx(7.6e-6, rel=0.01)
