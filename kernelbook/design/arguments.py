@@ -10,7 +10,7 @@ from kernelbook.design.operands import Given, Softmax
 from kernelbook.errors import InputError, unknown
 from kernelbook.ops import flash_attn, mul_mat_id
 from kernelbook.ops.arguments import as_array, require_range
-from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_first_released, as_weight, converted, stored_rows
+from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_weight, converted, stored_rows
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
 
 
@@ -74,8 +74,6 @@ def _weight(value: Any, type: str, name: str = "the weight") -> Weight:
     """A plain array is converted. One that is already quantised is never quantised again to another format."""
     if type not in TYPES:
         raise InputError(f"a plan for {type} can be costed but not run: kb.run takes {', '.join(TYPES)}")
-    if isinstance(value, Weight) and value.type != type:
-        value = as_first_released(value)
     if isinstance(value, Weight) and value.type != type and not {value.type, type} & set(DTYPES):
         raise InputError(f"the plan is for {type}, and {name} is {value.type}")
     return converted(as_weight(value, name), type, name)
