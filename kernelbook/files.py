@@ -75,11 +75,11 @@ def without_nuls(text: str, name: str) -> str:
     return text.replace("\0", "")
 
 
-def read_text(path: Path, largest: int = MIB, name: str | None = None) -> str:
-    """The text of a file of at most `largest` bytes, as editors save it. `name` stands for a copy's path."""
+def read_text(path: Path, largest: int = MIB) -> str:
+    """The text of a file of at most `largest` bytes, as editors save it."""
     try:
         with path.open("rb") as file:
-            return read_stream(file, name or str(path), largest)
+            return read_stream(file, str(path), largest)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

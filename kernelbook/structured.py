@@ -29,8 +29,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     return table
 
 
-def read_json(path: Path, largest: int, name: str | None = None) -> Any:
-    return _parse(name or path, files.read_text(path, largest, name), "JSON", json.loads)
+def read_json(path: Path, largest: int) -> Any:
+    return parse_json(files.read_text(path, largest), path)
+
+
+def parse_json(text: str, name: Path | str) -> Any:
+    return _parse(name, text, "JSON", json.loads)
 
 
 def _parse(path: Path | str, text: str, language: str, loads: Callable[[str], Any]) -> Any:

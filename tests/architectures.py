@@ -11,8 +11,8 @@ from typing import NamedTuple
 import oracle
 
 from kernelbook import InputError
-from kernelbook.models.config import from_config
-from kernelbook.models.config_keys import Keys
+from kernelbook.models.config import read_config
+from kernelbook.models.converter import from_config
 from kernelbook.models.gguf_model import from_gguf
 from kernelbook.models.quants import quantised
 from kernelbook.text import Table
@@ -101,7 +101,7 @@ def verdict(kind, name):
 
 def as_its_converter_read_it(path):
     """The recorded files have no multi-token head, nor the keys and values of layers that share a cache."""
-    model = from_config(Keys(path, path.stem), path.stem)
+    model = from_config(read_config(path), path.stem)
     return replace(model, draft=(), tables=tuple(one for one in model.tables if not one.name.startswith("blk.")))
 
 

@@ -1,117 +1,190 @@
-"""A model's layers, from its Hugging Face config.json, as llama.cpp's converter would write them."""
+"""What a Hugging Face config.json says: its keys, under one spelling each and with their family's defaults."""
 
 import reprlib
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from kernelbook.errors import InputError
-from kernelbook.models.config_keys import Keys
-from kernelbook.models.config_layers import ATTENTION, FEED_FORWARD_KINDS, LayerBuilder, layer_kinds
-from kernelbook.models.families import family_of
-from kernelbook.models.layers.layer import Layer
-from kernelbook.models.layers.recurrent import Recurrent
-from kernelbook.models.matrix import Matrix
-from kernelbook.models.model import MOST_LAYERS, Model, context_length
-from kernelbook.shapes import F32
+from kernelbook import files
+from kernelbook.errors import InputError, near_matches
+from kernelbook.models.families import model_types
+from kernelbook.models.model import MOST_LAYERS
+from kernelbook.structured import read_json
 
+LARGEST_FILE = 16 * files.MIB
+_LARGEST = 1 << 24
+
+# A family's own defaults are those that differ from Llama's.
+_LLAMAS_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+# Only a nested config leaves these out. A file that lacks them is more likely damaged than of just that size.
+_ALWAYS_STATED = ("hidden_size", "num_hidden_layers")
+_OTHER_SPELLINGS = {
+    "dtype": ("torch_dtype",),
+    "tie_word_embeddings": ("tie_embedding",),
+    "layer_types": ("layers_block_type",),
+    "sliding_window_pattern": ("_sliding_window_pattern",),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "num_experts_per_tok": ("top_k_experts", "experts_per_token"),
+    "moe_intermediate_size": ("expert_intermediate_size",),
+    "shared_expert_intermediate_size": ("shared_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "first_k_dense_replace": ("num_dense_layers",),
+    "decoder_sparse_step": ("interleave_moe_layer_step",),
+    "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_hidden_layers"),
+    "conv_kernel": ("linear_conv_kernel_dim", "mamba_d_conv", "conv_L_cache"),
+    "mamba_num_heads": ("mamba_n_heads",),
+    "n_groups": ("mamba_n_groups",),
+    "ssm_state_size": ("mamba_d_state",),
+}
 _TYPES = {
     **dict.fromkeys(["float32", "float", "fp32", "f32"], "f32"),
     **dict.fromkeys(["float16", "half", "fp16", "f16"], "f16"),
     **dict.fromkeys(["bfloat16", "bf16"], "bf16"),
 }
 
+ATTENTION = "attention"
+WINDOWED = "windowed"
+RECURRENT = "recurrent"
+FEED_FORWARD_KINDS = ("mlp", "moe")  # Nemotron-H's layers that have no mixer
+_KINDS = {
+    **dict.fromkeys(["full_attention", "attention", "*"], ATTENTION),
+    **dict.fromkeys(["sliding_attention", "chunked_attention"], WINDOWED),
+    **dict.fromkeys(["linear_attention", "mamba", "conv", "M"], RECURRENT),
+    **dict.fromkeys(["mlp", "-"], "mlp"),
+    **dict.fromkeys(["moe", "E"], "moe"),
+}
 
-def _stored_type(keys: Keys) -> tuple[str, list[str]]:
+
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees or hears keeps its language model's keys in `text_config`."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    # transformers writes null there, and means the outer one.
+    return config | {key: value for key, value in inner.items() if value is not None or key not in config}
+
+
+class Config:
+    """A key that is left out has its family's default. One that is null is turned off, or follows from others."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        """From the parsed JSON. Messages call its file `name`."""
+        self.name = name
+        if not isinstance(config, dict):
+            raise InputError(f"{name} is not a model's config: it holds no JSON object")
+        self._stated = _flattened(config)
+        model_type = self._model_type()
+        self.family = model_types()[model_type]
+        self._defaults = _LLAMAS_DEFAULTS | self.family.configs[model_type]
+        self.defaulted: dict[str, int] = {}  # the counts that were asked for, and left to the defaults
+        if not isinstance(config.get("text_config"), dict):
+            self._defaults = {key: value for key, value in self._defaults.items() if key not in _ALWAYS_STATED}
+
+    def _model_type(self) -> str:
+        if "model_type" not in self._stated:
+            raise InputError(f"{self.name} lacks the key model_type")
+        stated = str(self._stated["model_type"]).strip().lower()
+        for model_type in (stated, f"{stated}_text"):
+            if model_type in model_types():
+                return model_type
+        near = " or ".join(near_matches(stated, model_types()))
+        hint = f" The nearest that is read is {near}." if near else ""
+        raise InputError(
+            f"{self.name} has the model_type {stated!r:.40}, which is not read from a config: "
+            f"name a GGUF file of it, or a repository that has one.{hint}"
+        )
+
+    def spelling(self, key: str) -> str | None:
+        """How the file spells the key, if it has it."""
+        stated = [name for name in (key, *_OTHER_SPELLINGS.get(key, ())) if name in self._stated]
+        with_a_value = [name for name in stated if self._stated[name] is not None]
+        return next(iter(with_a_value + stated), None)
+
+    def get(self, key: str) -> Any:
+        spelling = self.spelling(key)
+        return self._stated[spelling] if spelling else self._defaults.get(key)
+
+    def require(self, *keys: str) -> None:
+        missing = [self.spelling(key) or key for key in keys if self.get(key) is None]
+        if missing:
+            noun = "keys" if len(missing) > 1 else "key"
+            raise InputError(f"{self.name} lacks the {noun} {', '.join(missing)}")
+
+    def count(self, key: str, default: int | None = None, most: int = _LARGEST) -> int:
+        """It can be 0 only if that is its `default`."""
+        value = self.get(key)
+        if value is None and default is not None:
+            return default
+        self.require(key)
+        count = self.whole_number(self.spelling(key) or key, value, 0 if default == 0 else 1, most)
+        if not self.spelling(key):
+            self.defaulted[key] = count
+        return count
+
+    def whole_number(self, key: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            limits = f"from {least} to {most:,}"
+            raise InputError(f"{self.name}: {key} must be a whole number {limits}, not {reprlib.repr(value)}")
+        return int(value)
+
+    def listed(self, key: str) -> list[Any] | None:
+        value = self.get(key)
+        if not isinstance(value, list | None):
+            raise InputError(f"{self.name}: {self.spelling(key)} must be a list, not {reprlib.repr(value)}")
+        return value
+
+
+def read_config(path: Path) -> Config:
+    return Config(read_json(path, LARGEST_FILE), str(path))
+
+
+def stored_type(config: Config) -> tuple[str, list[str]]:
     """The type of the weights, and what had to be assumed."""
-    stated = keys.get("dtype")
+    stated = config.get("dtype")
     if not stated:
         return "bf16", ["It names no dtype, so without --quant its weights are taken as BF16."]
     spelling = str(stated).strip().lower().removeprefix("torch.")
     if spelling in _TYPES:
         return _TYPES[spelling], []
-    ignored = f"Its {keys.spelling('dtype')}, {reprlib.repr(stated)}, is ignored, since that is no ggml type"
+    ignored = f"Its {config.spelling('dtype')}, {reprlib.repr(stated)}, is ignored, since that is no ggml type"
     return "bf16", [f"{ignored}: without --quant its weights are taken as BF16."]
 
 
-def _vector_bytes(layers: list[Layer], width: int) -> int:
-    """Nearly all of them: a norm for each block and for the head, the convolutions' taps, and experts' biases."""
-    values = width
-    for layer in layers:
-        values += len(layer.blocks) * width * (2 if layer.post_norms else 1)
-        values += sum(mixer.taps * mixer.channels for mixer in layer.mixers if isinstance(mixer, Recurrent))
-        if layer.biases:
-            values += sum(matrix.experts * matrix.rows for matrix in layer.matrices)
-    return values * F32
+def _listed_kinds(config: Config, listed: list[Any]) -> list[str]:
+    possible = {ATTENTION, WINDOWED}
+    if config.family.recurrent:
+        possible.add(RECURRENT)
+    if config.family.partial_layers:
+        possible.update(FEED_FORWARD_KINDS)
+    for name in listed:
+        if _KINDS.get(str(name)) not in possible:
+            raise InputError(f"{config.name}: its family has no layer of the type {reprlib.repr(name)}")
+    # Nemotron-H's list alone gives its length.
+    is_counted = config.spelling("num_hidden_layers") and config.get("num_hidden_layers") is not None
+    count = config.count("num_hidden_layers", most=MOST_LAYERS) if is_counted else min(len(listed), MOST_LAYERS)
+    if len(listed) < count:
+        raise InputError(f"{config.name} has {count} layers, and gives the types of only {len(listed)}")
+    return [_KINDS[name] for name in listed[:count]]
 
 
-def _draft_head(keys: Keys, layers: int, width: int, vocabulary: int, type: str) -> list[Matrix]:
-    """A multi-token head is one more layer, behind a matrix that joins the last state to the next embedding."""
-    matrices: list[Matrix] = []
-    for number in range(layers, layers + keys.count("num_nextn_predict_layers", 0, most=MOST_LAYERS)):
-        builder = LayerBuilder(keys, number, layers, type)
-        matrices += builder.layer(ATTENTION, whole=True).matrices
-        matrices.append(builder.matrix("nextn.eh_proj", width, 2 * width))
-        if keys.family.architecture in ("glm4moe", "deepseek2"):  # theirs has an embedding and an output of its own
-            for role in ("nextn.embed_tokens", "nextn.shared_head_head"):
-                matrices.append(builder.matrix(role, vocabulary, width))
-    return matrices
-
-
-def _assumptions(keys: Keys, layers: list[Layer]) -> list[str]:
-    sentences = []
-    if keys.defaulted:
-        listed = ", ".join(f"{key}={value}" for key, value in keys.defaulted.items())
-        sentences.append(f"It leaves these to its family's defaults: {listed}.")
-    if keys.get("num_key_value_heads") is None and not keys.get("kv_lora_rank"):
-        sentences.append("It lacks num_key_value_heads, so every head is taken to have its own K and V.")
-    if keys.get("quantization_config") and "mxfp4_experts" not in keys.family.traits:
-        sentences.append("Its quantization_config is left out, since that is no ggml type: give --quant.")
-    has_a_window = any(layer.attention and layer.attention.window for layer in layers)
-    if keys.get("sliding_window") and keys.get("use_sliding_window") is not False and not has_a_window:
-        sentences.append("Its sliding window is left out, as llama.cpp leaves it out in this family.")
-    return sentences
-
-
-def from_config(keys: Keys, name: str) -> Model:
-    kinds = layer_kinds(keys)
-    keys.require("hidden_size", "vocab_size", "num_attention_heads")
-    width = keys.count("hidden_size")
-    vocabulary = keys.count("vocab_size")
-    type, about_the_type = _stored_type(keys)
-    builders = [LayerBuilder(keys, number, len(kinds), type) for number in range(len(kinds))]
-    layers = [builder.layer(kind) for builder, kind in zip(builders, kinds, strict=True)]
-    if not any(layer.mixers for layer in layers):
-        raise InputError(f"{keys.name} has only layers of the kinds {' and '.join(FEED_FORWARD_KINDS)}")
-
-    embedding = Matrix("token_embd.weight", vocabulary, width, type)
-    tables = [matrix for builder in builders for matrix in builder.idle]
-    if keys.get("tie_word_embeddings") is True:
-        head = embedding
-    else:
-        head = embedding._replace(name="output.weight")
-        tables.append(embedding)
-    own_input = keys.count("hidden_size_per_layer_input", 0)
-    if own_input:
-        words = keys.count("vocab_size_per_layer_input", vocabulary)
-        tables.append(Matrix("per_layer_token_embd.weight", words, own_input * len(layers), type))
-
-    family = keys.family
-    if "moe" in kinds:  # Nemotron-H with experts is an architecture of its own
-        family = family_of(f"{family.architecture}_moe")
-    draft = tuple(_draft_head(keys, len(layers), width, vocabulary, type))
-    model = Model(
-        name,
-        family,
-        tuple(layers),
-        head,
-        tables=tuple(tables),
-        vector_bytes=_vector_bytes(layers, width),
-        context=context_length(keys.get("max_position_embeddings")),
-        assumptions=(*about_the_type, *_assumptions(keys, layers)),
-    )
-    return replace(model, draft=draft) if "keeps_draft_head" in family.traits else replace(model, spare_draft=draft)
-
-
-def read_config(path: Path) -> Model:
-    name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
-    return from_config(Keys(path, path), name)
+def layer_kinds(config: Config) -> list[str]:
+    """Of each layer. A config lists them, or gives a period, or leaves them to the family."""
+    listed = config.listed("layer_types") or list(str(config.get("hybrid_override_pattern") or ""))
+    if listed:
+        return _listed_kinds(config, listed)
+    if config.family.recurrent == "mamba":
+        config.require("layer_types")
+    numbers = range(config.count("num_hidden_layers", most=MOST_LAYERS))
+    attending = config.listed("full_attn_idxs")
+    if config.family.recurrent == "convolution" and attending is not None:
+        return [ATTENTION if number in attending else RECURRENT for number in numbers]
+    if config.family.recurrent == "delta net":
+        interval = config.count("full_attention_interval")
+        return [RECURRENT if (number + 1) % interval else ATTENTION for number in numbers]
+    window = config.family.window
+    period = config.count("sliding_window_pattern") if type(config.get("sliding_window_pattern")) is int else None
+    return [WINDOWED if window and window.covers(number, period) else ATTENTION for number in numbers]

@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from kernelbook.models.layers.feed_forward import Experts, FeedForward, OwnInput
 from kernelbook.models.layers.layer import Layer
 from kernelbook.models.layers.recurrent import DeltaNet, Mamba, ShortConvolution
 from kernelbook.models.matrix import Matrix
-from kernelbook.models.model import MOST_LAYERS, Model, context_length
+from kernelbook.models.model import MOST_LAYERS, Model
 
 _LARGEST = 1 << 24  # of any extent or count
 _ALIBI_BIAS = 8.0
@@ -37,6 +37,12 @@ _MAY_BE_IDLE = {"attn_k", "attn_v", "attn_kv_b", "ssm_in", "ffn_gate", "ffn_up",
 def _is_matrix(name: str, tensor: Tensor) -> bool:
     long_sides = sum(extent > 1 for extent in tensor.shape)
     return long_sides > 1 and name.endswith(".weight") and not _LIKE_A_VECTOR.search(name)
+
+
+def as_stored(name: str, tensor: Tensor) -> Matrix:
+    """A matrix that is never multiplied, so that only its size and its kind matter."""
+    experts = tensor.shape[0] if name.endswith("_exps.weight") else 0
+    return Matrix(name, prod(tensor.shape[:-1]) // max(experts, 1), tensor.shape[-1], tensor.type, experts)
 
 
 class _File:
@@ -99,10 +105,9 @@ class _File:
             raise self.refusal(f"it claims {count:,} layers")
         return count
 
-    @property
-    def stated_window(self) -> int | None:
+    def stated_window(self, layer: int = 0) -> int | None:
         key = "attention.sliding_window"
-        return None if self.key(key) is None else self.count(key, default=0)
+        return None if self.key(key) is None else self.count(key, layer, default=0)
 
     def window(self, layer: int) -> int:
         pattern = self.key("attention.sliding_window_pattern")
@@ -115,7 +120,7 @@ class _File:
             has_it = layer < len(pattern) and bool(pattern[layer])
         else:
             has_it = rule.covers(layer, pattern if isinstance(pattern, int) else None)
-        return rule.size_for(self.stated_window, self.layers) if has_it else 0
+        return rule.size_for(self.stated_window(layer), self.layers) if has_it else 0
 
 
 class _LayerReader:
@@ -294,12 +299,17 @@ def _assumptions(file: _File, header: Header, tables: list[Matrix]) -> list[str]
             f"Its architecture, {file.family.architecture!r:.40}, is not checked against llama.cpp: each of its "
             "matrices is taken to run once, in the same ops as in the usual models."
         )
-        if file.stated_window and not file.key("attention.sliding_window_pattern"):
+        if file.stated_window() and not file.key("attention.sliding_window_pattern"):
             sentences.append("It has a sliding window and does not say in which layers, so all attend in full.")
     if header.missing:
         short = f"The file is cut off, {header.missing:,} bytes short"
         sentences.append(f"{short}. Its header is whole, and gives its shapes.")
     return sentences
+
+
+def _context_length(stated: object) -> int | None:
+    """No shape depends on it, so a model whose source states nonsense is still read."""
+    return int(stated) if isinstance(stated, int | float) and 1 <= stated < inf else None
 
 
 def from_gguf(path: Path, header: Header) -> Model:
@@ -320,15 +330,13 @@ def from_gguf(path: Path, header: Header) -> Model:
         if not _is_matrix(name, tensor):
             vector_bytes += tensor.size
             continue
-        experts = tensor.shape[0] if name.endswith("_exps.weight") else 0
-        idle = Matrix(name, prod(tensor.shape[:-1]) // max(experts, 1), tensor.shape[-1], tensor.type, experts)
         found = _IN_A_LAYER.fullmatch(name)
         if found and int(found[1]) >= len(layers):
-            draft.append(idle)
+            draft.append(as_stored(name, tensor))
         elif found and found[2] not in _MAY_BE_IDLE:
             raise file.refusal(f"no op is known for its tensor {name!r:.80} in such a layer")
         else:
-            tables.append(idle)
+            tables.append(as_stored(name, tensor))
     return Model(
         path.name,
         file.family,
@@ -337,7 +345,7 @@ def from_gguf(path: Path, header: Header) -> Model:
         tables=tuple(tables),
         draft=tuple(draft),
         vector_bytes=vector_bytes,
-        context=context_length(file.key("context_length")),
+        context=_context_length(file.key("context_length")),
         is_file=True,
         assumptions=tuple(_assumptions(file, header, tables)),
     )

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
+from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 import huggingface_hub
@@ -21,13 +21,14 @@ from pydantic import TypeAdapter
 from kernelbook import files
 from kernelbook.errors import InputError
 from kernelbook.models import hub_names
-from kernelbook.models.config import from_config
-from kernelbook.models.config_keys import LARGEST_FILE, Keys
+from kernelbook.models.config import LARGEST_FILE, Config, read_config
+from kernelbook.models.converter import from_config
 from kernelbook.models.gguf_file import PART, whole_header
 from kernelbook.models.gguf_header import CutOffError, Header, parse_header, read_header
 from kernelbook.models.gguf_model import from_gguf
 from kernelbook.models.hub_names import CONFIG, Address
 from kernelbook.models.model import Model
+from kernelbook.structured import parse_json
 from kernelbook.text import without_secrets
 
 # A header's length is known only once it is read. Most of it is the tokenizer, which a later part of a file lacks.
@@ -223,22 +224,22 @@ def _gguf(listing: _Listing, path: str) -> Model:
 @lru_cache(maxsize=16)
 def _config(listing: _Listing, path: str) -> Model:
     name = f"{listing.repository}/{path}"
+    title = listing.repository.partition("/")[2]
 
-    def read(file: Path) -> Model:
-        return from_config(Keys(file, name), listing.repository.partition("/")[2])
+    def read(data: bytes) -> Model:
+        config = Config(parse_json(files.read_stream(BytesIO(data), name, LARGEST_FILE), name), name)
+        return from_config(config, title)
 
     if listing.folder:
-        return read(listing.folder / path)
+        return from_config(read_config(listing.folder / path), title)
     if (listing.sizes[path] or 0) > LARGEST_FILE:
         raise InputError(f"{name} is larger than {LARGEST_FILE // files.MIB} MiB, which no config is")
     kept = _cached(listing.repository, listing.commit, path)
-    with suppress(InputError):
-        return read(kept)
+    with suppress(OSError, InputError):
+        return read(kept.read_bytes())
     data = _fetch(listing, path)
     _keep(kept, data)
-    with TemporaryDirectory() as folder:  # since the cache may be read-only
-        Path(folder, CONFIG).write_bytes(data)
-        return read(Path(folder, CONFIG))
+    return read(data)
 
 
 class Found(NamedTuple):

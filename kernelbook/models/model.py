@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
 from pathlib import Path
 
 from kernelbook.models.families import Family
@@ -13,11 +12,6 @@ from kernelbook.models.matrix import Matrix
 from kernelbook.shapes import F32
 
 MOST_LAYERS = 1024
-
-
-def context_length(stated: object) -> int | None:
-    """No shape depends on it, so a model whose source states nonsense is still read."""
-    return int(stated) if isinstance(stated, int | float) and 1 <= stated < inf else None
 
 
 def _alike(layers: Iterable[Layer]) -> Counter[Layer]:

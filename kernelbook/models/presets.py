@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelbook import files
-from kernelbook.models.config import from_config
-from kernelbook.models.config_keys import Keys
+from kernelbook.models.config import read_config
+from kernelbook.models.converter import from_config
 from kernelbook.models.matrix import Matrix
 from kernelbook.models.model import Model
 from kernelbook.models.quants import quantised
@@ -31,17 +31,17 @@ def paths() -> dict[str, Path]:
 @lru_cache(maxsize=64)
 def converted(path: Path) -> Model:
     """In the types that the converter gives it, to be quantised."""
-    return replace(from_config(Keys(path, path.stem), path.stem), assumptions=())
+    return replace(from_config(read_config(path), path.stem), assumptions=())
 
 
 @lru_cache(maxsize=64)
 def in_its_own_types(path: Path) -> Model:
-    keys = Keys(path, path.stem)
+    config = read_config(path)
     model = converted(path)
-    if not keys.get("_types"):
+    if not config.get("_types"):
         quant = "MXFP4" if model.has_mxfp4_experts else USUAL_QUANT  # such a model is published in MXFP4
         return quantised(model, quant).assuming(f"It is taken as {quant}, since no --quant is given.")
-    types = _Types(**keys.get("_types"))
+    types = _Types(**config.get("_types"))
 
     def type_of(matrix: Matrix) -> str:
         if matrix.type == "f32":
@@ -52,4 +52,4 @@ def in_its_own_types(path: Path) -> Model:
             return types.decay or types.layers
         return types.layers
 
-    return model.retyped(type_of).assuming(*keys.get("_assumptions") or ())
+    return model.retyped(type_of).assuming(*config.get("_assumptions") or ())

@@ -9,6 +9,7 @@ from kernelbook import files
 from kernelbook.errors import InputError
 from kernelbook.models import hub_names, presets
 from kernelbook.models.config import read_config
+from kernelbook.models.converter import from_config
 from kernelbook.models.gguf_file import open_gguf
 from kernelbook.models.gguf_model import from_gguf
 from kernelbook.models.model import Model
@@ -70,7 +71,8 @@ def _from_file(path: Path) -> Model:
 
 def _read(path: Path) -> Model:
     if path.suffix.lower() == ".json":
-        return read_config(path)
+        name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
+        return from_config(read_config(path), name)
     return replace(from_gguf(path, open_gguf(path)), path=path)
 
 
