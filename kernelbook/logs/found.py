@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from kernelbook.logs.pasted.labels import Label, Labels
-from kernelbook.logs.pasted.sections import Sections
+from kernelbook.logs.pasted.labels import Label, Labels, Sections
 from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings
 from kernelbook.logs.values import Unreadable
 

@@ -6,20 +6,15 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from kernelbook.errors import InputError, choose
-from kernelbook.logs import grouping, repeats
+from kernelbook.logs import repeats
 from kernelbook.logs.pasted.columns import setting_name
-from kernelbook.logs.pasted.sections import says_another_run
+from kernelbook.logs.pasted.labels import says_another_run
 from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.rows import AUTO_FLASH_ATTN, Call, Log, Row, Settings, Test, names_in
+from kernelbook.logs.setting_names import AUTO, HIDDEN_AT
 
-# llama-bench's table leaves out a setting that has its default.
-DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}
-_HIDDEN_AT: Settings = {
-    **dict.fromkeys(["n_cpu_moe", "no_kv_offload", "embeddings", "main_gpu", "tensor_split", "cpu_strict"], 0),
-    **dict.fromkeys(["no_op_offload", "no_host", "use_direct_io", "fit_target", "fit_min_ctx"], 0),
-    **dict.fromkeys(["flash_attn", "devices", "load_mode", "lazy_mode"], -1),  # auto
-    **{"use_mmap": 1, "poll": 50, "split_mode": "layer", "tensor_buft_overrides": "none", "cpu_mask": "0x0"},
-}
+# A row that lacks one of these has llama-bench's default.
+DEFAULTS: Settings = {name: HIDDEN_AT[name] for name in ("n_ubatch", "n_batch", "type_k", "type_v")}
 _DESCRIPTIVE = {"model", "model_filename", "backend", "cpu_info", "gpu_info"}  # nobody sets these for a run
 _UNREMARKABLE = {"title", "model_filename"}
 _NOTED = 3  # tests that a note names
@@ -35,6 +30,20 @@ class Pair(NamedTuple):
     settings: dict[str, Any]  # that tell it from other pairs of its test
     before: list[Row]  # repeats of one measurement
     after: list[Row]
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.before and self.after)
+
+    @property
+    def row(self) -> Row:
+        """Its first."""
+        return (self.before or self.after)[0]
+
+    def absorb(self, other: "Pair") -> None:
+        for own, others in ((self.before, other.before), (self.after, other.after)):
+            own.extend(others)
+            others.clear()
 
 
 class Pairing(NamedTuple):
@@ -188,13 +197,13 @@ def pair(before: Side, after: Side, ignored: str | None = None, join: bool = Fal
 
 def _one_sided(pairs: list[Pair], ignored: str | None) -> list[str]:
     """llama-bench hides a setting that has its default, so one that a single side shows is a difference."""
-    both = (one for one in pairs if one.before and one.after)
+    both = (one for one in pairs if one.is_whole)
     distinct = {(id(one.before[0].settings), id(one.after[0].settings)): one for one in both}
     notes = {}
     for one in distinct.values():
         old, new = one.before[0].settings, one.after[0].settings
         for name in sorted((old.keys() ^ new.keys()) - _DESCRIPTIVE - {ignored, *DEFAULTS}):
-            if old.get(name, new.get(name)) != _HIDDEN_AT.get(name):
+            if old.get(name, new.get(name)) != HIDDEN_AT.get(name):
                 shown = f"{old.get(name, 'not shown')} before, {new.get(name, 'not shown')} after"
                 notes[name] = f"The runs differ in {name}: {shown}."
     return list(notes.values())
@@ -203,10 +212,10 @@ def _one_sided(pairs: list[Pair], ignored: str | None) -> list[str]:
 def _across_the_new_default(pairs: list[Pair]) -> list[str]:
     """Two runs of one command may differ in flash attention, and neither table shows it."""
     for one in pairs:
-        for old, new in [(one.before, one.after), (one.after, one.before)] if one.before and one.after else ():
-            if old[0].settings.get("flash_attn") != 0 or new[0].told.get("flash_attn", -1) != -1:
+        for old, new in [(one.before, one.after), (one.after, one.before)] if one.is_whole else ():
+            if old[0].settings.get("flash_attn") != 0 or new[0].told.get("flash_attn", AUTO) != AUTO:
                 continue
-            if (old[0].build_number or AUTO_FLASH_ATTN) < AUTO_FLASH_ATTN <= (new[0].build_number or AUTO_FLASH_ATTN):
+            if old[0].predates_auto_flash_attn and not new[0].predates_auto_flash_attn:
                 return [
                     f"llama-bench has flash attention by default only since build {AUTO_FLASH_ATTN}, and build "
                     f"{old[0].build_number} ran without it. To compare the builds alone, give both the same -fa."
@@ -216,22 +225,23 @@ def _across_the_new_default(pairs: list[Pair]) -> list[str]:
 
 def _kept_apart(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     """Rows that nothing shows to be repeats become pairs of their own, named by their lines."""
-    parted = [(one, grouping.parts_of(one.before, one.after)) for one in pairs]
+    parted = [(one, repeats.parts_of(one.before, one.after)) for one in pairs]
     if not (tests := list(dict.fromkeys(str(one.test) for one, parts in parted if len(parts) > 1))):
         return pairs
     notes.append(
         f"Rows of {_listed(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
         "to be repeats. If they are repeats, give --join. If not, put a name above each table."
     )
-    return [
-        Pair(one.test, one.settings | {"lines": part.name}, part.before, part.after)
-        for one, parts in parted
-        for part in parts
-    ]
+    apart = []
+    for one, parts in parted:
+        for part in parts:
+            lines = " and ".join(str(rows[0].line) for rows in part if rows) if len(parts) > 1 else None
+            apart.append(Pair(one.test, one.settings | {"lines": lines}, *part))
+    return apart
 
 
 def _pooled_despite_disagreement(pairs: list[Pair]) -> list[str]:
-    groups = [(one.test, rows) for one in pairs for rows in (one.before, one.after) if grouping.disagree(rows)]
+    groups = [(one.test, rows) for one in pairs for rows in (one.before, one.after) if repeats.disagree(rows)]
     notes = [f"Taken as repeats, though {repeats.disagreement(str(test), rows)}." for test, rows in groups[:_NOTED]]
     if len(groups) > _NOTED:
         notes.append(f"So are the runs of {len(groups) - _NOTED:,} more tests that disagree.")
@@ -240,18 +250,15 @@ def _pooled_despite_disagreement(pairs: list[Pair]) -> list[str]:
 
 def _join_defaults(pairs: list[Pair]) -> list[Pair]:
     """Today's default pairs with an older build's flash attention, or else with that build's own default."""
-    alone = [one for one in pairs if "flash_attn" in one.settings and not (one.before and one.after)]
+    alone = [one for one in pairs if "flash_attn" in one.settings and not one.is_whole]
     old = {}
     for one in alone:
-        if ((one.before or one.after)[0].build_number or AUTO_FLASH_ATTN) < AUTO_FLASH_ATTN:
+        if one.row.predates_auto_flash_attn:
             old[one.test, bool(one.before), *one.settings.values()] = one
-    for one in [one for one in alone if one.settings["flash_attn"] in (None, -1)]:
+    for one in [one for one in alone if one.settings["flash_attn"] in (None, AUTO)]:
         keys = [(one.test, not one.before, *(one.settings | {"flash_attn": value}).values()) for value in (1, 0)]
         if partner := next((old.pop(key) for key in keys if key in old), None):
-            one.before.extend(partner.before)
-            one.after.extend(partner.after)
-            partner.before.clear()
-            partner.after.clear()
+            one.absorb(partner)
     return [one for one in pairs if one.before or one.after]
 
 
@@ -259,13 +266,12 @@ def _join_generations(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     """Two runs of llama-cli seldom stop after the same number of tokens."""
     alone: dict[tuple[Any, ...], list[Pair]] = {}
     for one in pairs:
-        row = (one.before or one.after)[0]
+        row = one.row
         is_a_reply = row.kind == "tg" and (row.depth is None or row.format in ("timings", "ollama"))
-        if is_a_reply and not (one.before and one.after):
+        if is_a_reply and not one.is_whole:
             alone.setdefault((row.depth, *one.settings.values()), []).append(one)
     for two in alone.values():
         if len(two) == 2 and two[0].before and two[1].after:
             notes.append(f"{two[0].test} before is paired with {two[1].test} after.")
-            two[0].after.extend(two[1].after)
-            two[1].after.clear()
+            two[0].absorb(two[1])
     return [one for one in pairs if one.before or one.after]

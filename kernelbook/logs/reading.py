@@ -2,27 +2,27 @@
 
 import re
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 
 from kernelbook.errors import InputError
 from kernelbook.logs import source
-from kernelbook.logs.formats import banners
-from kernelbook.logs.formats.commands import Commands
-from kernelbook.logs.formats.json_objects import JsonObjects
-from kernelbook.logs.formats.lines import Lines
+from kernelbook.logs.formats import backend_ops, preamble, profiles, records, replies
 from kernelbook.logs.formats.phase_tables import PhaseTables
-from kernelbook.logs.formats.sql import Statements, read_sqlite
 from kernelbook.logs.found import Found
 from kernelbook.logs.pasted.cells import undressed
 from kernelbook.logs.pasted.labels import Surroundings, label_in
 from kernelbook.logs.pasted.leftovers import Leftovers
 from kernelbook.logs.pasted.tables import WIDEST, Tables
-from kernelbook.logs.rows import AUTO_FLASH_ATTN, BENCH_FORMATS, Log, Row, Settings, in_bulk, names_in
+from kernelbook.logs.rows import BENCH_FORMATS, Log, Row, Settings, in_bulk, names_in
+from kernelbook.logs.values import Unreadable
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
 _AHEAD = 4000  # characters
-_BUILD = re.compile(r"build *: *(?:b\d+-)?(\w{0,40}) *(\(\d{1,9}\))?")
+_ONCE_A_LINE = ("us/run", "eval time", "profile-op")
+_START = re.compile(rf"(?:prompt |generation )?eval time|profile-op |{backend_ops.HEAD.pattern}")
 _LONGEST_LABEL = 200
 _FORMATS = (
     "the output of llama-bench, llama-sweep-bench, llama-batched-bench, test-backend-ops perf and ollama, "
@@ -42,7 +42,7 @@ def read(log: source.Source | Log) -> Log:
     if isinstance(content, str):
         Scanner(content, found).scan()
     else:
-        read_sqlite(content, name, found)
+        records.read_sqlite(content, name, found)
     rows = _once(found)
     if not rows:
         empty = isinstance(content, str) and not content.strip()
@@ -58,24 +58,25 @@ def read(log: source.Source | Log) -> Log:
     return Log(rows, found.notes, name)
 
 
-class _BuildLine(NamedTuple):
-    build: str | None
-    place: int  # the number of rows above it
-    may_lead: bool  # it seems to head the table below, though llama-bench prints it last
-
-
 class Scanner:
     """The tools' own formats have the first claim on a line, then tables, then labels."""
 
     def __init__(self, text: str, found: Found) -> None:
         self.text, self.found = text, found
         self.start = 0  # of the line
-        self.objects, self.statements = JsonObjects(found, text), Statements(found, text)
-        self.lines, self.phase_tables = Lines(found), PhaseTables(found)
+        self.objects, self.statements = records.JsonObjects(found, text), records.Statements(found, text)
+        self.commands, self.builds = preamble.Commands(found), preamble.Builds(found)
+        self.console, self.timings = backend_ops.Console(found), replies.Timings(found)
+        self.tools: list[Callable[[str], bool]] = [  # whose results are one line each
+            partial(profiles.read_hexagon, found=found),
+            replies.Ollama(found).read,
+            self.timings.read,
+            partial(profiles.read_vulkan, found=found),
+            self.console.read,
+        ]
+        self.phase_tables = PhaseTables(found)
         self.tables, self.leftovers = Tables(found, self._ahead), Leftovers(found)
-        self.commands = Commands(found)
         self.after_gap, self.after_rows = True, False
-        self.builds: list[_BuildLine] = []
 
     def _ahead(self) -> list[str]:
         return self.text[self.start : self.start + _AHEAD].split("\n", 9)[1:-1]
@@ -90,26 +91,29 @@ class Scanner:
             self.statements.insert(line)
         elif "CREATE TABLE" in line:
             self.statements.create(self.start)
-        elif "build" in line and (build := _BUILD.fullmatch(undressed(line.strip()))):
-            self._add_build(" ".join(filter(None, build.groups())) or None)
-        else:
-            return self.lines.read(line) or self.phase_tables.read(line) or self.tables.read(line, is_last)
+        elif not (self.builds.read(line) or self._is_a_tools(line) or self.phase_tables.read(line)):
+            return self.tables.read(line, is_last)
         return True
 
-    def _add_build(self, build: str | None) -> None:
-        found = self.found
-        last = self.builds[-1] if self.builds else _BuildLine(None, 0, may_lead=False)
-        above = _of_tables(found.rows[last.place :])
-        may_lead = not above or last.may_lead or found.is_under_a_label
-        self.builds.append(_BuildLine(build, len(found.rows), may_lead))
-        if above and (not may_lead or found.preamble is above[-1].preamble):
-            found.preamble = {}  # llama-bench has ended, and no other command has been given
+    def _is_a_tools(self, line: str) -> bool:
+        if line.startswith('"') or (line.startswith("| ") and "eval time" not in line):
+            return False  # it is of a table
+        line = undressed(line) if "*" in line or "`" in line else line
+        has_lost_its_ends = any(line.count(mark) > 1 for mark in _ONCE_A_LINE)
+        starts = [found.start() for found in _START.finditer(line)][1:] if has_lost_its_ends else []
+        is_read = False
+        for start, stop in pairwise([0, *starts, len(line)]):
+            try:
+                is_read |= any(read(line[start:stop]) for read in self.tools)
+            except Unreadable as error:
+                self.found.add("", [error])
+                is_read = True
+        return is_read
 
     def _is_label(self, line: str) -> bool:
         """Of a line that is no result. If it is no label either, it still stands between the rows around it."""
         self.leftovers.read(line)
-        if any(mark in line for mark in banners.MARKS):
-            banners.read(line, self.found)
+        preamble.read_banner(line, self.found)
         around = Surroundings(self.after_gap, self.after_rows, self._following)
         label = label_in(line, around) if len(line) < _LONGEST_LABEL else None
         if label:
@@ -121,10 +125,7 @@ class Scanner:
 
     def _line(self, line: str, is_last: bool) -> None:
         bare = line.strip()
-        if ("llama-" in line or self.commands.unfinished) and len(line) + len(self.commands.unfinished) < _LONGEST_LINE:
-            self.commands.read(bare)
-        else:
-            self.commands.unfinished = ""
+        self.commands.read(bare)
         if len(bare) < 2 or bare.startswith("```"):
             self.after_gap = self.after_gap or not bare
         elif len(line) > _LONGEST_LINE:
@@ -150,27 +151,11 @@ class Scanner:
                 self._line(text[self.start : stop], is_last=stop == len(text))
                 self.start = stop + 1
                 found.line += 1
-        self.lines.end()
+        self.console.end()
+        self.timings.end()
         self.objects.end()
         found.end()
-        _name_builds(found.rows, self.builds)
-
-
-def _of_tables(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row.format == "table"]
-
-
-def _name_builds(rows: list[Row], lines: list[_BuildLine]) -> None:
-    """From the last line up, since a table that has a build below it needs none from above."""
-    places = [0, *(line.place for line in lines), len(rows)]
-    for line, start, stop in reversed(list(zip(lines, places, places[2:], strict=False))):
-        above, below = _of_tables(rows[start : line.place]), _of_tables(rows[line.place : stop])
-        if line.may_lead and below and below[0] is rows[line.place] and not below[0].build:
-            own = [row for row in below if row.side == below[0].side]
-        else:
-            own = [row for row in above if row.table == above[-1].table]
-        for row in own:
-            row.build = row.build or line.build
+        self.builds.end()
 
 
 def _show_flash_attn(rows: list[Row]) -> None:
@@ -179,7 +164,7 @@ def _show_flash_attn(rows: list[Row]) -> None:
     for row in rows:
         if "flash_attn" in row.settings or row.format not in BENCH_FORMATS or row.level != "model" or row.in_order:
             continue
-        if (row.build_number or AUTO_FLASH_ATTN) < AUTO_FLASH_ATTN:
+        if row.predates_auto_flash_attn:
             settings = {**row.settings, "flash_attn": row.preamble.get("flash_attn", 0)}
             row.settings = shown.setdefault((id(row.settings), id(row.preamble)), (row.settings, settings))[1]
 

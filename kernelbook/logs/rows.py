@@ -35,6 +35,11 @@ class Test(NamedTuple):
     n_gen: int | None
     depth: int | None
 
+    @classmethod
+    def of(cls, phase: str, tokens: int | None, depth: int | None) -> "Test":
+        """`phase` is pp or tg."""
+        return cls("pp", tokens, 0, depth) if phase == "pp" else cls("tg", 0, tokens, depth)
+
     def __str__(self) -> str:
         prompt, gen = f"pp{self.n_prompt or ''}", f"tg{self.n_gen or ''}"
         name = prompt if self.kind == "pp" else gen if self.kind == "tg" else f"{prompt}+{gen}"
@@ -105,6 +110,11 @@ class Row:
     def build_number(self) -> int | None:
         """From its build, or from a side or a heading that is named after a release."""
         return _build_number(self.build, self.side, self.title)
+
+    @property
+    def predates_auto_flash_attn(self) -> bool:
+        """A row that names no build is taken to be of the newest."""
+        return (self.build_number or AUTO_FLASH_ATTN) < AUTO_FLASH_ATTN
 
     @property
     def value(self) -> float:

@@ -30,7 +30,7 @@ _GROUPED = {
 TEST_START = r"(?:pp|tg)[ -]?\d"
 # ik_llama.cpp writes a depth as the prompt that came before: tg32@pp512.
 TEST = r"(?:pp[ -]?(\d{1,9}))?(?: ?\+ ?)?(?:tg[ -]?(\d{1,9}))?(?: ?\(?@ ?(?:d|pp) ?(\d{1,9})\)?)?"
-PREFILL, DECODE = Test("pp", None, 0, None), Test("tg", 0, None, None)
+PREFILL, DECODE = Test.of("pp", None, None), Test.of("tg", None, None)
 _PHASES = dict.fromkeys(["pp", "prompt eval", "prompt", "prefill", "prompt processing"], PREFILL)
 _PHASES |= dict.fromkeys(["tg", "eval", "decode", "generation", "token generation"], DECODE)
 
@@ -142,11 +142,3 @@ def call(op: str, params: str) -> Call:
     except (InputError, Unreadable, OverflowError):
         return Call(op, params)  # its time can still be compared
     return Call(op, params, sizes.weight_type, sizes.rows, sizes.tokens, sizes.k, flops)
-
-
-def attention(op: str, q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], types: str = "") -> Call:
-    """From the shapes of its tensors, innermost first."""
-    key_size, tokens, heads, sequences = q
-    _, positions, kv_heads, _ = k
-    sharing = f"nh={kv_heads},nr23=[{heads // kv_heads},{sequences}]"
-    return call(op, f"hsk={key_size},hsv={v[0]},{sharing},kv={positions},nb={tokens}{types}")

@@ -1,1 +1,1 @@
-"""What tools print, read strictly. Each tool has a file."""
+"""What tools print, read strictly. A reader looks for a few marks first, which is quicker than trying its forms."""

@@ -11,6 +11,7 @@ from kernelbook.logs.values import NUMBER, Unreadable
 HEAD = re.compile(r"(?<![\w+])([A-Z][A-Z0-9_+]{1,60}+)\(([^()]{0,2000}+)\):")
 _CUT_HEAD = re.compile(r"\s*+[A-Z][A-Z0-9_+]{1,60}+\(type\w*+=[^()]*+\)?")
 _TIME = re.compile(rf"runs *+- *+({NUMBER}|-?nan|inf) *+us/run")
+_MARKS = ("us/run", "):", "Backend ", "(type")
 _BACKEND = re.compile(r"\s*Backend \d+/\d+:? \(?([^\s()]{1,60})")
 
 
@@ -42,6 +43,8 @@ class Console:
         self.found.add("console", [Row(values.call(head.op, head.params), us_per_run=value, settings=self.backend)])
 
     def read(self, line: str) -> bool:
+        if not self.head and not any(mark in line for mark in _MARKS):
+            return False
         if backend := _BACKEND.match(line):
             self.end()
             self.backend = {"backend": backend[1]}

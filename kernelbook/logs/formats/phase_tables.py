@@ -1,29 +1,63 @@
-"""The layout that llama-sweep-bench and llama-batched-bench share: a prompt and a generation in each line."""
+"""llama-sweep-bench and llama-batched-bench, which time a prompt and a generation in each line.
+
+A sweep does so at each depth of one context. A batch has several sequences, and its rates are of all of them.
+"""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from math import isclose
 from typing import Any
 
-from kernelbook.logs.formats import banners, batched_bench, sweep_bench
+from kernelbook.logs import values
+from kernelbook.logs.formats.preamble import PRINTED_SETTINGS
 from kernelbook.logs.found import Found
 from kernelbook.logs.pasted.cells import separators, split
-from kernelbook.logs.pasted.columns import setting_value
+from kernelbook.logs.rows import Row, Settings, Test
+from kernelbook.logs.setting_names import setting_value
 from kernelbook.logs.values import Unreadable
 
-KEYS = {"speed_pp", "speed_tg"}
-_FIELDS = sweep_bench.FIELDS | batched_bench.FIELDS
+JSON_KEYS = {"speed_pp", "speed_tg"}
+# By the table's names, with those of the jsonl.
+_IN_BOTH = {"PP": "pp", "TG": "tg", "N_KV": "n_kv", "S_PP t/s": "speed_pp", "S_TG t/s": "speed_tg"}
+_FIELDS = _IN_BOTH | {"B": "pl", "T_PP s": "t_pp"}
 
 
-def add(record: Mapping[str, Any], found: Found) -> None:
+def _sharing(fields: Mapping[str, str], row: Row) -> Settings:
+    """With -pps all the sequences have one prompt, which shows in its time or in the size of the cache."""
+    prompt, reply, sequences = (values.count(fields[name]) for name in ("pp", "tg", "pl"))
+    if sequences == 1 or not prompt:
+        return {}
+    if fields["n_kv"] == str(prompt + sequences * reply):
+        return {"is_pp_shared": 1} if row.kind == "pp" else {"shared_cache": 1}
+    with suppress(Unreadable):  # the time may have been cut out
+        if row.kind == "pp" and isclose(values.number(fields["t_pp"], ".") * row.value, prompt, rel_tol=0.05):
+            return {"is_pp_shared": 1}
+    return {}
+
+
+def _row(fields: Mapping[str, str], phase: str, is_batched: bool) -> Row:
+    tokens = values.count(fields[phase])
+    if not is_batched:
+        test = Test.of(phase, tokens, depth=values.count(fields["n_kv"]))
+        return Row(test, values.figure(fields[f"speed_{phase}"], ".").value)
+    # Here N_KV is the size of the whole cache. Each sequence generates after its own prompt.
+    test = Test.of(phase, tokens, depth=0 if phase == "pp" else values.count(fields["pp"]))
+    row = Row(test, values.figure(fields[f"speed_{phase}"], ".").value)
+    row.settings = {"sequences": values.count(fields["pl"])}
+    row.preamble = _sharing(fields, row)
+    return row
+
+
+def add_record(record: Mapping[str, Any], found: Found) -> None:
     """One line, by the names of the jsonl."""
-    tool = batched_bench if "pl" in record else sweep_bench
-    fields = {name: str(record.get(name)) for name in tool.FIELDS.values()}
-    for name in banners.SETTINGS:
+    fields = {name: str(record.get(name)) for name in _FIELDS.values()}
+    for name in PRINTED_SETTINGS:
         if name in record:
             found.describe(name, setting_value(name, record[name]))
     for phase in ("pp", "tg"):
         try:
             if fields[phase] != "0":
-                found.add("sweep", [tool.row(fields, phase)])
+                found.add("sweep", [_row(fields, phase, is_batched="pl" in record)])
         except Unreadable as error:
             found.add("sweep", [error])
     found.expects_totals = True
@@ -39,7 +73,7 @@ class PhaseTables:
     def _is_header(self, line: str) -> bool:
         for separator in separators(line):
             cells = split(line, separator)
-            if all(cells.count(name) == 1 for name in sweep_bench.FIELDS):
+            if all(cells.count(name) == 1 for name in _IN_BOTH):
                 self.names = [_FIELDS.get(cell, cell) for cell in cells]
                 self.separator = separator
                 self.found.table += 1
@@ -59,5 +93,5 @@ class PhaseTables:
         if len(cells) != len(self.names) or is_open:
             self.found.note("no row, since it is cut off, or its cells do not match its header")
         else:
-            add(dict(zip(self.names, cells, strict=True)), self.found)
+            add_record(dict(zip(self.names, cells, strict=True)), self.found)
         return True

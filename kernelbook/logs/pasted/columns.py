@@ -11,39 +11,16 @@ from kernelbook.logs.pasted.cells import decimals, undressed
 from kernelbook.logs.pasted.measures import ARROW, Measure, is_a_setting, measures_in
 from kernelbook.logs.pasted.sides import PLAINLY, polarity
 from kernelbook.logs.rows import Call, Printed, Row, Settings, Test
+from kernelbook.logs.setting_names import SETTINGS, setting_value
 from kernelbook.logs.values import Unreadable
 from kernelbook.text import plain
 
 NO_TIMINGS = "test-backend-ops' csv has no timings: run it again with --output console or --output sql"
 
 _SPELLINGS = {
-    "model": "model_type",
+    **{name: setting.columns for name, setting in SETTINGS.items()},
     "size": "model_size, model size",
     "params": "model_n_params, num. of par.",
-    "backend": "backends, backend_name",
-    "n_threads": "threads",
-    "n_gpu_layers": "ngl, gpu layers",
-    "n_batch": "batch size, batch",
-    "n_ubatch": "microbatch size, ubatch, ub",
-    "flash_attn": "fa, flashattention",
-    "type_k": "k type",
-    "type_v": "v type",
-    "devices": "dev, device",
-    "split_mode": "sm, split mode",
-    "no_kv_offload": "nkvo",
-    "use_mmap": "mmap, use mmap",
-    "load_mode": "lm",
-    "embeddings": "embd",
-    "tensor_split": "ts, tensor split",
-    "tensor_buft_overrides": "ot, tensor overrides",
-    "n_cpu_moe": "ncmoe",
-    "use_direct_io": "dio",
-    "no_op_offload": "nopo",
-    "no_host": "noh",
-    "main_gpu": "mg, main gpu",
-    "cpu_info": "cpu",
-    "gpu_info": "gpu",
-    "model_filename": "file",
     "test": "stage, phase",
     "op_name": "ggml op, op",
     "op_params": "op parameters",
@@ -51,33 +28,21 @@ _SPELLINGS = {
     "build_commit": "build, commit",
     "side": "variant, version, branch",
 }
-_NAMES = {spelt: name for name, spellings in _SPELLINGS.items() for spelt in spellings.split(", ")}
+_NAMES = {spelt: name for name, spellings in _SPELLINGS.items() for spelt in spellings.split(", ") if spelt}
 _DETAILS = ("size", "params")
 _NOT_SETTINGS = {"test", "op_name", "op_params", "n_prompt", "n_gen", "n_depth", "build_commit", "build_number", "side"}
 _NOT_SETTINGS |= {"avg_ts", "stddev_ts", "samples_ts", "avg_ns", "stddev_ns", "samples_ns", "test_time", "time_us"}
 _NOT_SETTINGS |= {"test_mode", "supported", "passed", "error_message", "flops", "bandwidth_gb_s", "memory_kb", "n_runs"}
 _NOT_SETTINGS |= {"", "#", "note", "notes", "comment", "comments", "rowid", "id"}
-_KNOWN = {*_SPELLINGS, "n", "tokens", "poll", "cpu_mask", "cpu_strict"} | _NOT_SETTINGS
+_KNOWN = {*_SPELLINGS, "n", "tokens"} | _NOT_SETTINGS
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _LABEL_IN_MODEL = re.compile(r"(.*?) *[(\[]([^()\[\]]{1,40})[)\]]|(.*?) +(?:- )?(\S+)")
-_SWITCHES = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "auto": -1}
 
 
 def setting_name(text: str) -> str:
     """As llama-bench's JSON spells it."""
     joined = text.replace(" ", "_")
     return _NAMES.get(text) or _NAMES.get(joined) or (joined if joined in _KNOWN else text)
-
-
-def setting_value(name: str, value: Any) -> str | int:
-    text = plain(str(value))[:300]
-    if re.fullmatch(r"-?\d{1,15}(\.0+)?", text):
-        return int(float(text))
-    if name.startswith("n_") and re.fullmatch(r"\d{1,3}[,.]\d{3}", text):
-        return values.count(text)
-    if name == "model":
-        return text.replace(" mostly ", " ").replace(" all F32", " F32")
-    return _SWITCHES.get(text.lower(), text)
 
 
 class Columns:

@@ -1,10 +1,10 @@
-"""The headings and short lines that say what the rows below them are."""
+"""What stands between rows: labels that say what those below are, and the sections that any other text starts."""
 
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kernelbook.logs.pasted.sections import says_another_run
+from kernelbook.logs.pasted.cells import undressed
 from kernelbook.logs.pasted.sides import PLAINLY, polarity
 
 SUMMARY, COLON, PLAIN = 7, 8, 9  # the levels below Markdown's six of headings
@@ -22,6 +22,13 @@ _DRESSED_WORDS = re.compile(
     [-=*_`\]\ ]{0,40} (?P<colon>:?) [*_`\ ]{0,4}""",
     re.VERBOSE,
 )
+_ANOTHER_RUN = re.compile(
+    r"(and )?(once )?again|re-?run|repeat(ed)?|(first|second|third|another|next) (run|try)"
+    r"|(run|try|trial|round|pass|iteration) #?\d+((/| of )\d+)?"
+)
+_PROGRAMS_LINE = re.compile(r"[a-z]\w*_\w+ ?:|(main|slot|srv|load|ggml-hex|llama-bench|sampler)\b.*:|[\d.]+ [IWDE] ")
+_OF_THE_SETUP = re.compile(r"\b(device|gpu|build|system_info|flash_attn|n_ubatch|n_batch)\b", re.IGNORECASE)
+_PASSING_FIGURE = re.compile(r"[\d.]+ ?(Mi?B|Gi?B|ms)\b|^[\d.]+ [IWDE] ")
 
 
 class Label(NamedTuple):
@@ -33,6 +40,15 @@ class Surroundings(NamedTuple):
     after_gap: bool  # a blank line or another label is above it
     after_rows: bool
     following: Callable[[], str]  # the next line that has text
+
+
+def says_another_run(line: str) -> bool:
+    """Such as "Run 2", which shows that the same thing was measured again."""
+    return bool(_ANOTHER_RUN.fullmatch(undressed(line).strip("#:.-= ").lower()))
+
+
+def is_a_programs(line: str) -> bool:
+    return bool(_PROGRAMS_LINE.match(line))
 
 
 def _heading(line: str) -> Label | None:
@@ -165,3 +181,41 @@ class Labels:
         self._last = label
         self._last_has_rows = False
         self._set_title()
+
+
+def _gist(line: str) -> str:
+    """What a line says of the run below it. A program prints much that differs between two runs of the same thing."""
+    if says_another_run(line) or (is_a_programs(line) and not _OF_THE_SETUP.search(line)):
+        return ""
+    text = _PASSING_FIGURE.sub("", _TAG.sub("", line[:200])).strip("#*:` ")
+    return text if re.search(r"\w", text) else ""
+
+
+class Sections:
+    """Rows are repeats of each other only within one section, which is named by its first line.
+
+    Lines that only repeat those above the last rows start no new one.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[str] = []  # the lines since the last row
+        self._current = ""
+        self._lines: dict[str, set[str]] = {"": set()}
+
+    def pass_over(self, line: str) -> None:
+        if gist := _gist(line):
+            self.pending.append(gist)
+
+    def of_the_next_row(self) -> str:
+        if self.pending:
+            new = [line for line in self.pending if line not in self._lines[self._current]]
+            if new:
+                lines = set(self.pending)
+                earlier = [name for name in list(self._lines)[-20:] if lines <= self._lines[name]]
+                self._current = earlier[0] if earlier else self._free_name(new[0])
+                self._lines.setdefault(self._current, lines)
+            self.pending = []
+        return self._current
+
+    def _free_name(self, line: str) -> str:
+        return line if line not in self._lines else f"{len(self._lines)}. {line}"

@@ -5,8 +5,8 @@ import re
 from kernelbook.logs import values
 from kernelbook.logs.found import Found
 from kernelbook.logs.pasted.cells import split
+from kernelbook.logs.pasted.labels import is_a_programs
 from kernelbook.logs.pasted.measures import ARROW
-from kernelbook.logs.pasted.sections import is_a_programs
 
 _RATE_UNITS = r"t/s|tok(en)?s?/s|tokens? per sec|tps\b|[kMGT]FLOPS|us/run"
 _RATE = re.compile(rf"\d ?({_RATE_UNITS})", re.IGNORECASE)

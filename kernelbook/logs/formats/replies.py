@@ -1,13 +1,16 @@
-"""The timing lines of llama-cli and llama-server."""
+"""The rates of one prompt and its reply, from llama-cli, llama-server and `ollama run --verbose`."""
 
 import re
+from typing import Any
 
 from kernelbook.logs import values
-from kernelbook.logs.formats.server import SPECULATIVE, SPECULATIVE_NOTE
 from kernelbook.logs.found import Found
-from kernelbook.logs.rows import Row, Test
+from kernelbook.logs.rows import Row, Settings, Test
 from kernelbook.logs.values import NUMBER, Unreadable
 
+JSON_KEYS = {"prompt_n", "predicted_n"}
+_SPECULATIVE: Settings = {"speculative": 1}
+_SPECULATIVE_NOTE = "this run decoded speculatively, so its rate depends on the text as well as on the kernels"
 _OWN_SIDE = "this run"  # beside a baseline that was added by hand
 _TIMING = re.compile(rf"(prompt |generation )?eval time *+= *+({NUMBER}) *+ms */ *+(\d{{1,9}}) *+(?:tok|run)")
 _RATE = re.compile(rf"token, *+({NUMBER}) *+(?:tokens per second|t/s)")
@@ -15,9 +18,39 @@ _BASELINE = re.compile(rf"\( ?vs\.? *+({NUMBER}) *+(?:t/s|tok/s)? *+([^()]{{0,60
 _BRIEF = re.compile(rf"Prompt: *+({NUMBER}) *+t/s *+\| *+Generation: *+({NUMBER}) *+t/s")
 _OF_A_CONTEXT = re.compile(r"llama_perf_context_print|llama_print_timings")
 _OVERHEAD = re.compile(r"\b(load|sample|sampling|samplers|total|unaccounted) time *=")
+_OLLAMA = re.compile(r"\b(total|load|prompt eval|eval) (duration|count|cached|rate): *(.*)")
+
+
+def _tokens(fields: dict[str, Any], key: str) -> int:
+    count = fields.get(key)
+    return count if type(count) is int and 0 < count < 1e9 else 0
+
+
+def _phase(fields: dict[str, Any], phase: str) -> Row | Unreadable:
+    try:
+        tokens = values.count(str(fields.get(f"{phase}_n")))
+        rate = values.positive(values.number(str(fields.get(f"{phase}_per_second")), "."))
+        values.positive(tokens)
+    except Unreadable:
+        return Unreadable(f"its {phase}_n or {phase}_per_second is missing or zero")
+    cached = _tokens(fields, "cache_n")
+    if phase == "prompt":
+        test = Test.of("pp", tokens, cached or None)
+    else:
+        test = Test.of("tg", tokens, cached + _tokens(fields, "prompt_n") or None)
+    return Row(test, rate, settings=_SPECULATIVE if _tokens(fields, "draft_n") else {})
+
+
+def add_json(fields: dict[str, Any], found: Found) -> None:
+    """The `timings` object in a reply of the server."""
+    found.add("timings", [_phase(fields, "prompt"), _phase(fields, "predicted")])
+    if _tokens(fields, "draft_n"):
+        found.note(_SPECULATIVE_NOTE)
 
 
 class Timings:
+    """llama.cpp's own lines."""
+
     def __init__(self, found: Found) -> None:
         self.found = found
         self.has_baselines = False
@@ -29,6 +62,8 @@ class Timings:
                     row.side = row.side or _OWN_SIDE
 
     def read(self, line: str) -> bool:
+        if not (" time" in line or "Prompt:" in line or "draft acceptance" in line):
+            return False
         if brief := _BRIEF.search(line):
             phases = zip((values.PREFILL, values.DECODE), brief.groups(), strict=True)
             self.found.add("timings", [Row(test, values.figure(rate).value) for test, rate in phases])
@@ -50,15 +85,15 @@ class Timings:
         """The line follows the two timings of its request."""
         for row in self.found.rows[-2:]:
             if row.format == "timings":
-                row.settings = {**row.settings, **SPECULATIVE}
-        self.found.note(SPECULATIVE_NOTE)
+                row.settings = {**row.settings, **_SPECULATIVE}
+        self.found.note(_SPECULATIVE_NOTE)
 
     def _rows(self, timing: re.Match[str], line: str) -> list[Row | Unreadable]:
         mark = values.decimal_mark(line[timing.start() :])
         milliseconds, tokens = values.number(timing[2], mark), int(timing[3])
         if not tokens or not milliseconds:
             raise Unreadable("it timed no tokens")
-        test = Test("pp", tokens, 0, None) if timing[1] == "prompt " else Test("tg", 0, tokens, None)
+        test = Test.of("pp" if timing[1] == "prompt " else "tg", tokens, None)
         printed = _RATE.search(line)
         rate = values.number(printed[1], mark) if printed else tokens * 1e3 / milliseconds
         rows: list[Row | Unreadable] = []
@@ -69,3 +104,23 @@ class Timings:
         elif re.search(r"\bvs\b|\(vs", line[timing.end() :]):
             rows.append(Unreadable("its baseline is cut off, or is not like (vs 536.00 master)"))
         return [*rows, Row(test, values.positive(rate))]
+
+
+class Ollama:
+    def __init__(self, found: Found) -> None:
+        self.found = found
+        self.counts: dict[str, int] = {}  # by phase, until its rate comes
+
+    def read(self, line: str) -> bool:
+        if ("eval " not in line and " duration:" not in line) or not (found := _OLLAMA.search(line)):
+            return False
+        phase, what, rest = found.groups()
+        if what == "count":
+            self.counts[phase] = values.count(rest.partition(" ")[0])
+        elif what == "rate":
+            tokens = self.counts.pop(phase, None) or None
+            if not (rate := re.match(rf"({NUMBER}) *tokens/s", rest)):
+                raise Unreadable("its rate is cut off or damaged")
+            test = Test.of("pp" if phase == "prompt eval" else "tg", tokens, 0)
+            self.found.add("ollama", [Row(test, values.figure(rate[1]).value)])
+        return True
