@@ -50,7 +50,8 @@ def _mul_mat_id(given: _Given) -> MulMatId:
 
 
 def _flash_attn(given: _Given) -> FlashAttn:
-    given.setdefault("hsv", given["hsk"])
+    if given["hsv"] == "hsk":
+        given["hsv"] = given["hsk"]
     kv_heads, tokens, kv, dk, dv = map(given.integer, ["nh", "nb", "kv", "hsk", "hsv"])
     kv = min(kv, given.integer("n_kv_max") or kv)  # sparse attention reads only so many positions for a token
     group, sequences = given.integers("nr23", 2)
@@ -63,12 +64,12 @@ class _Form(NamedTuple):
     build: Callable[[_Given], Op]
     example: str  # it has the keys that are required
     hint: str
-    usual: dict[str, str | None]  # the optional keys
-    plain: dict[str, str | None]  # keys that change only the layout, with the value at which they do not, if any
+    optional: dict[str, str]  # keys, each with its usual value
+    layout: dict[str, str]  # the same, for keys whose other values are not modelled
 
 
-_TYPES: dict[str, str | None] = {"type_a": "f32", "type_b": "f32"}
-_NEWER_LAYOUTS: dict[str, str | None] = dict.fromkeys(["m_v", "pad", "offset_a", "weights", "ids_offset", "skip"], "0")
+_TYPES = {"type_a": "f32", "type_b": "f32"}
+_NEWER_LAYOUTS = dict.fromkeys(["m_v", "pad", "offset_a", "weights", "ids_offset", "skip"], "0")
 _FORMS = {
     "MUL_MAT": _Form(
         _mul_mat,
@@ -88,16 +89,23 @@ _FORMS = {
         _flash_attn,
         "hsk=64,nh=8,kv=4096,nb=1",
         "nh is KV heads, nb is tokens",
-        {"hsv": None, "nr23": "[1,1]", "mask": "1", "sinks": "0", "max_bias": "0", "logit_softcap": "0"}
-        | {"type_k": "f16", "type_v": "f16", "n_kv_max": "0"},
-        {"prec": None, "permute": "[0,1,2,3]", "kv_view": None, "v_is_view_of_k": "0"}
-        | {"q_head_padding": "0", "mask_heads": "1"},
+        {"nr23": "[1,1]", "mask": "1", "sinks": "0", "max_bias": "0", "logit_softcap": "0"}
+        | {"type_k": "f16", "type_v": "f16", "n_kv_max": "0", "prec": "f32", "kv_view": "1", "hsv": "hsk"},
+        {"permute": "[0,1,2,3]", "v_is_view_of_k": "0", "q_head_padding": "0", "mask_heads": "1"},
     ),
 }
 # Keys of older versions of the tool, and those that replaced them.
 _RENAMED = {"hs": ("hsk", "hsv"), "type_kv": ("type_k", "type_v"), "nr": ("nr23",)}
 _SIZE_KEYS = {"m", "n", "k", "bs", "nr", "n_used", "hsk", "hsv", "nh", "nr23", "nb", "kv", "n_kv_max"}
 OP_NAMES = tuple(_FORMS)
+_ALWAYS_SHOWN = {"type_a", "type_b", "type_k", "type_v", "b", "hsv"}
+_USUAL = {
+    key: r"0(?:\.0+)?" if value == "0" else re.escape(value)
+    for form in _FORMS.values()
+    for key, value in (form.optional | form.layout).items()
+    if key not in _ALWAYS_SHOWN
+}
+_AT_ITS_USUAL = re.compile("|".join(f",{key}={value}(?=,|$)" for key, value in _USUAL.items()))
 
 
 class Outline(NamedTuple):
@@ -115,6 +123,11 @@ def kind_of(op: str) -> str:
     return op.partition("+")[0].removesuffix("_NX")
 
 
+def without_the_usual(parameters: str) -> str:
+    """The tool's versions differ in which parameters they print at their usual values."""
+    return _AT_ITS_USUAL.sub("", parameters)
+
+
 def parse_op(text: str) -> Op:
     """The op in a line of test-backend-ops output. Colour codes and the figures after it are passed over."""
     found = re.search(r"(\w+)\s*\(([^()]*)\)", re.sub(r"\x1b\[[0-9;]*m", "", text))
@@ -124,16 +137,16 @@ def parse_op(text: str) -> Op:
     name = choose("op", found[1], _FORMS)
     form = _FORMS[name]
     given, required = _parameters(found[2], form), _parameters(form.example, form)
-    keys = [*required, *form.usual, *form.plain]
+    keys = [*required, *form.optional, *form.layout]
     if missing := [key for key in required if key not in given]:
         raise InputError(f"the op lacks {' and '.join(missing)} ({form.hint}), as in {name}({form.example})")
     for key, value in given.items():
         if key not in keys and (len(key) == 1 or near_matches(key, keys)):
             raise unknown("op parameter", key, keys)
         # The tool gains keys every few months, so a new one must not stop a pasted line.
-        if key not in keys or form.plain.get(key) not in (None, value):
+        if key not in keys or form.layout.get(key, value) != value:
             warnings.warn(f"{key}={value} is not modelled: costing one plain, contiguous op", stacklevel=2)
-    return form.build(_Given({key: value for key, value in form.usual.items() if value} | given))
+    return form.build(_Given(form.optional | given))
 
 
 def outline(name: str, text: str) -> Outline:
@@ -143,7 +156,7 @@ def outline(name: str, text: str) -> Outline:
     """
     form = _FORMS[name]
     spelt = {key: value for key, equals, value in _items(text) if equals}
-    given = _Given({key: value for key, value in form.usual.items() if value})
+    given = _Given(form.optional)
     for key, value in spelt.items():
         given.update(pair for pair in _modern(key, value, form) if pair[0] in _SIZE_KEYS)
     # The experts that no token takes add no arithmetic.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Test
-from kernelbook.spelling import OP_NAMES, kind_of, outline
+from kernelbook.spelling import OP_NAMES, kind_of, outline, without_the_usual
 
 
 class Unreadable(ValueError):
@@ -113,21 +113,12 @@ def named_test(text: str) -> Test | None:
     return _PHASES.get(text.lower())
 
 
-_USUAL_VALUES = {
-    r"\[1,1\]": "bs nr nr23",
-    r"\[0,1,2,3\]": "per permute",
-    "1": "o mask mask_heads kv_view",
-    "f32": "prec",
-    r"0(?:\.0+)?": "v k_v m_v src_overlap sinks v_is_view_of_k max_bias logit_softcap "
-    "pad offset_a weights ids_offset skip n_kv_max q_head_padding",
-}
-_USUAL = re.compile("|".join(f",(?:{'|'.join(keys.split())})={value}(?=,|$)" for value, keys in _USUAL_VALUES.items()))
 _REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")
 
 
 @lru_cache(maxsize=4096)
 def call(op: str, params: str) -> Call:
-    """From test-backend-ops' spelling. Its versions differ in the parameters that they print at usual values."""
+    """From test-backend-ops' spelling."""
     if len(params) > 2000:
         raise Unreadable("its op has too many parameters")
     params, kind = params.replace(" ", ""), kind_of(op)
@@ -135,7 +126,7 @@ def call(op: str, params: str) -> Call:
         return Call(op, params)
     if kind == "MUL_MAT" and (found := _REPLAYED.search(params)):
         params = "type_a={0},type_b={3},m={2},n={4},k={1}".format(*found.groups())
-    params = _USUAL.sub("", params)
+    params = without_the_usual(params)
     try:
         sizes = outline(kind, params)
         flops = int(positive(sizes.flops))
