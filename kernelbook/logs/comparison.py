@@ -1,20 +1,19 @@
 """The speedups between two runs, with their uncertainty, as a table fit for a pull request."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from math import isnan, log1p
 from statistics import geometric_mean
 from typing import Any
-
-import numpy as np
 
 from kernelbook.errors import InputError, require_count
 from kernelbook.logs import pairing, statistics
 from kernelbook.logs.changes import Change, Crossover, crossovers
-from kernelbook.logs.pairing import Pair, Side
+from kernelbook.logs.pairing import Pair
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
+from kernelbook.logs.statistics import Mean
 from kernelbook.text import Document, Folded, Table
 
 _LISTED = 20  # rows that a note names
@@ -28,7 +27,8 @@ def _figure(value: float) -> str:
 
 
 def some(items: Sequence[str]) -> str:
-    return "; ".join(items[:_LISTED]) + f"; and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
+    listed = "; ".join(items[:_LISTED])
+    return listed if len(items) <= _LISTED else f"{listed}; and {len(items) - _LISTED:,} more"
 
 
 class Comparison(Document, list[Change]):
@@ -83,8 +83,11 @@ class Comparison(Document, list[Change]):
         columns: dict[str, Any] = {f"{name} ": lambda c, name=name: c.settings[name] for name in names}
         columns["Test"] = lambda c: c.test
         for side, label in zip(("before", "after"), self.labels, strict=True):
-            heading = side.title() + f": {label}" * (label.lower() != side) + f" ({min(units)})" * (len(units) == 1)
-            columns[heading] = lambda c, side=side: _figure(getattr(c, side)) + f" {c.unit}" * (len(units) > 1)
+            heading = side.title() if label.lower() == side else f"{side.title()}: {label}"
+            if len(units) == 1:
+                columns[f"{heading} ({min(units)})"] = lambda c, side=side: _figure(getattr(c, side))
+            else:
+                columns[heading] = lambda c, side=side: f"{_figure(getattr(c, side))} {c.unit}"
         columns["Speedup"] = lambda c: f"{c.speedup:.3f}x"
         if any(change.low for change in self):
             columns["95% interval"] = lambda c: c.low and f"{c.low:.3f} to {c.high:.3f}"
@@ -142,15 +145,6 @@ class Comparison(Document, list[Change]):
         return [*self._context(), self.as_table(), self.summary, *ranking, *findings, folded]
 
 
-def _whole(log: Log, default: str) -> Side:
-    """A log that is all of one side."""
-    for name in ("side", "build"):
-        labels = list(dict.fromkeys(filter(None, (getattr(row, name) for row in log))))
-        if len({label.lower() for label in labels}) > 1:
-            raise InputError(f"{log.name} holds more than one run ({labels[0]!r}, {labels[1]!r}): compare it alone")
-    return Side(log[0].build or default, log)
-
-
 def _lone(pair: Pair) -> dict[str, Any]:
     settings = "".join(f", {name}={value}" for name, value in pair.settings.items() if value is not None)
     side, rows = ("before", pair.before) if pair.before else ("after", pair.after)
@@ -177,9 +171,9 @@ def _method(changes: list[Change], bases: set[str], repetitions: int, noise: flo
         notes.append(
             f"Intervals are for one row. Verdicts allow for chance findings among {len(tested):,} (Holm's method)."
         )
-    return notes + [f"These intervals exclude 1, but by too little for so many rows: {some(by_chance)}."] * bool(
-        by_chance
-    )
+    if by_chance:
+        notes.append(f"These intervals exclude 1, but by too little for so many rows: {some(by_chance)}.")
+    return notes
 
 
 def _odd_samples(changes: list[Change]) -> list[str]:
@@ -189,7 +183,7 @@ def _odd_samples(changes: list[Change]) -> list[str]:
             first, *rest = getattr(change.pair, side)[0].samples or [0]
             if len(rest) > 2 and min(rest) - first > max(3 * (max(rest) - min(rest)), 0.05 * first):
                 odd.append(f"{change.label}, {side}")
-    return [f"The first repetition is much slower than the rest, and is counted: {some(odd)}."] * bool(odd)
+    return [f"The first repetition is much slower than the rest, and is counted: {some(odd)}."] if odd else []
 
 
 def _printed_speedup(pair: Pair, ratio: float) -> float | None:
@@ -198,9 +192,13 @@ def _printed_speedup(pair: Pair, ratio: float) -> float | None:
     if not (old and new) or [row.line for row in pair.before] != [row.line for row in pair.after[:2]]:
         return None
     speedup = new.relative / old.relative
-    doubt = -log1p(-min(old.rounding, 0.5)) - log1p(-min(new.rounding, 0.5))
+    doubt = -math.log1p(-min(old.rounding, 0.5)) - math.log1p(-min(new.rounding, 0.5))
     is_coarse = doubt > 2 * _SPEEDUPS_ROUNDING / min(speedup, 1)
-    return speedup if is_coarse and abs(np.log(speedup / ratio)) <= doubt + _SPEEDUPS_ROUNDING else None
+    return speedup if is_coarse and abs(math.log(speedup / ratio)) <= doubt + _SPEEDUPS_ROUNDING else None
+
+
+def _ratio(pair: Pair, before: Mean, after: Mean) -> float:
+    return before.value / after.value if pair.row.unit == "us" else after.value / before.value
 
 
 @in_bulk()
@@ -219,30 +217,24 @@ def speedups(
     if sides is not None and (after is not None or len(sides) != 2 or isinstance(sides, str)):
         raise InputError("sides names two of the runs in one log")
     logs = [read(log) for log in (before, after) if log is not None]
-    old, new = pairing.split(logs[0], by, sides) if after is None else map(_whole, logs, ("before", "after"))
+    old, new = pairing.split(logs[0], by, sides) if after is None else map(pairing.whole, logs, ("before", "after"))
     pairs, notes = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]), join)
-    unpaired = [_lone(pair) for pair in pairs if not (pair.before and pair.after)]
-    if not (pairs := [pair for pair in pairs if pair.before and pair.after]):
+    unpaired = [_lone(pair) for pair in pairs if not pair.is_whole]
+    if not (pairs := [pair for pair in pairs if pair.is_whole]):
         each = (some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
         raise InputError("no test has a partner. Before has {}. After has {}.".format(*each))
 
     olds = [statistics.mean_of(pair.before, repetitions, noise and noise / 100) for pair in pairs]
     news = [statistics.mean_of(pair.after, repetitions, noise and noise / 100) for pair in pairs]
-    units = [pair.before[0].unit for pair in pairs]
-    ratios = [
-        a.value / b.value if unit == "us" else b.value / a.value for a, b, unit in zip(olds, news, units, strict=True)
-    ]
-    printed = [_printed_speedup(pair, ratio) for pair, ratio in zip(pairs, ratios, strict=True)]
+    ratios = list(map(_ratio, pairs, olds, news))
+    printed = list(map(_printed_speedup, pairs, ratios))
     ratios = [own or ratio for own, ratio in zip(printed, ratios, strict=True)]
-    judged = (column.tolist() for column in statistics.judge(np.array(ratios), olds, news))
+    judgements = statistics.judge(ratios, olds, news)
     changes = []
-    for pair, a, b, unit, ratio, low, high, real, needed in zip(pairs, olds, news, units, ratios, *judged, strict=True):
-        verdict = "unknown" if isnan(low) else "within noise" if not real else "faster" if ratio > 1 else "slower"
-        more = int(needed) if verdict == "within noise" and needed <= statistics.MOST_REPETITIONS else None
-        low, high = (None, None) if isnan(low) else (low, high)
-        change = Change(str(pair.test), pair.settings, a.value, b.value, unit, ratio, low, high, verdict, more, pair)
+    for pair, a, b, ratio, judgement in zip(pairs, olds, news, ratios, judgements, strict=True):
+        change = Change(str(pair.test), pair.settings, a.value, b.value, pair.row.unit, ratio, *judgement, pair)
         is_assumed = "noise" in (a.basis, b.basis)
-        if noise and is_assumed and verdict == "within noise" and change.is_slower_by(noise):
+        if noise and is_assumed and change.verdict == "within noise" and change.is_slower_by(noise):
             change.verdict = "unknown"  # a spread that is only assumed cannot excuse a loss greater than itself
             change.repetitions_needed = None
         changes.append(change)

@@ -4,22 +4,12 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from kernelbook.logs.pasted.labels import Label, Labels, Sections
-from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings
+from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings, amend
 from kernelbook.logs.values import Unreadable
 
 _MOST_CAUSES = 12
 _LISTED = 5  # lines that a note names
 _OTHER_CAUSES = "no row, for yet other reasons"
-
-
-def _fill(rows: list[Row], field: str, name: str, value: str, replaces: bool) -> None:
-    """Rows that share the field go on sharing it. The original is kept so that its id stays its own."""
-    filled: dict[int, tuple[Settings, Settings]] = {}
-    for row in rows:
-        own = getattr(row, field)
-        if id(own) not in filled:
-            filled[id(own)] = own, {**own, name: value if replaces else own.get(name, value)}
-        setattr(row, field, filled[id(own)][1])
 
 
 class Found:
@@ -66,10 +56,14 @@ class Found:
             come_last = len(self.rows) in values and 0 not in values
             spans = pairwise([0, *values] if come_last else [*values, len(self.rows)])
             for (start, stop), value in zip(spans, values.values(), strict=True):
-                if name in self.banner:
-                    _fill(self.rows[start:stop], "settings", name, value, replaces=False)
-                elif come_last:
-                    _fill(self.rows[start:stop], "preamble", name, value, replaces=True)
+                if name in self.banner or come_last:
+                    self._apply(name, value, self.rows[start:stop])
+
+    def _apply(self, name: str, value: str, rows: list[Row]) -> None:
+        if name in self.banner:
+            amend(rows, "settings", lambda row: {**row.settings, name: row.settings.get(name, value)})
+        else:
+            amend(rows, "preamble", lambda row: {**row.preamble, name: value})
 
     @property
     def is_under_a_label(self) -> bool:

@@ -69,7 +69,8 @@ def choose_setting(name: str, rows: Sequence[Row]) -> str:
 
 
 def _listed(labels: Sequence[Any]) -> str:
-    return ", ".join(f"{label!r:.60}" for label in labels[:8]) + ", ..." * (len(labels) > 8)
+    listed = ", ".join(f"{label!r:.60}" for label in labels[:8])
+    return listed if len(labels) <= 8 else f"{listed}, ..."
 
 
 def _groups(rows: Sequence[Row], label_of: Callable[[Row], Any]) -> list[Side]:
@@ -97,6 +98,15 @@ def _speedups_run_backwards(first: Side, second: Side) -> bool:
     return backwards < forwards / 4
 
 
+def whole(log: Log, default: str) -> Side:
+    """A log that is all of one side."""
+    for name in ("side", "build"):
+        labels = list(dict.fromkeys(filter(None, (getattr(row, name) for row in log))))
+        if len({label.lower() for label in labels}) > 1:
+            raise InputError(f"{log.name} holds more than one run ({labels[0]!r}, {labels[1]!r}): compare it alone")
+    return Side(log[0].build or default, log)
+
+
 def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, Side]:
     """The two runs in one log."""
     ways: dict[str, Callable[[Row], Any]] = {
@@ -110,9 +120,8 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
         ways = {name: lambda row: attribute(row, name)}
     for way, label_of in ways.items():
         groups = _groups(log, label_of)
-        if len({row.test for group in groups for row in group.rows}) == sum(
-            len({r.test for r in g.rows}) for g in groups
-        ):
+        tests = [test for group in groups for test in {row.test for row in group.rows}]
+        if len(set(tests)) == len(tests):
             continue  # no test stands in two of them
         labels = [group.label for group in groups]
         if sides is not None:
@@ -177,7 +186,8 @@ def pair(before: Side, after: Side, ignored: str | None = None, join: bool = Fal
     if ignored != "title" and titles[0] & titles[1] and not only_count_runs:
         uneven.append("title")
     # Two files may have one model's name. Markdown and JSON spell a size differently, so it counts only within one.
-    uneven += ["size"] * all(len({row.format for row in rows}) == 1 for rows in sides)
+    if all(len({row.format for row in rows}) == 1 for rows in sides):
+        uneven.append("size")
     for name in uneven:  # some rows lack it, so it counts only if it tells rows apart
         varies = any(len(_values(rows, name)) > 1 for rows in sides)
         if varies and any(len(_keyed(rows, [*names, name])) > len(_keyed(rows, names)) for rows in sides):

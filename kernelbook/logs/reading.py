@@ -15,7 +15,7 @@ from kernelbook.logs.pasted.cells import undressed
 from kernelbook.logs.pasted.labels import Surroundings, label_in
 from kernelbook.logs.pasted.leftovers import Leftovers
 from kernelbook.logs.pasted.tables import WIDEST, Tables
-from kernelbook.logs.rows import BENCH_FORMATS, Log, Row, Settings, in_bulk, names_in
+from kernelbook.logs.rows import BENCH_FORMATS, Log, Row, amend, in_bulk, names_in
 from kernelbook.logs.values import Unreadable
 from kernelbook.text import plain
 
@@ -160,13 +160,9 @@ class Scanner:
 
 def _show_flash_attn(rows: list[Row]) -> None:
     """llama-bench hides a setting at its default, and this default was once off. The comparison script hides more."""
-    shown: dict[tuple[int, int], tuple[Settings, Settings]] = {}  # the original is kept so that its id stays its own
-    for row in rows:
-        if "flash_attn" in row.settings or row.format not in BENCH_FORMATS or row.level != "model" or row.in_order:
-            continue
-        if row.predates_auto_flash_attn:
-            settings = {**row.settings, "flash_attn": row.preamble.get("flash_attn", 0)}
-            row.settings = shown.setdefault((id(row.settings), id(row.preamble)), (row.settings, settings))[1]
+    rates = (row for row in rows if row.format in BENCH_FORMATS and row.level == "model" and not row.in_order)
+    hidden = (row for row in rates if "flash_attn" not in row.settings and row.predates_auto_flash_attn)
+    amend(hidden, "settings", lambda row: {**row.settings, "flash_attn": row.preamble.get("flash_attn", 0)})
 
 
 def _once(found: Found) -> list[Row]:

@@ -149,6 +149,15 @@ def names_in(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
 
 
+def amend(rows: Iterable[Row], field: str, amended: Callable[[Row], Settings]) -> None:
+    """Replace their settings or their preamble. Rows that share both go on sharing them."""
+    done: dict[tuple[int, int], tuple[Settings, ...]] = {}  # the originals are kept so that their ids stay their own
+    for row in rows:
+        if (key := (id(row.settings), id(row.preamble))) not in done:
+            done[key] = amended(row), row.settings, row.preamble
+        setattr(row, field, done[key][0])
+
+
 def circumstances(row: Row) -> tuple[object, ...]:
     """Rows that agree in these are of one model, run in one way."""
     settings = id(row.settings) if row.settings else None

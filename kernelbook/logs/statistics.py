@@ -1,7 +1,7 @@
 """Whether two sets of timings differ: Welch's test on the logarithm of their ratio, with Holm's correction."""
 
 from collections.abc import Sequence
-from math import nan
+from math import isnan, nan
 from statistics import fmean
 from typing import NamedTuple
 
@@ -51,15 +51,24 @@ def _of_runs(rows: Sequence[Row], repetitions: int) -> Mean:
     return Mean(value, (variance + _rounding(rows[0])) / value**2, freedom, count, "runs")
 
 
-class Judged(NamedTuple):
-    low: np.ndarray
-    high: np.ndarray
-    real: np.ndarray  # the difference holds, allowing for the number of rows
-    needed: np.ndarray  # repetitions of each side that would probably show a difference of this size
+class Judgement(NamedTuple):
+    low: float | None = None
+    high: float | None = None
+    verdict: str = "unknown"
+    repetitions_needed: int | None = None  # of each side, that would probably show a difference of this size
 
 
-def judge(ratios: np.ndarray, before: Sequence[Mean], after: Sequence[Mean]) -> Judged:
-    """Rows without a spread get NaN, and do not count toward the correction."""
+def _judgement(ratio: float, margin: float, is_real: bool, needed: float) -> Judgement:
+    if isnan(margin):
+        return Judgement()
+    low, high = ratio / margin, ratio * margin
+    if is_real:
+        return Judgement(low, high, "faster" if ratio > 1 else "slower")
+    return Judgement(low, high, "within noise", int(needed) if needed <= MOST_REPETITIONS else None)
+
+
+def judge(ratios: Sequence[float], before: Sequence[Mean], after: Sequence[Mean]) -> list[Judgement]:
+    """A verdict allows for the number of rows. Those without a spread get none, and do not count."""
     variance, freedom, count = np.array([[mean[1:4] for mean in side] for side in (before, after)]).transpose(2, 0, 1)
     effect, error = np.abs(np.log(ratios)), np.sqrt(variance.sum(axis=0))
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -74,4 +83,5 @@ def judge(ratios: np.ndarray, before: Sequence[Mean], after: Sequence[Mean]) -> 
         needed = np.ceil(
             (threshold + ndtri(POWER)) ** 2 * (variance * count).sum(axis=0) / effect**2 + threshold**2 / 4
         )
-    return Judged(ratios / margin, ratios * margin, real, np.maximum(needed, count.min(axis=0) + 1))
+    needed = np.maximum(needed, count.min(axis=0) + 1)
+    return list(map(_judgement, ratios, margin.tolist(), real.tolist(), needed.tolist()))
