@@ -343,3 +343,10 @@ def test_damage_gives_rows_or_a_message(raw, edits):
         json.dumps([change.as_dict() for change in kb.compare(log, log)], allow_nan=False)
     except kb.InputError:
         pass
+
+
+@pytest.mark.parametrize("spelt", ["10", "10.0", '"10"'])
+def test_the_servers_counts_give_the_depth_however_they_are_spelt(spelt):
+    counts = f'"cache_n": {spelt}, "prompt_n": {spelt}, "predicted_n": {spelt}'
+    log = kb.read(f'{{"timings": {{{counts}, "prompt_per_second": 301.5, "predicted_per_second": 52.9}}}}')
+    assert [str(row.test) for row in log] == ["pp10 @ d10", "tg10 @ d20"]

@@ -22,13 +22,16 @@ _OLLAMA = re.compile(r"\b(total|load|prompt eval|eval) (duration|count|cached|ra
 
 
 def _tokens(fields: dict[str, Any], key: str) -> int:
-    count = fields.get(key)
-    return count if type(count) is int and 0 < count < 1e9 else 0
+    """Or 0, if it gives no such count."""
+    try:
+        return values.count(fields.get(key))
+    except Unreadable:
+        return 0
 
 
 def _phase(fields: dict[str, Any], phase: str) -> Row | Unreadable:
+    tokens = _tokens(fields, f"{phase}_n")
     try:
-        tokens = values.count(str(fields.get(f"{phase}_n")))
         rate = values.positive(values.number(str(fields.get(f"{phase}_per_second")), "."))
         values.positive(tokens)
     except Unreadable:
