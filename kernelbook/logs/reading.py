@@ -2,8 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 
 from kernelbook.errors import InputError
@@ -67,14 +65,7 @@ class Scanner:
         self.objects, self.statements = records.JsonObjects(found, text), records.Statements(found, text)
         self.commands, self.builds = preamble.Commands(found), preamble.Builds(found)
         self.console, self.timings = backend_ops.Console(found), replies.Timings(found)
-        self.tools: list[Callable[[str], bool]] = [  # whose results are one line each
-            partial(profiles.read_hexagon, found=found),
-            replies.Ollama(found).read,
-            self.timings.read,
-            partial(profiles.read_vulkan, found=found),
-            self.console.read,
-        ]
-        self.phase_tables = PhaseTables(found)
+        self.ollama, self.phase_tables = replies.Ollama(found), PhaseTables(found)
         self.tables, self.leftovers = Tables(found, self._ahead), Leftovers(found)
         self.after_gap, self.after_rows = True, False
 
@@ -96,19 +87,28 @@ class Scanner:
         return True
 
     def _is_a_tools(self, line: str) -> bool:
+        """Of those whose results are one line each."""
         if line.startswith('"') or (line.startswith("| ") and "eval time" not in line):
             return False  # it is of a table
         line = undressed(line) if "*" in line or "`" in line else line
-        has_lost_its_ends = any(line.count(mark) > 1 for mark in _ONCE_A_LINE)
-        starts = [found.start() for found in _START.finditer(line)][1:] if has_lost_its_ends else []
-        is_read = False
-        for start, stop in pairwise([0, *starts, len(line)]):
-            try:
-                is_read |= any(read(line[start:stop]) for read in self.tools)
-            except Unreadable as error:
-                self.found.add("", [error])
-                is_read = True
-        return is_read
+        if max(map(line.count, _ONCE_A_LINE)) < 2:
+            return self._read_by_a_tool(line)
+        starts = [found.start() for found in _START.finditer(line)][1:]  # a line end was lost
+        were_read = [self._read_by_a_tool(line[start:stop]) for start, stop in pairwise([0, *starts, len(line)])]
+        return any(were_read)
+
+    def _read_by_a_tool(self, line: str) -> bool:
+        try:
+            return (
+                profiles.read_hexagon(line, self.found)
+                or self.ollama.read(line)
+                or self.timings.read(line)
+                or profiles.read_vulkan(line, self.found)
+                or self.console.read(line)
+            )
+        except Unreadable as error:
+            self.found.add("", [error])
+            return True
 
     def _is_label(self, line: str) -> bool:
         """Of a line that is no result. If it is no label either, it still stands between the rows around it."""

@@ -43,7 +43,7 @@ class Console:
         self.found.add("console", [Row(values.call(head.op, head.params), us_per_run=value, settings=self.backend)])
 
     def read(self, line: str) -> bool:
-        if not self.head and not any(mark in line for mark in _MARKS):
+        if not self.head and not any(map(line.__contains__, _MARKS)):
             return False
         if backend := _BACKEND.match(line):
             self.end()

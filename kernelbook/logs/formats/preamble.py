@@ -59,7 +59,7 @@ _BUILD = re.compile(r"build *: *(?:b\d+-)?(\w{0,40}) *(\(\d{1,9}\))?")
 
 def read_banner(line: str, found: Found) -> None:
     """One of the lines in which llama.cpp names its GPUs, its model and its settings as it starts."""
-    if not any(mark in line for mark in _MARKS):
+    if not any(map(line.__contains__, _MARKS)):
         return
     for pattern, backend in _GPUS.items():
         if gpu := re.search(pattern, line):
