@@ -12,7 +12,7 @@ import numpy as np
 from kernelbook.errors import InputError
 from kernelbook.ops.arguments import as_array, as_numbers
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
-from kernelbook.ops.weights import DTYPES, Weight, as_first_released, as_weight, rows_of
+from kernelbook.ops.weights import DTYPES, Weight, as_weight, rows_of
 
 TOKEN_BLOCK, KEY_BLOCK = 128, 512
 _TUNED = (*DTYPES, "q8_0", "q4_0")
@@ -121,11 +121,8 @@ def _attend(
     q: jax.Array, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any, max_bias: float, softcap: float, choice: str
 ) -> jax.Array:
     shape = *q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]
-    if choice == "cpu":
-        k, v = map(as_first_released, (k, v))
-    tuned = on_cpu(
-        choice, None if {k.type, v.type} <= {*_TUNED} else f"K and V must each be one of {', '.join(_TUNED)}"
-    )
+    refusal = None if {k.type, v.type} <= {*_TUNED} else f"K and V must each be one of {', '.join(_TUNED)}"
+    tuned = on_cpu(choice, refusal)
     if 0 in (*shape, k.shape[-2]):
         return jnp.zeros(shape, jnp.float32)
     q, mask = _with_four_axes((q, mask))

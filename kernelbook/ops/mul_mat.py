@@ -12,7 +12,7 @@ from kernelbook.ops import xla
 from kernelbook.ops.arguments import as_array
 from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
 from kernelbook.ops.gpu import products as on_gpu
-from kernelbook.ops.weights import DTYPES, Weight, as_first_released, as_weight, reshaped
+from kernelbook.ops.weights import DTYPES, Weight, as_weight, reshaped
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
@@ -59,7 +59,6 @@ def _plain(w: Weight, x: jax.Array) -> jax.Array:
 
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
-        w = as_first_released(w)
         if refusal := on_gpu.refusal(w, x):
             raise InputError(f'implementation="gpu" cannot take this product: {refusal}')
         if not (w.stored.size and x.size):

@@ -19,7 +19,6 @@ from kernelbook.shapes import ceil_div, row_bytes
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 TYPES = (*DTYPES, *FORMATS)
-_OF_THE_FIRST_RELEASE = (*DTYPES, "q4_0", "q4_1", "q8_0", "mxfp4")  # it expanded every other type to f32
 _ALIGNMENT = 64
 _VALUES_AT_ONCE = 1 << 19  # so that a conversion's arrays stay in the cache
 
@@ -43,11 +42,6 @@ class Weight:
             return self.stored.shape
         format = FORMATS[self.type]
         return (*self.stored.shape[:-2], self.rows, self.stored.shape[-1] // code_bytes(format) * format.values)
-
-    @property
-    def data(self) -> jax.Array:
-        """What it was in the first release, for the programs that read it."""
-        return self.stored if self.type in _OF_THE_FIRST_RELEASE else dequantize(self)
 
     def tobytes(self) -> bytes:
         """The weight as a GGUF file stores it."""
@@ -170,11 +164,6 @@ def stored_rows(w: Weight) -> np.ndarray:
         return np.asarray(w.stored).view(np.uint8)
     format = FORMATS[w.type]
     return _as_rows(blocks.joined(deinterleaved(np.asarray(w.scales), np.asarray(w.stored), format), format), w)
-
-
-def as_first_released(w: Weight) -> Weight:
-    """For what took a loaded weight when its type was expanded to f32, and has no kernel for that type."""
-    return w if w.type in _OF_THE_FIRST_RELEASE else Weight(dequantize(w), "f32", w.note)
 
 
 def reshaped(w: Weight, leading: tuple[int, ...]) -> Weight:

@@ -85,7 +85,7 @@ def test_only_the_published_case_is_set_beside_published_rates(edited_device):
 def test_a_files_own_weights_are_used_and_labelled(write_gguf):
     path, stored = write_gguf(kind="Q8_0")
     case = book.Case(path)
-    np.testing.assert_array_equal(case.weight(case.largest).data, stored["blk.0.ffn_gate.weight"])
+    np.testing.assert_array_equal(case.weight(case.largest).stored, stored["blk.0.ffn_gate.weight"])
     assert "Q8_0: every matrix is dequantised to f32" in case.origin
     assert not case.is_published
 

@@ -57,7 +57,7 @@ def test_a_split_file_is_read_whole_or_not_at_all(write_gguf, tmp_path):
     _, stored = write_gguf(split_max_tensors=7)
     parts = sorted(tmp_path.glob("*.gguf"))
     assert [len(load_model(part).matrices) for part in parts] == [15] * 3
-    np.testing.assert_array_equal(kb.load_weight(parts[0], "blk.1.ffn_down").data, stored["blk.1.ffn_down.weight"])
+    np.testing.assert_array_equal(kb.load_weight(parts[0], "blk.1.ffn_down").stored, stored["blk.1.ffn_down.weight"])
     parts[2].unlink()
     with pytest.raises(kb.InputError, match=r"tiny-00003-of-00003\.gguf is missing"):
         load_model(parts[0])

@@ -75,14 +75,20 @@ def test_q8_0_is_the_same_under_jit(usual_compiler):
     assert np.isnan(back).sum() == 32
 
 
-def test_what_a_released_program_did_with_a_k_quant_still_works(pallas):
-    """It was expanded to f32 then."""
+def test_a_kernel_that_lacks_a_type_refuses_it_and_takes_its_values(pallas):
     w, x = kb.quantize(normal(8, 256), "q4_k"), normal(1, 256)
-    expected = reference.mul_mat(w.data, x)
-    assert (w.data.shape, w.data.dtype, w.note) == ((8, 256), np.float32, "")
-    assert reference.relative_error(kb.mul_mat(w, x, implementation="gpu"), expected) < 1e-5
+    values = kb.dequantize(w)
+    expected = reference.mul_mat(values, x)
+    with pytest.raises(kb.InputError, match="f32 or q4_0 weights"):
+        kb.mul_mat(w, x, implementation="gpu")
+    assert reference.relative_error(kb.mul_mat(values, x, implementation="gpu"), expected) < 1e-5
     assert reference.relative_error(kb.run(kb.plan("MUL_MAT(m=8,n=1,k=256)", "gfx1151"), w, x), expected) < 1e-5
-    assert kb.run(kb.plan("MUL_MAT(type_a=q8_0,m=8,n=1,k=256)", "s26+"), w, x).shape == (1, 8)
-    cache = kb.quantize(normal(1, 9, 256), "q4_k")
-    attended = kb.flash_attn_ext(x[None], cache, cache, implementation="cpu")
-    assert reference.relative_error(attended, reference.flash_attn_ext(x[None], cache.data, cache.data)) < 1e-5
+    assert kb.run(kb.plan("MUL_MAT(type_a=q8_0,m=8,n=1,k=256)", "s26+"), values, x).shape == (1, 8)
+
+    q, cache = x[None], kb.quantize(normal(1, 9, 256), "q4_k")
+    values = kb.dequantize(cache)
+    expected = reference.flash_attn_ext(q, values, values)
+    with pytest.raises(kb.InputError, match="K and V must each be one of"):
+        kb.flash_attn_ext(q, cache, cache, implementation="cpu")
+    assert reference.relative_error(kb.flash_attn_ext(q, cache, cache), expected) < 1e-5
+    assert reference.relative_error(kb.flash_attn_ext(q, values, values, implementation="cpu"), expected) < 1e-5
