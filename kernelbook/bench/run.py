@@ -18,10 +18,10 @@ from kernelbook.errors import InputError, require_count
 from kernelbook.models.options import Options
 from kernelbook.models.passes import generation_ops, prompt_ops
 from kernelbook.models.sources import load_model
+from kernelbook.ops import gpu as on_gpu
 from kernelbook.ops import reference, xla
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.cpu.vector import INSTRUCTION_SET
-from kernelbook.ops.gpu import products as on_gpu
 from kernelbook.ops.weights import DTYPES
 from kernelbook.shapes import BIG_OPS, FlashAttn
 
@@ -64,7 +64,7 @@ def gpu() -> dict[str, Any]:
     reason = on_gpu.platform_refusal()
     if reason:
         raise InputError(f"the GPU kernels cannot run here: {reason}")
-    square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.mul_mat)
+    square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.dense)
     seconds = alternate({"f32": lambda: product(square, square).block_until_ready()}, 9).loc["f32"]
     builds = {
         OURS: f"Pallas on {on_gpu.backend().title()}, on {jax.devices()[0].device_kind}",

@@ -36,7 +36,7 @@ def _defaults_to_gpu() -> bool:
     if jax.default_backend() != "gpu":
         return False
     from kernelbook.bench import run
-    from kernelbook.ops.gpu.products import platform_refusal
+    from kernelbook.ops.gpu import platform_refusal
 
     reason = platform_refusal()
     if reason:

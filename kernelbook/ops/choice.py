@@ -1,6 +1,7 @@
 """Choosing between a tuned kernel and XLA, and lending the kernel XLA's derivatives."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,16 +18,16 @@ def implementation_of(op: str, name: str, has_gpu: bool = False) -> str:
     return name
 
 
-def on_cpu(implementation: str, refusal: str | None = None) -> bool:
-    """Whether to run the tuned CPU kernel. `refusal` is why it cannot take this input, if it cannot."""
+def cpu_kernels(implementation: str, refusal: str | None = None) -> ModuleType | None:
+    """The tuned ops, if they are to run. `refusal` is why they cannot take this input, if they cannot."""
     if implementation == "xla":
-        return False
-    from kernelbook.ops.cpu import bridge  # Numba is slow to import
+        return None
+    from kernelbook.ops.cpu import bridge, dispatch  # Numba is slow to import
 
     refusal = refusal or bridge.refusal()
     if refusal and implementation == "cpu":
         raise InputError(f'implementation="cpu" cannot run here: {refusal}')
-    return not refusal
+    return None if refusal else dispatch
 
 
 def differentiable(tuned: Callable[..., jax.Array], plain: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

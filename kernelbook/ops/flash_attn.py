@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelbook.errors import InputError
 from kernelbook.ops.arguments import as_array, as_numbers
-from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
+from kernelbook.ops.choice import cpu_kernels, differentiable, implementation_of
 from kernelbook.ops.weights import DTYPES, Weight, as_weight, rows_of
 
 TOKEN_BLOCK, KEY_BLOCK = 128, 512
@@ -23,7 +23,7 @@ _LOWEST_CAP, _HIGHEST_CAP = 1e-30, 1e30
 
 class _Settings(NamedTuple):
     scale: Any
-    max_bias: float
+    slopes: np.ndarray
     softcap: float
 
 
@@ -122,13 +122,14 @@ def _attend(
 ) -> jax.Array:
     shape = *q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]
     refusal = None if {k.type, v.type} <= {*_TUNED} else f"K and V must each be one of {', '.join(_TUNED)}"
-    tuned = on_cpu(choice, refusal)
+    cpu = cpu_kernels(choice, refusal)
     if 0 in (*shape, k.shape[-2]):
         return jnp.zeros(shape, jnp.float32)
     q, mask = _with_four_axes((q, mask))
-    function: Any = partial(_in_blocks, max_bias, softcap)
-    if tuned and q.size:
-        function = differentiable(partial(_tuned, max_bias, softcap), function)
+    constants = slopes(q.shape[1], max_bias), softcap
+    function: Any = partial(_in_blocks, *constants)
+    if cpu and q.size:
+        function = differentiable(partial(cpu.flash_attn, *constants), function)
     return function(q, k, v, mask, sinks, jnp.asarray(scale, jnp.float32)).reshape(shape)
 
 
@@ -136,15 +137,9 @@ def _with_four_axes(operands: Any) -> Any:
     return jax.tree.map(lambda a: a.reshape((1,) * (4 - a.ndim) + a.shape), operands)
 
 
-def _tuned(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
-    from kernelbook.ops.cpu.attention import attend
-
-    return attend(q, k, v, mask, sinks, slopes(q.shape[1], max_bias), jnp.stack([scale, jnp.float32(softcap)]))
-
-
-def _in_blocks(max_bias: float, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
+def _in_blocks(slopes: Any, softcap: float, q: Any, k: Weight, v: Weight, mask: Any, sinks: Any, scale: Any) -> Any:
     k, v = _with_four_axes((k, v))
-    (sequences, heads, tokens, _), settings = q.shape, _Settings(scale, max_bias, softcap)
+    (sequences, heads, tokens, _), settings = q.shape, _Settings(scale, slopes, softcap)
     size = min(TOKEN_BLOCK, tokens)
 
     def fill(number: jax.Array, out: jax.Array) -> jax.Array:
@@ -179,10 +174,8 @@ def _token_block(
             bias = jax.lax.dynamic_slice_in_dim(mask, first, size, 3)
             bias = jax.lax.dynamic_slice_in_dim(bias, first_token, tokens, 2).astype(jnp.float32)
             bias = jnp.tile(bias, (sequences // mask.shape[0], heads // mask.shape[1], 1, 1))
-            scores, hidden = (
-                scores + slopes(heads, settings.max_bias)[:, None, None] * bias,
-                hidden | (bias == -np.inf),
-            )
+            scores = scores + settings.slopes[:, None, None] * bias
+            hidden = hidden | (bias == -np.inf)
         scores = jnp.where(hidden, -np.inf, scores)
         now = jnp.maximum(largest, scores.max(axis=-1, keepdims=True))
         base = jnp.where(now == -np.inf, 0, now)  # nothing is visible yet

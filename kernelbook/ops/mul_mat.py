@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from kernelbook.errors import InputError
-from kernelbook.ops import xla
+from kernelbook.ops import gpu, xla
 from kernelbook.ops.arguments import as_array
-from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
-from kernelbook.ops.gpu import products as on_gpu
-from kernelbook.ops.weights import DTYPES, Weight, as_weight, reshaped
+from kernelbook.ops.choice import cpu_kernels, differentiable, implementation_of
+from kernelbook.ops.weights import Weight, as_weight, reshaped
 
 
 def mul_mat(w: Any, x: Any, *, implementation: str = "auto") -> jax.Array:
@@ -53,19 +52,13 @@ def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[
     return shared, repeats
 
 
-def _plain(w: Weight, x: jax.Array) -> jax.Array:
-    return xla.mul_mat(w.stored, x) if w.type in DTYPES else xla.mul_mat_blocks(w, x)
-
-
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
+    is_empty = not (w.stored.size and x.size)
     if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
-        if refusal := on_gpu.refusal(w, x):
+        if refusal := gpu.refusal(w, x):
             raise InputError(f'implementation="gpu" cannot take this product: {refusal}')
-        if not (w.stored.size and x.size):
-            return _plain(w, x)
-        return differentiable(lambda w, x: on_gpu.mul_mat(w, x), _plain)(w, x)
-    if not (on_cpu(implementation) and w.stored.size and x.size):
-        return _plain(w, x)
-    from kernelbook.ops.cpu import products
-
-    return differentiable(products.mul_mat, _plain)(w, x)
+        if not is_empty:
+            return differentiable(lambda w, x: gpu.mul_mat(w, x), xla.mul_mat)(w, x)
+    elif (cpu := cpu_kernels(implementation)) and not is_empty:
+        return differentiable(cpu.mul_mat, xla.mul_mat)(w, x)
+    return xla.mul_mat(w, x)

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.errors import InputError
+from kernelbook.ops import xla
 from kernelbook.ops.arguments import as_array, as_numbers, holds_integers
-from kernelbook.ops.choice import differentiable, implementation_of, on_cpu
-from kernelbook.ops.mul_mat import mul_mat
+from kernelbook.ops.choice import cpu_kernels, differentiable, implementation_of
 from kernelbook.ops.weights import Weight, as_weight
-
-_LARGEST_TILE = 128  # pairs of a token and an expert that share one product
 
 
 def mul_mat_id(w: Any, x: Any, ids: Any, *, implementation: str = "auto") -> jax.Array:
@@ -52,37 +50,6 @@ def _mul_mat_id(w: Weight, x: jax.Array, ids: jax.Array, implementation: str) ->
     if ids.dtype.itemsize > 4:  # narrowing must not bring an id into range
         ids = jnp.minimum(jnp.maximum(ids, 0) + experts * (ids < 0), experts)
     operands = w, x.astype(jnp.float32), ids.astype(jnp.int32)
-    if not (on_cpu(implementation) and rows and k):
-        return _grouped(*operands)
-    from kernelbook.ops.cpu import products
-
-    return differentiable(products.mul_mat_id, _grouped)(*operands)
-
-
-def _grouped(w: Weight, x: jax.Array, ids: jax.Array) -> jax.Array:
-    """Pairs are sorted by expert into tiles, so that an expert is read once for each tile and an idle one never."""
-    (experts, rows, k), (tokens, used), pairs = w.shape, ids.shape, ids.size
-    valid = (ids.ravel() >= 0) & (ids.ravel() < experts)
-    expert = jnp.where(valid, ids.ravel(), 0)
-
-    tile = min(-(-pairs // experts), _LARGEST_TILE)
-    most_tiles = min(pairs, pairs // tile + experts)
-    counts = jnp.bincount(expert, length=experts)
-    tiles = -(-counts // tile)
-    order = jnp.argsort(expert)
-    # Each expert's pairs start on a tile of their own.
-    gap = (jnp.cumsum(tiles) - tiles) * tile - (jnp.cumsum(counts) - counts)
-    place = jnp.zeros(pairs, gap.dtype).at[order].set(jnp.arange(pairs) + gap[expert[order]])
-    inputs = jnp.broadcast_to(x, (tokens, used, k)).reshape(pairs, k)
-    inputs = jnp.zeros((most_tiles * tile, k), jnp.float32).at[place].set(inputs).reshape(most_tiles, tile, k)
-    owners = jnp.full(most_tiles, -1, jnp.int32).at[place // tile].set(expert)
-
-    def product(owner: jax.Array, inputs: jax.Array) -> jax.Array:
-        return mul_mat(jax.tree.map(lambda part: part[owner], w), inputs, implementation="xla")
-
-    def skip(*_: jax.Array) -> jax.Array:
-        return jnp.zeros((tile, rows), jnp.float32)
-
-    outputs = jax.lax.map(lambda one: jax.lax.cond(one[0] >= 0, product, skip, *one), (owners, inputs))
-    outputs = outputs.reshape(most_tiles * tile, rows)[place]
-    return jnp.where(valid[:, None], outputs, jnp.nan).reshape(tokens, used, rows)
+    if (cpu := cpu_kernels(implementation)) and rows and k:
+        return differentiable(cpu.mul_mat_id, xla.mul_mat_id)(*operands)
+    return xla.mul_mat_id(*operands)

@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from kernelbook.formats import BlockFormat
-from kernelbook.ops import encoding
-from kernelbook.ops.blocks import Fields, decoded, library_of
+from kernelbook.ops import blocks
+from kernelbook.ops.blocks import Fields, library_of
 from kernelbook.ops.interleaving import GROUP, interleaved
 from kernelbook.shapes import ceil_div, round_up
 
@@ -42,7 +42,7 @@ def mixture(rows: int) -> Float[np.ndarray, "combinations rows"]:
 
 def combined(fields: Fields, format: BlockFormat, shares: np.ndarray) -> Float[Any, "matrices combinations k"]:
     """What some groups of each matrix add to its combinations. `shares` is their part of the `mixture`."""
-    values = decoded(fields, format)
+    values = blocks.decoded(fields, format)
     return shares @ values.reshape(-1, shares.shape[1], values.shape[-2] * format.values)
 
 
@@ -54,8 +54,8 @@ def encoded(sums: Float[Any, "matrices combinations k"], format: BlockFormat, ro
     norm = gain * abs(values @ values.swapaxes(1, 2)).sum(axis=2).max(axis=1) ** 0.5  # by Gershgorin's circles
     if height(rows) == rows:
         return library.stack([library.ones_like(gain), norm], axis=1).view(np.uint8)
-    blocks = values.reshape(-1, GROUP, sums.shape[2] // format.values, format.values)
-    fields = encoding.encoded(blocks, format) if library is np else encoding.traced_q8_0(blocks)
+    groups = values.reshape(-1, GROUP, sums.shape[2] // format.values, format.values)
+    fields = blocks.encoded(groups, format) if library is np else blocks.traced_q8_0(groups)
     scales, codes = interleaved(fields, format)
     numbers = library.stack([gain, norm], axis=1).view(np.uint8)
     padding = -((scales.size + codes.size + numbers.size) // len(sums)) % ceil_div(rows, GROUP)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelbook.errors import InputError, choose
 from kernelbook.formats import FORMATS, BlockFormat
-from kernelbook.ops import blocks, encoding, sketches
+from kernelbook.ops import blocks, sketches
 from kernelbook.ops.arguments import as_array, as_numbers, copy_rounded, holds_integers, require_range
 from kernelbook.ops.blocks import Fields
 from kernelbook.ops.interleaving import GROUP, code_bytes, deinterleaved, interleaved, scale_bytes
@@ -120,7 +120,7 @@ def _encoded(array: Any, format: BlockFormat, name: str) -> Weight:
         raise InputError(f"{format.name} cannot hold NaN or infinity, and {name} has some")
 
     def fields_of(some: np.ndarray) -> Fields:
-        fields = encoding.encoded(some, format)
+        fields = blocks.encoded(some, format)
         if not format.has_exponent and not np.isfinite(fields.scales.view(np.float16)).all():
             size = f"{name} has values of up to {np.abs(values).max():.5g}"
             raise InputError(f"{size}, which {format.name} cannot hold: its scales are float16")
@@ -135,7 +135,7 @@ def _traced(array: jax.Array, type: str) -> Weight:
         raise InputError(f"quantize to {type} takes a concrete array: call it once, outside jit and vmap, or use q8_0")
     format = FORMATS[type]
     groups = _in_groups(array.astype(jnp.float32), array.shape[-1] // format.values, format.values)
-    fields, sketch = encoding.traced_q8_0(groups), None
+    fields, sketch = blocks.traced_q8_0(groups), None
     if array.size:
         rows = array.shape[-2]
         sketch = sketches.encoded(sketches.combined(fields, format, sketches.mixture(rows)), format, rows)

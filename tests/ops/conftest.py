@@ -3,19 +3,19 @@ from functools import partial
 import numpy as np
 import pytest
 
-from kernelbook.ops.gpu import products
+from kernelbook.ops import gpu
 
 
 @pytest.fixture
 def pallas(monkeypatch, request):
     """Without a GPU, implementation="gpu" runs in Pallas's interpreter."""
-    if not products.platform_refusal():
+    if not gpu.platform_refusal():
         return
     parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    if products.backend() == "mosaic" and parameters.get("mul_mat") == "gpu":
+    if gpu.backend() == "mosaic" and parameters.get("mul_mat") == "gpu":
         pytest.skip("Mosaic's interpreter would take minutes, so test_gpu.py gives it smaller shapes")
-    monkeypatch.setattr(products, "platform_refusal", lambda: None)
-    monkeypatch.setattr(products, "mul_mat", partial(products.mul_mat, interpret=True))
+    monkeypatch.setattr(gpu, "platform_refusal", lambda: None)
+    monkeypatch.setattr(gpu, "mul_mat", partial(gpu.mul_mat, interpret=True))
 
 
 @pytest.fixture(scope="session")

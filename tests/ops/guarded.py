@@ -14,7 +14,7 @@ import numpy as np
 import kernelbook as kb
 from kernelbook.formats import FORMATS
 from kernelbook.ops import reference
-from kernelbook.ops.cpu import bridge, ffi, products
+from kernelbook.ops.cpu import bridge, dispatch, ffi
 
 PAGE, LIBC = mmap.PAGESIZE, ctypes.CDLL(None)
 
@@ -72,7 +72,7 @@ def check(result, expected):
     assert reference.nmse(result, expected) < 5e-4
 
 
-products.mul_mat = products.mul_mat.fun  # its rule for vmap would trace it
+dispatch.mul_mat = dispatch.mul_mat.fun  # its rule for vmap would trace it
 for at_end in (False, True):
     jax.ffi.ffi_call, bridge.workers_for = ffi_call(at_end), lambda *_, workers=1 + at_end: workers
     with jax.disable_jit():

@@ -14,7 +14,7 @@ import pytest
 import kernelbook as kb
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import ablations, bridge, ffi, peaks
-from kernelbook.ops.cpu.kernel_cache import cache_folder
+from kernelbook.ops.cpu.native import cache_folder
 from kernelbook.ops.cpu.vector import target
 
 HERE = Path(__file__).parent

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import kernelbook as kb
 from kernelbook.bench import contenders, run
 from kernelbook.bench.cases import Case
-from kernelbook.ops import reference
-from kernelbook.ops.gpu import products
+from kernelbook.ops import gpu, reference
 from kernelbook.shapes import MulMat
 
 
@@ -36,8 +35,8 @@ def test_they_lower_for_cuda(type, rows, tokens):
     w, x = kb.quantize(np.ones((1, rows, 2048)), type), np.ones((1, tokens, 2048), np.float32)
     card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")  # newer JAX will not lower without one
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        lowered = jax.jit(products.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",))
-    assert products.backend() in lowered.as_text()
+        lowered = jax.jit(gpu.mul_mat).trace(w, x).lower(lowering_platforms=("cuda",))
+    assert gpu.backend() in lowered.as_text()
 
 
 def test_auto_never_takes_them_and_naming_them_says_why_not():
@@ -61,9 +60,9 @@ def test_the_benchmark_times_them_beside_xla(pallas, case, monkeypatch):
 
 
 def test_an_older_card_under_a_jax_without_triton_is_told_what_it_needs(monkeypatch):
-    monkeypatch.setattr(products, "backend", lambda: "mosaic")
+    monkeypatch.setattr(gpu, "backend", lambda: "mosaic")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     for capability, is_refused in [("8.9", True), ("9.0", False), ("12.0", False)]:
         card = SimpleNamespace(device_kind="NVIDIA", compute_capability=capability)
         monkeypatch.setattr(jax, "devices", lambda card=card: [card])
-        assert ("needs Hopper or later" in str(products.platform_refusal())) == is_refused
+        assert ("needs Hopper or later" in str(gpu.platform_refusal())) == is_refused

@@ -6,11 +6,10 @@ They are in this folder because the cache of compiled kernels notices a change o
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numba import types
 
-from kernelbook.ops.cpu import attention, bridge, dots
+from kernelbook.ops.cpu import bridge, dispatch, dots
 from kernelbook.ops.cpu.bridge import argument, parameters, result
 from kernelbook.ops.cpu.native import inlined
 from kernelbook.ops.cpu.routing import Product
@@ -79,7 +78,4 @@ def decode_attention(q: jax.Array, k: jax.Array, v: jax.Array, together: int) ->
     _, heads, tokens, dk = q.shape
     assert tokens == 1 and heads == k.shape[1], "a tile of scores must have one row"
     slopes = np.ones(heads, np.float32)
-    scale_and_cap = jnp.array([dk**-0.5, 0], jnp.float32)
-    call = attention.prepare(q, as_weight(k), as_weight(v), None, None, slopes, scale_and_cap)
-    launch = call.launch._replace(variant=(*call.launch.variant[:-1], together))
-    return launch(call.shape, *call.arrays)
+    return dispatch.flash_attn(slopes, 0.0, q, as_weight(k), as_weight(v), None, None, dk**-0.5, together)

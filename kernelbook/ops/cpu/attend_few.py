@@ -213,15 +213,13 @@ def _kernel(
     return kernel
 
 
-def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int) -> bridge.Launch:
+def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int, together: int) -> bridge.Launch:
     rows = s.tokens * s.heads // s.kv_heads
     height = min(1 << (rows - 1).bit_length(), 4, LANES)
     span = round_up(ceil_div(s.kv, ceil_div(_TASKS_PER_WORKER * workers, units)), KEYS)
     splits = ceil_div(s.kv, span)
-    size = round_up(
-        8 * PLACES * MOST_ROWS + F32 * (KEYS + MOST_ROWS * (_STRIDE + KEYS) + LANES + KEYS * max(s.dk, s.dv)), 64
-    )
+    size = _ROOM + round_up(F32 * KEYS * max(s.dk, s.dv), 64)
     parts = units * splits * round_up(rows, height) * _state_size(s.dv) * F32
     integers = [*s, splits, span, units * splits, size, workers * size]
-    variant = *dtypes, s.dk, s.dv, height, LANES
+    variant = *dtypes, s.dk, s.dv, height, together
     return bridge.Launch(_kernel, variant, [units * splits, units], workers, integers, workers * size + parts)

@@ -20,7 +20,6 @@ from numba import types
 
 from kernelbook import machine
 from kernelbook.ops.cpu import ffi, team
-from kernelbook.ops.cpu.cores import current_core, give_way
 from kernelbook.ops.cpu.native import call, compile_c, inlined, pointer, symbol, words
 from kernelbook.ops.cpu.team import FRAME, MOST_STAGES
 
@@ -99,7 +98,7 @@ def _recruit(job: int, frame: int, helper: int, wanted: int) -> None:
             _ask(frame, ffi.API_ERROR_DESTROY, request, 24, error, 0, 0)
             return
     if wanted:
-        give_way()
+        team.give_way()
 
 
 @inlined
@@ -137,7 +136,7 @@ def _handler(frame: int, _: int, __: int) -> int:
         for stage in range(MOST_STAGES):
             fields[team.TASKS + stage] = settings[_TASKS + stage]
         if settings[_WORKERS] > 1:
-            fields[team.CORE] = current_core()
+            fields[team.CORE] = team.current_core()
             _recruit(job, frame, table[_HELPER], team.hand_out(job, symbol("kernelbook_lobby"), settings[_WORKERS] - 1))
         team.work(job, np.int64(0))  # Numba would compile it again for a literal
         round, again = round + 1, fields[team.AGAIN]

@@ -92,8 +92,3 @@ def launch(w: jax.Array, product: Product) -> bridge.Launch:
         integers=[*common, stripes, stripe_rows],
         scratch_bytes=common[-1],
     )
-
-
-def multiply(w: jax.Array, product: Product) -> jax.Array:
-    """(pairs, rows)."""
-    return launch(w, product)((product.pairs, product.rows), *product.arguments, w)

@@ -52,14 +52,13 @@ def _kernel(dtype: str, lanes: int) -> bridge.Kernel:
     return kernel
 
 
-def multiply(w: jax.Array, product: Product) -> jax.Array:
-    """(pairs, rows)."""
+def launch(w: jax.Array, product: Product) -> bridge.Launch:
     panels, workers = ceil_div(product.rows, WIDTH), bridge.workers_for(product.flops, 0)
     deepest = round_up(ceil_div(product.k, ceil_div(product.k, _DEEPEST)), LANES)
     pieces = ceil_div(_TASKS_PER_WORKER * workers, panels * product.touched)  # of each matrix's tokens
     longest = round_up(ceil_div(product.typical, pieces), HEIGHT) * (1 if product.ids is None else 2)
     common = product.integers(longest)
-    launch = bridge.Launch(
+    return bridge.Launch(
         _kernel,
         (w.dtype.name, WIDTH if product.rows > LANES else LANES),
         stages=[1, panels * product.runs(longest)],
@@ -67,4 +66,3 @@ def multiply(w: jax.Array, product: Product) -> jax.Array:
         integers=[*common, deepest],
         scratch_bytes=common[-1] + workers * deepest * WIDTH * F32,
     )
-    return launch((product.pairs, product.rows), *product.arguments, w)

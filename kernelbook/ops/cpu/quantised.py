@@ -18,8 +18,7 @@ from numba import types
 from kernelbook.formats import FORMATS, BlockFormat
 from kernelbook.ops import sketches
 from kernelbook.ops.cpu import bridge, integer_tiles
-from kernelbook.ops.cpu.accuracy import RECORD, SLACK, is_accurate
-from kernelbook.ops.cpu.activations import quantiser, span_words
+from kernelbook.ops.cpu.activations import BASE, quantiser, span_words
 from kernelbook.ops.cpu.bridge import address_of_argument, argument, parameters, result
 from kernelbook.ops.cpu.native import inlined, pointer, words
 from kernelbook.ops.cpu.routing import (
@@ -39,7 +38,7 @@ from kernelbook.ops.cpu.routing import (
     run_at,
 )
 from kernelbook.ops.cpu.team import ROUND, note
-from kernelbook.ops.cpu.vector import anywhere, at, load, store
+from kernelbook.ops.cpu.vector import anywhere, at, fma, load, store, total, zeros
 from kernelbook.ops.interleaving import GROUP, SPAN, code_bytes, scale_bytes
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import F32, ceil_div, round_up
@@ -54,6 +53,29 @@ _MEASURE, _MULTIPLY, _JUDGE = range(3)  # a task's duty
 _IS_SHARED, _PART, _PARTS, _STRIPES, _STRIPE_ROWS, _SKETCH_ROWS, _SKETCH_BYTES = range(MORE, MORE + 7)
 # Its scratch has each pair's record of its error, then where those are, the digits, and each worker's leftovers.
 _RECORD_PLACES, _DIGITS, _LEFTOVERS = range(MORE + 7, MORE + 10)
+# A token's record of f32: the sketch's products with its leftovers, and then the most that those were rounded by.
+_SLACK, _RECORD = sketches.MOST_ROWS, sketches.MOST_ROWS + GROUP
+# Of the NMSE that a sketch of one group measures, or of two. A true one of 5e-4 passes 3 times in 10,000.
+_LIMITS = 1e-4, 1.75e-4
+
+
+@inlined
+def _is_accurate(y: Any, rows: int, record: Any, sketch_rows: int, gain: float, norm: float) -> bool:
+    """Whether one token's result is accurate enough, by the error that the sketch measured. NaN never is."""
+    measured = 0.0
+    for row in range(sketch_rows):
+        measured += np.float64(record[row]) * record[row]
+    error = (np.sqrt(measured) * gain + np.float64(record[_SLACK]) * norm) / BASE
+    if error == 0:
+        return True
+    # In units of the least length that the result may have, so that no square leaves f32's range before it matters.
+    unit, squares = min(np.sqrt(_LIMITS[(sketch_rows - 1) // GROUP]) / error, 1e38), zeros(1, GROUP)
+    for row in range(0, rows if error < np.inf else 0, GROUP):
+        values = load(y, row, GROUP, rows - row) * unit
+        squares = fma(values, values, squares)
+        if anywhere(total(squares) > 1):
+            return True
+    return False
 
 
 @inlined
@@ -94,13 +116,13 @@ def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
         start, stop = (0, count) if duty == _MULTIPLY else (piece * p[_PART], min((piece + 1) * p[_PART], count))
         if start >= stop or (round == _IN_FLOATS and duty != _MULTIPLY):
             return 0
-        records = at(pointer(scratch, types.float32), first * RECORD)
+        records = at(pointer(scratch, types.float32), first * _RECORD)
         sketch = address_of_argument(job, SKETCH) + matrix * p[_SKETCH_BYTES]
         if duty == _JUDGE:
             again, numbers = 0, pointer(sketch + p[_SKETCH_BYTES] - 2 * F32, types.float32)
             for token in range(start, stop):
-                record = at(records, token * RECORD)
-                if is_accurate(at(y, outputs[token]), p[ROWS], record, p[_SKETCH_ROWS], numbers[0], numbers[1]):
+                record = at(records, token * _RECORD)
+                if _is_accurate(at(y, outputs[token]), p[ROWS], record, p[_SKETCH_ROWS], numbers[0], numbers[1]):
                     inputs[token] = SETTLED
                 else:
                     again = 1
@@ -117,7 +139,7 @@ def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
                 for own in range(size):
                     slack = quantise(at(x, inputs[token + own]), spans, *places, own, size, round)
                     if duty == _MEASURE:
-                        records[(token + own) * RECORD + SLACK] = slack
+                        records[(token + own) * _RECORD + _SLACK] = slack
                 token += size
 
         if duty == _MEASURE:  # the same product as below, of other operands
@@ -126,7 +148,7 @@ def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
             digits, y, outputs = leftovers, records, at(words(scratch + p[_RECORD_PLACES]), first)
             top, bottom, adds = 0, p[_SKETCH_ROWS], False
             for token in range(start, stop):
-                outputs[token] = token * RECORD
+                outputs[token] = token * _RECORD
         else:
             before = matrix * -(-p[ROWS] // GROUP) * blocks
             codes = at(argument(job, VALUES, types.int32), before * block_words)
@@ -181,7 +203,7 @@ def multiply(w: Weight, product: Product) -> jax.Array:
     sketch = sketches.packed(w.scales, w.stored, w.sketch) if sketch_rows == product.rows else w.sketch
     sizes = [is_shared, part, parts, stripes, stripe_rows, sketch_rows, sketch.size // product.matrices]
     digits = (product.pairs if is_shared else workers * part) * token_bytes
-    areas = product.pairs * RECORD * F32, 8 * product.pairs, digits, workers * part * token_bytes
+    areas = product.pairs * _RECORD * F32, 8 * product.pairs, digits, workers * part * token_bytes
     *places, end = np.cumsum([round_up(area, 64) for area in areas]).tolist()
     launch = bridge.Launch(
         _kernel,

@@ -7,7 +7,8 @@ those, it helps with the others' runs. So the caller alone can finish a call, ho
 A job is one *round* of all the stages. If any task returns 1, the call has another round, as a new job.
 """
 
-from kernelbook.ops.cpu.cores import give_way, leave_core
+import sys
+
 from kernelbook.ops.cpu.native import call, exchange, fetch_add, inlined, peek, symbol, words
 
 MOST_STAGES, MOST_WORKERS = 4, 64
@@ -23,6 +24,46 @@ LOBBY_WORDS = _LINE * MOST_WORKERS
 _EMPTY, _WAITING = 0, 1
 _PATIENCE = 150  # times that it gives way: a few tenths of a millisecond
 _LOOKS = 4000  # at a word before giving way once, which takes as long as a small task does
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_MASK_BYTES = 128
+
+
+@inlined
+def give_way() -> None:
+    """Let a thread that is waiting for this core run."""
+    call(symbol(_YIELD), 0, 0, 0)
+
+
+# Linux often wakes a helper on the core of the thread that woke it, and leaves it there for milliseconds
+# while another core idles. So the waker gives way once, and a helper that finds itself there moves off.
+if sys.platform == "linux":
+
+    @inlined
+    def current_core() -> int:
+        return call(symbol("sched_getcpu"), 0, 0, 0) & 0xFFFFFFFF
+
+    @inlined
+    def _leave_core(core: int) -> None:
+        """If this thread is on `core`, move it to another that it may use. Its affinity ends up unchanged."""
+        if core != current_core() or core >= 8 * _MASK_BYTES:
+            return
+        mask = call(symbol("calloc"), _MASK_BYTES, 1, 0)
+        if mask and call(symbol("sched_getaffinity"), 0, _MASK_BYTES, mask) & 0xFFFFFFFF == 0:
+            allowed = words(mask)[core // 64]
+            for bits in (allowed & ~(1 << core % 64), allowed):
+                words(mask)[core // 64] = bits
+                call(symbol("sched_setaffinity"), 0, _MASK_BYTES, mask)
+        call(symbol("free"), mask, 0, 0)
+
+else:
+
+    @inlined
+    def current_core() -> int:
+        return 0
+
+    @inlined
+    def _leave_core(core: int) -> None:
+        """Other systems do not let a thread choose its core."""
 
 
 @inlined
@@ -105,7 +146,7 @@ def helper(job: int, _: int, __: int) -> int:
     """What XLA's pool runs: one job, and then whichever others arrive soon."""
     lobby = symbol("kernelbook_lobby")
     while job != _WAITING:
-        leave_core(words(job)[CORE])
+        _leave_core(words(job)[CORE])
         place = lobby
         # It takes a place first, because the next call may come the moment that this one ends.
         while place < lobby + 8 * LOBBY_WORDS and not exchange(place, _EMPTY, _WAITING):

@@ -86,13 +86,13 @@ def _call(kernel: Callable[..., None], t: Tiling, shape: tuple[int, int, int], i
     )(*operands)
 
 
-def mul_mat(w: Weight, x: jax.Array, tiling: Tiling | None = None, interpret: bool = False) -> jax.Array:
+def mul_mat(w: Weight, x: jax.Array, interpret: bool = False) -> jax.Array:
     """(batch, rows, k), (batch, tokens, k) -> (batch, tokens, rows). No axis is empty."""
     (batch, rows, k), tokens = w.shape, x.shape[1]
     if w.type == "f32":
-        t = tiling or (GEMV if tokens == 1 else TALL_SKINNY)
+        t = GEMV if tokens == 1 else TALL_SKINNY
         return _call(_floats, t, (batch, tokens, rows), interpret, w.stored, x)
     outer = *w.stored.shape[:2], k // SPAN
     scales = jax.lax.bitcast_convert_type(w.scales.reshape(*outer, GROUP, 2), jnp.float16)
     operands = w.stored.reshape(*outer, 4, GROUP, 4), scales, x.reshape(batch, tokens, k // SPAN, 2, 4, 1, 4)
-    return _call(_q4_0, tiling or GEMV_Q4_0, (batch, tokens, rows), interpret, *operands)
+    return _call(_q4_0, GEMV_Q4_0, (batch, tokens, rows), interpret, *operands)

@@ -7,7 +7,6 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
-from kernelbook.ops.cpu.vector import arm
 from kernelbook.ops.cpu.vector.target import (
     ARM,
     DOT_PRODUCT,
@@ -30,7 +29,7 @@ from kernelbook.ops.cpu.vector.target import (
 from kernelbook.ops.interleaving import QUADS, pieces_of
 
 # VNNI multiplies unsigned bytes only, so signed codes must have this added.
-SIGNED_OFFSET = 128 * VNNI
+SIGNED_OFFSET = 128 if VNNI else 0
 PAIRS_TOKENS = I8MM
 DOTS_IN_PLACE = VNNI or DOT_PRODUCT  # one instruction adds to a sum, so a sum needs no second register
 
@@ -95,7 +94,7 @@ def _quad_of(builder: Any, pointer: Any, token: int, quad: int) -> Any:
 def _vnni_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
     """Each instruction waits for the last that added to its sum, so a few sums are each split in two."""
     is_split = len(sums) * len(sums[0]) <= 2
-    chains = [sums, [[_WORDS(None)] * len(own) for own in sums]][: 1 + is_split]
+    chains = [sums, [[_WORDS(None)] * len(own) for own in sums]] if is_split else [sums]
     for step, quad in enumerate(_in_order(codes)):
         for token, own in enumerate(chains[step % len(chains)]):
             x = _quad_of(builder, pointer, token, quad)
@@ -125,6 +124,43 @@ def _dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: 
     return sums
 
 
+def _arm_registers(builder: Any, pointer: Any, first: int, count: int) -> list[Any]:
+    """Of the words from `first` on. A register has four lanes of four bytes."""
+    places = (builder.gep(pointer, [I32(first + 4 * number)]) for number in range(count))
+    return [builder.load(builder.bitcast(place, _WORDS.as_pointer()), align=4, typ=_WORDS) for place in places]
+
+
+def _neon(builder: Any, instruction: str, sums: Any, a: Any, b: Any) -> Any:
+    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
+    return call(builder, name, _WORDS, sums, builder.bitcast(a, _BYTES), builder.bitcast(b, _BYTES))
+
+
+def _sdot_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+    """`sdot` takes a token's quad from any lane of a register, so one load serves four of them."""
+    for token, own in enumerate(sums):
+        loaded = _arm_registers(builder, pointer, 8 * token, len(codes) // 4)
+        for quad, registers in enumerate(codes):
+            x = pick(builder, loaded[quad // 4], loaded[quad // 4], [quad % 4] * 4)
+            own[:] = [_neon(builder, "sdot", total, w, x) for total, w in zip(own, registers, strict=True)]
+    return sums
+
+
+def _smmla_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+    """`smmla` multiplies eight bytes of each of two tokens by eight of each of two rows: twice the work of `sdot`."""
+    halves = [0, 1, 4, 5], [2, 3, 6, 7]
+    for token in range(0, len(sums), 2):
+        loaded = _arm_registers(builder, pointer, 8 * token, len(codes) // 2)
+        for register, (first, second) in enumerate(zip(sums[token], sums[token + 1], strict=True)):
+            squares = [pick(builder, first, second, half) for half in halves]
+            for step, x in enumerate(loaded):
+                low, high = codes[2 * step][register], codes[2 * step + 1][register]
+                rows = [pick(builder, low, high, lanes) for lanes in ([0, 4, 1, 5], [2, 6, 3, 7])]
+                squares = [_neon(builder, "smmla", total, x, w) for total, w in zip(squares, rows, strict=True)]
+            for own, half in zip(sums[token : token + 2], halves, strict=True):
+                own[register] = pick(builder, squares[0], squares[1], half)
+    return sums
+
+
 @intrinsic(prefer_literal=True)
 def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, most: Any) -> Any:
     """For each token and lane: `start`, plus the dot of the lane's bytes in all rows of `codes` with the token's.
@@ -140,9 +176,9 @@ def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, most: Any) -> A
         quads = [[pick(builder, row, row, span) for span in spans] for row in rows_in(builder, args[1])]
         sums = [[pick(builder, row, row, [0] * LANES) for _ in spans] for row in rows_in(builder, args[0])]
         if PAIRS_TOKENS and start.rows % 2 == 0:
-            sums = arm.paired_dots(builder, sums, quads, args[2])
+            sums = _smmla_dots(builder, sums, quads, args[2])
         elif DOT_PRODUCT:
-            sums = arm.dots(builder, sums, quads, args[2])
+            sums = _sdot_dots(builder, sums, quads, args[2])
         elif VNNI:
             sums = _vnni_dots(builder, sums, quads, args[2])
         else:
@@ -185,7 +221,7 @@ def signed_bytes(typing: Any, words: Any) -> Any:
 def _looked_up(builder: Any, table: list[int], words: Any) -> Any:
     indices = builder.bitcast(words, _BYTES)
     if ARM:
-        return builder.bitcast(arm.looked_up(builder, table, indices), _WORDS)
+        return builder.bitcast(call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, _BYTES(table), indices), _WORDS)
     if _NAMES:
         return builder.bitcast(_x86(builder, "look up", _BYTES, _BYTES(table * (LANES // 4)), indices), _WORDS)
     choices = [_BYTES(value) for value in table]

@@ -142,10 +142,8 @@ def store(typing: Any, pointer: Any, rows: Any, vector: Any, count: Any = None) 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         raw = ir.VectorType(context.get_value_type(pointer.dtype), vector.lanes)
         for address, row in reversed([*zip(addresses(builder, *args[:2]), rows_in(builder, args[2]), strict=True)]):
-            address, row = (
-                builder.bitcast(address, raw.as_pointer()),
-                row if row.type == raw else builder.trunc(row, raw),
-            )
+            address = builder.bitcast(address, raw.as_pointer())
+            row = row if row.type == raw else builder.trunc(row, raw)
             if isinstance(count, types.Integer):
                 mask = _first(builder, args[3], vector.lanes)
                 call(builder, _masked("store", raw), ir.VoidType(), row, address, I32(1), mask)

@@ -3,13 +3,36 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
-from kernelbook.ops.cpu.vector.arm_extensions import extensions
+# Sums of products of bytes, for which LLVM picks `sdot` and `usdot` if it may. The second comes with i8mm.
+_PROBE = """
+define <4 x i32> @probe(<4 x i32> %sums, <16 x i8> %a, <16 x i8> %b) {{
+  %wide_a = {} <16 x i8> %a to <16 x i32>
+  %wide_b = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %wide_a, %wide_b
+  %result = call <4 x i32> @llvm.{}.partial.reduce.add(<4 x i32> %sums, <16 x i32> %products)
+  ret <4 x i32> %result
+}}
+"""
+
+
+def _arm_extensions(cpu: str, features: str) -> tuple[bool, bool]:
+    """Whether the CPU has the dot product, and i8mm. LLVM knows that from its name, but does not list them."""
+    major = binding.llvm_version_info[0]
+    if major < 20:  # it cannot be asked
+        return "+dotprod" in features or cpu.startswith("apple-m"), "+i8mm" in features
+    family = "vector" if major > 21 else "experimental.vector"
+    machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu, features)
+    signed, mixed = (
+        machine.emit_assembly(binding.parse_assembly(_PROBE.format(one, family))) for one in ("sext", "zext")
+    )
+    return "sdot" in signed, "usdot" in mixed
+
 
 _TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {name[1:] for name in _FEATURES.split(",") if name[:1] == "+"}
@@ -23,8 +46,13 @@ elif "avx2" in FEATURES:
 else:
     INSTRUCTION_SET, LANES, REGISTERS = ("NEON", 4, 32) if ARM else ("generic vectors", 4, 16)
 VNNI = {16: "avx512vnni", 8: "avxvnni"}.get(LANES) in FEATURES
-DOT_PRODUCT, I8MM = extensions(_CPU, _FEATURES) if ARM else (False, False)
-INSTRUCTION_SET += " with VNNI" * VNNI + " with the dot product" * DOT_PRODUCT + " and i8mm" * I8MM
+DOT_PRODUCT, I8MM = _arm_extensions(_CPU, _FEATURES) if ARM else (False, False)
+if VNNI:
+    INSTRUCTION_SET += " with VNNI"
+if DOT_PRODUCT:
+    INSTRUCTION_SET += " with the dot product"
+if I8MM:
+    INSTRUCTION_SET += " and i8mm"
 
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _SCALARS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
