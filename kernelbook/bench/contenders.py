@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import kernelbook as kb
-from kernelbook.bench import ggml_peer
 from kernelbook.bench.cases import Case
-from kernelbook.bench.ggml_builds import Build
+from kernelbook.bench.ggml_builds import Build, Graph, NoRepacking
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.weights import Weight, from_bytes, stored_rows
@@ -37,9 +36,14 @@ class Contender(NamedTuple):
 class Race(NamedTuple):
     contenders: dict[str, Contender]
     expected: np.ndarray
-    streamed: tuple[
-        int, int, int
-    ]  # the bytes that a call must read, how many distinct such sets there are, and the calls
+    copies: int = 1  # of the bytes that a call reads, which the calls take in turn
+
+
+class _Weights(NamedTuple):
+    own: list[Weight]  # copies in the op's type
+    wide: list[Weight]  # copies in f32, for the libraries
+    distinct: np.ndarray  # the values of the distinct rows
+    picks: np.ndarray  # which of those each row is
 
 
 def dram_bytes() -> int:
@@ -82,14 +86,14 @@ def _fastest(*ways: Contender) -> Contender:
 
 
 def _in_ggml(
-    builds: Sequence[Build], fill: Callable[[ggml_peer.Graph], None], calls: int, repacks: bool = True
+    builds: Sequence[Build], fill: Callable[[Graph], None], calls: int, repacks: bool = True
 ) -> dict[str, Contender]:
     found = {}
     for build, repack in product(builds, [False, True] if repacks else [False]):
-        with suppress(ggml_peer.NoRepacking):
-            graph = ggml_peer.Graph(build, bridge.cores(), repack)
+        with suppress(NoRepacking):
+            graph = Graph(build, bridge.cores(), repack)
             fill(graph)
-            found[build.name + " repacked" * repack] = Contender(graph, calls)
+            found[f"{build.name} repacked" if repack else build.name] = Contender(graph, calls)
     return found
 
 
@@ -98,10 +102,7 @@ def _calls(op: MulMat | MulMatId | FlashAttn) -> int:
 
 
 @lru_cache(1)
-def _weights(
-    type: str, shape: tuple[int, ...], streamed: bool
-) -> tuple[list[Weight], list[Weight], np.ndarray, np.ndarray]:
-    """Copies in the type, and as f32 for the libraries; the distinct rows, and which of them each row is."""
+def _weights(type: str, shape: tuple[int, ...], streamed: bool) -> _Weights:
     random = np.random.default_rng(0)
     pool = kb.quantize(random.standard_normal((_POOL, shape[-1]), np.float32), type)
     values, picks = np.asarray(kb.dequantize(pool)), random.integers(0, _POOL, shape[:-1])
@@ -111,33 +112,44 @@ def _weights(
         return [from_bytes(raw, type, shape) for _ in range(ceil_div(dram_bytes(), raw.nbytes) if streamed else 1)]
 
     own = copies(stored_rows(pool), type)
-    return own, own if type == "f32" else copies(values.view(np.uint8), "f32"), values, picks
+    wide = own if type == "f32" else copies(values.view(np.uint8), "f32")
+    return _Weights(own, wide, values, picks)
 
 
-def _product(op: MulMat, streamed: bool, builds: Sequence[Build]) -> Race:
-    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
+def _product(case: Case, op: MulMat, builds: Sequence[Build]) -> Race:
+    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), case.is_streamed)
     x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
-    calls, wide_calls = (len(ws) if streamed else _calls(op) for ws in (own, wide))
-    arrays, matrices = [w.stored for w in wide], [np.asarray(w.stored) for w in wide]
-    wide_calls = wide_calls if streamed or op.weight_type == "f32" else ceil_div(wide_calls, 8)
+    expected = reference.mul_mat(values, x)[:, picks]
+    if case.is_streamed:
+        calls, wide_calls = len(own), len(wide)
+    elif case.on_gpu:
+        calls = wide_calls = _LONGEST_CHAIN
+    else:
+        calls = _calls(op)
+        wide_calls = calls if op.weight_type == "f32" else ceil_div(calls, 8)
 
-    def fill(graph: ggml_peer.Graph) -> None:
+    def chained(implementation: str, weights: list[Weight], calls: int) -> Contender:
+        return _chained(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, calls)
+
+    if case.on_gpu:  # XLA is held to full f32 precision, as the kernels are. It calls cuBLAS on the weight as f32
+        xla = _fastest(chained("xla", wide, wide_calls), chained("xla", own, calls))
+        return Race({OURS: chained("gpu", own, calls), "XLA": xla}, expected, len(own))
+
+    def fill(graph: Graph) -> None:
         weights = [graph.tensor(w, weight=True) for w in own]
         for number in range(calls):  # each has its own activation, which ik_llama.cpp would otherwise quantise once
             graph.add("mul_mat", weights[number % len(own)], graph.tensor(x))
 
-    ways = [lambda w: x @ w.T, lambda w: (w @ x.T).T] + [lambda w: np.stack([w @ row for row in x])] * (
-        1 < op.tokens <= 4
-    )
+    gemms = [lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T]
+    gemvs = [lambda x, w: np.stack([w @ row for row in x])] if 1 < op.tokens <= 4 else []
+    arrays, matrices = [w.stored for w in wide], [np.asarray(w.stored) for w in wide]
     contenders = {
-        OURS: _chained(lambda x, w: kb.mul_mat(w, x), x, own, calls),
+        OURS: chained("auto", own, calls),
         **_in_ggml(builds, fill, calls),
-        "BLAS": _fastest(*(_looped(way, matrices, wide_calls) for way in ways)),
-        "XLA": _fastest(
-            *(_chained(way, x, arrays, wide_calls) for way in (lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T))
-        ),
+        "BLAS": _fastest(*(_looped(partial(way, x), matrices, wide_calls) for way in gemms + gemvs)),
+        "XLA": _fastest(*(_chained(way, x, arrays, wide_calls) for way in gemms)),
     }
-    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
+    return Race(contenders, expected, len(own))
 
 
 def _experts(op: MulMatId, builds: Sequence[Build]) -> Race:
@@ -149,7 +161,7 @@ def _experts(op: MulMatId, builds: Sequence[Build]) -> Race:
     routes = [orders[:, number * op.used :][:, : op.used].copy() for number in range(calls)]
     inputs, experts = np.broadcast_to(x, (op.tokens, op.used, op.k)), np.asarray(wide.stored)
 
-    def fill(graph: ggml_peer.Graph) -> None:
+    def fill(graph: Graph) -> None:
         weight, activation = graph.tensor(w, weight=True), graph.tensor(x)
         for ids in routes:
             graph.add("mul_mat_id", weight, activation, graph.tensor(ids))
@@ -166,7 +178,7 @@ def _experts(op: MulMatId, builds: Sequence[Build]) -> Race:
 
     contenders = {OURS: chained(w, "auto"), **_in_ggml(builds, fill, calls), "BLAS": _looped(with_blas, routes, calls)}
     expected = np.take_along_axis(reference.mul_mat(values, inputs), picks[routes[-1]], axis=-1)
-    return Race(contenders | {"XLA": chained(wide, "xla")}, expected, (op.bytes, calls, calls))
+    return Race(contenders | {"XLA": chained(wide, "xla")}, expected, copies=calls)
 
 
 def _attention(op: FlashAttn, builds: Sequence[Build]) -> Race:
@@ -178,7 +190,7 @@ def _attention(op: FlashAttn, builds: Sequence[Build]) -> Race:
     mask = np.where(np.tri(op.tokens, op.kv, op.kv - op.tokens), 0, -np.inf).astype(np.float16)
     wide = kb.dequantize(k), kb.dequantize(v), jnp.asarray(mask, jnp.float32)
 
-    def fill(graph: ggml_peer.Graph) -> None:
+    def fill(graph: Graph) -> None:
         padded = np.pad(mask, ((0, -op.tokens % 64), (0, 0)), constant_values=-np.inf)  # as older builds need it
         operands = [graph.tensor(operand) for operand in (q, k, v, padded)]
         for _ in range(calls):
@@ -202,27 +214,13 @@ def _attention(op: FlashAttn, builds: Sequence[Build]) -> Race:
         "BLAS": _looped(partial(unfused, np, q), [[np.asarray(operand) for operand in wide]], 1),
         "XLA": _fastest(chained("xla"), _chained(partial(unfused, jnp), q, [wide], calls)),
     }
-    return Race(contenders, reference.flash_attn_ext(q, *wide), (op.bytes, 1, calls))
-
-
-def _on_gpu(op: MulMat, streamed: bool) -> Race:
-    """XLA is held to full f32 precision, as the kernels are. It calls cuBLAS on the weight as f32."""
-    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), streamed)
-    x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
-    calls = len(own) if streamed else _LONGEST_CHAIN
-
-    def chained(weights: list[Weight], implementation: str) -> Contender:
-        count = len(weights) if streamed else calls
-        return _chained(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, count)
-
-    contenders = {OURS: chained(own, "gpu"), "XLA": _fastest(chained(wide, "xla"), chained(own, "xla"))}
-    return Race(contenders, reference.mul_mat(values, x)[:, picks], (op.bytes, len(own), calls))
+    return Race(contenders, reference.flash_attn_ext(q, *wide))
 
 
 def race_for(case: Case, builds: Sequence[Build]) -> Race:
     op = case.op
     if isinstance(op, MulMat):
-        return _on_gpu(op, case.is_streamed) if case.on_gpu else _product(op, case.is_streamed, builds)
+        return _product(case, op, builds)
     return _experts(op, builds) if isinstance(op, MulMatId) else _attention(op, builds)
 
 

@@ -14,7 +14,7 @@ from kernelbook.bench.cases import GPU_TARGETS, TARGETS, Case
 from kernelbook.bench.contenders import OURS, race_for, reader
 from kernelbook.bench.ggml_builds import Build
 from kernelbook.bench.timing import alternate, blas, judged
-from kernelbook.errors import InputError, require_count
+from kernelbook.errors import InputError
 from kernelbook.models.options import Options
 from kernelbook.models.passes import generation_ops, prompt_ops
 from kernelbook.models.sources import load_model
@@ -61,8 +61,7 @@ def leave_gpu() -> None:
 
 def gpu() -> dict[str, Any]:
     """As `machine`. The peak is that of a large product in cuBLAS."""
-    reason = on_gpu.platform_refusal()
-    if reason:
+    if reason := on_gpu.platform_refusal():
         raise InputError(f"the GPU kernels cannot run here: {reason}")
     square, product = jax.numpy.ones((1, _SQUARE, _SQUARE)), jax.jit(xla.dense)
     seconds = alternate({"f32": lambda: product(square, square).block_until_ready()}, 9).loc["f32"]
@@ -111,10 +110,12 @@ def measure(case: Case, rounds: int, rates: dict[str, float], builds: Sequence[B
         if errors[name] > NMSE_LIMIT and name.split()[0] in (OURS, *USUAL_PEERS):
             raise ArithmeticError(f"{name} is wrong on {case.name}, with an NMSE of {errors[name]:.1e}")
     peers = [name for name in errors if name != OURS]
-    contenders = race.contenders | {_READING: reader(*race.streamed, on_gpu=case.on_gpu)}
+    reading = reader(op.bytes, race.copies, race.contenders[OURS].calls, case.on_gpu)
+    contenders = race.contenders | {_READING: reading}
     calls = {name: contender.calls for name, contender in contenders.items()}
     times = alternate({name: contender.call for name, contender in contenders.items()}, rounds, calls, peers)
-    flops, integers = op.flops, not isinstance(op, FlashAttn) and op.weight_type not in DTYPES and not case.on_gpu
+    flops = op.flops
+    integers = not isinstance(op, FlashAttn) and op.weight_type not in DTYPES and not case.on_gpu
     if isinstance(op, FlashAttn):  # what the causal mask hides is no work
         flops = round(flops * (1 - (op.tokens - 1) / (2 * op.kv)))
     return _result(case, times, op.bytes, flops / rates["int8" if integers else "f32"]) | {"nmse": errors}
@@ -144,7 +145,6 @@ def run(
     builds: Sequence[Build],
     progress: Callable[[str], None],
 ) -> list[dict[str, Any]]:
-    require_count("rounds", rounds)
     results = []
     for number, case in enumerate(cases, 1):
         result = (_measure_model if case.is_model else measure)(case, rounds, machine["peaks"], builds)

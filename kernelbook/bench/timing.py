@@ -76,9 +76,8 @@ def judged(time_rounds: Callable[[], dict[str, list[float]]]) -> pd.DataFrame:
         if not disturbance or host_peaks.disturbance_of(taken):
             break
     rows = {name: np.quantile(own, [0.5, 0.25, 0.75]) for name, own in seconds.items()}
-    return pd.DataFrame.from_dict(rows, "index", columns=["seconds", "low", "high"]).assign(
-        disturbance=disturbance or ""
-    )
+    table = pd.DataFrame.from_dict(rows, "index", columns=["seconds", "low", "high"])
+    return table.assign(disturbance=disturbance or "")
 
 
 def with_ratios(times: pd.DataFrame, peers: Collection[str]) -> pd.DataFrame:

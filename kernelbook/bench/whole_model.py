@@ -102,6 +102,5 @@ def _theirs(build: Build, tokens: int) -> float:
 
 def timers(tokens: int, builds: Sequence[Build]) -> tuple[Callable[[], float], dict[str, Callable[[], float]]]:
     """Ours, and those of the builds that have llama-bench. Each gives the seconds of one pass of so many tokens."""
-    return partial(_ours, tokens), {
-        build.name: partial(_theirs, build, tokens) for build in builds if build.llama_bench
-    }
+    theirs = {build.name: partial(_theirs, build, tokens) for build in builds if build.llama_bench}
+    return partial(_ours, tokens), theirs

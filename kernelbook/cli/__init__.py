@@ -1,9 +1,7 @@
 """The `kernelbook` command. It only parses and prints; each command imports what it needs, to start fast."""
 
 import json
-import signal
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +9,7 @@ import click
 
 from kernelbook import __version__, files, machine
 from kernelbook.cli import logs, models, options
-from kernelbook.cli.printing import print_json, progress, use_utf8
-from kernelbook.errors import InputError
+from kernelbook.cli.printing import console, print_json, progress
 from kernelbook.text import Table
 
 _TRACE_MARK = rb'\A\{"traceEvents": \[\{"ph": "M", "pid": 1, "name": "process_name", "args": [^\n]{,2000}?, modelled"\}'
@@ -170,26 +167,14 @@ def validate(as_json: bool) -> None:
 )
 @click.option("--list", "only_list", is_flag=True, help="Name the cases, and time nothing.")
 @options.as_json
-def bench(
-    filters: tuple[str, ...],
-    rounds: int,
-    plot: str | None,
-    only_list: bool,
-    gpu: bool,
-    as_json: bool,
-    ggml: tuple[str, ...],
-) -> None:
+def bench(**arguments: Any) -> None:
     """Time the tuned ops beside ggml, NumPy's BLAS and XLA.
 
     A filter picks the cases that have all of its words: 'prefill q4_0'. The default is every case.
     """
     from kernelbook.cli import benchmark
 
-    if plot:
-        from kernelbook.plots.style import PNG_MARK
-
-        files.require_replaceable(Path(plot).expanduser(), "a plot", PNG_MARK)
-    benchmark.main(filters, rounds, Path(plot).expanduser() if plot else None, only_list, gpu, as_json, ggml)
+    benchmark.main(**arguments)
 
 
 @app.command()
@@ -217,11 +202,5 @@ for _command in (models.estimate, models.calibrate, logs.read, logs.compare):
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
-    use_utf8()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    try:
+    with console():
         app()
-    except InputError as error:
-        progress(f"error: {error}")
-        sys.exit(2)

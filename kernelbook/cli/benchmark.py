@@ -4,6 +4,7 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
+from kernelbook import files
 from kernelbook.bench.cases import Case, matching
 from kernelbook.cli.printing import print_json, progress
 from kernelbook.display import duration
@@ -90,21 +91,30 @@ def _with_a_peer(cases: list[Case], has_llama_bench: bool) -> list[Case]:
     return kept
 
 
+def _plot_file(name: str) -> Path:
+    from kernelbook.plots.style import PNG_MARK
+
+    path = Path(name).expanduser()
+    files.require_replaceable(path, "a plot", PNG_MARK)
+    if not (path.suffix.lower() == ".png" and path.parent.is_dir()):
+        raise InputError(f"--plot takes a .png file in a folder that exists, not {path}")
+    return path
+
+
 def main(
     filters: tuple[str, ...],
     rounds: int,
-    plot: Path | None,
+    plot: str | None,
     only_list: bool,
-    on_gpu: bool,
+    gpu: bool,
     as_json: bool,
-    folders: tuple[str, ...],
+    ggml: tuple[str, ...],
 ) -> None:
-    on_gpu = on_gpu or (not only_list and _defaults_to_gpu())
+    plot_file = _plot_file(plot) if plot else None
+    on_gpu = gpu or (not only_list and _defaults_to_gpu())
     cases = matching(filters, on_gpu)
     require_count("rounds", rounds)
-    if plot and not (plot.suffix.lower() == ".png" and plot.parent.is_dir()):
-        raise InputError(f"--plot takes a .png file in a folder that exists, not {plot}")
-    if on_gpu and folders:
+    if on_gpu and ggml:
         raise InputError("--ggml times a build's CPU backend: leave out --gpu, and set JAX_PLATFORMS=cpu")
     if only_list:
         print_json([case.name for case in cases]) if as_json else print(*(case.name for case in cases), sep="\n")
@@ -112,7 +122,7 @@ def main(
 
     from kernelbook.bench import ggml_builds, run
 
-    builds = [] if on_gpu else ggml_builds.with_the_users(folders)
+    builds = [] if on_gpu else ggml_builds.with_the_users(ggml)
     cases = _with_a_peer(cases, any(build.llama_bench for build in builds))
     machine = run.gpu() if on_gpu else run.machine(builds)
     if not (on_gpu or machine["builds"]["ggml"]):
@@ -122,7 +132,7 @@ def main(
         print_json([result | {"machine": machine} for result in results])
     else:
         _print_tables(results, machine, rounds)
-    if plot:
+    if plot_file:
         from kernelbook.plots.bars import benchmark
 
-        benchmark(results, run.summary(results)).save(plot)
+        benchmark(results, run.summary(results)).save(plot_file)

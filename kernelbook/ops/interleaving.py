@@ -89,9 +89,8 @@ def interleaved(fields: Fields, format: BlockFormat) -> tuple[UInt8[Any, "groups
     scales = fields.scales if format.has_exponent else _as(fields.scales, np.uint16)
     by_row = [_as(library.moveaxis(field, 1, -1), np.uint8) for field in (scales, factors)]
     scales = library.concatenate([one.reshape(groups, blocks, one.shape[2] * one.shape[3]) for one in by_row], axis=-1)
-    return scales.reshape(groups, blocks * scale_bytes(format)), _as(codes, np.uint8).reshape(
-        groups, blocks * code_bytes(format)
-    )
+    codes = _as(codes, np.uint8).reshape(groups, blocks * code_bytes(format))
+    return scales.reshape(groups, blocks * scale_bytes(format)), codes
 
 
 def deinterleaved(scales: Any, codes: Any, format: BlockFormat) -> Fields:

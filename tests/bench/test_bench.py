@@ -149,7 +149,7 @@ def test_every_contender_computes_the_same_op(case, monkeypatch):
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
-    monkeypatch.setattr(kb, "mul_mat", lambda w, x: 1.03 * x @ w.stored.T)
+    monkeypatch.setattr(kb, "mul_mat", lambda w, x, implementation: 1.03 * x @ w.stored.T)
     with pytest.raises(ArithmeticError, match="kernelbook is wrong"):
         run.measure(Case("tall-skinny", MulMat(32, 64, 64)), 1, RATES, [])
 

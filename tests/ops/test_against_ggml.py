@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.bench.ggml_builds import installed
-from kernelbook.bench.ggml_peer import Graph
+from kernelbook.bench.ggml_builds import Graph, installed
 from kernelbook.ops import reference
 from kernelbook.ops.weights import TYPES
 from kernelbook.shapes import BLOCKS
