@@ -12,9 +12,10 @@ import urllib.request
 import pytest
 
 import kernelbook as kb
-from kernelbook import files, lab
+from kernelbook import files
 from kernelbook.book import explore, plots
 from kernelbook.errors import InputError
+from kernelbook.reports import lab
 
 
 def test_copying_out_never_replaces_an_edit(tmp_path):

@@ -23,8 +23,7 @@ from papermill.engines import papermill_engines
 
 import kernelbook as kb
 from kernelbook.reports import folder, pages, records
-from kernelbook.reports.notebooks import find
-from kernelbook.reports.parameters import read_parameters
+from kernelbook.reports.notebooks import find, read_parameters
 
 EARLIER = {
     ".html": '<meta name="generator" content="kernelbook">',

@@ -10,7 +10,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from kernelbook.book.page import literal
-from kernelbook.reports import edits, folder, pages
+from kernelbook.reports import folder, pages
 from kernelbook.reports.redaction import Redaction
 from kernelbook.text import Table, in_markdown
 
@@ -58,7 +58,7 @@ def test_nothing_private_is_in_a_grids_reports_or_its_failure(command, tmp_path,
     assert (record["modelled"], record["finding"]) == ({"sizes": {"log.md": 1}, "many": ["b.toml"]}, "It is log.md")
     assert "size 5" in (out / "toy--log.md.html").read_text()
     assert "No such file or directory: 'gone.md'" in html.unescape((out / "index.html").read_text())
-    assert not edits.is_edited(out / "toy--log.md.ipynb")
+    assert not folder.is_edited(out / "toy--log.md.ipynb")
 
 
 def test_nor_in_the_name_of_a_report_or_an_error(command, tmp_path):
@@ -155,7 +155,7 @@ def test_an_edited_notebook_is_kept(command, tmp_path, edit, is_sealed):
     notebook = nbformat.read(UNSEALED, 4)
     if is_sealed:
         del notebook.metadata["papermill"]
-        edits.seal(notebook)
+        folder.seal(notebook)
     EDITS[edit](notebook)
     path.parent.mkdir()
     nbformat.write(notebook, path)

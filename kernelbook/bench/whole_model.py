@@ -4,7 +4,7 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -100,7 +100,7 @@ def _theirs(build: Build, tokens: int) -> float:
     return tokens / result["avg_ts"]
 
 
-def timers(tokens: int, builds: Sequence[Build]) -> tuple[Callable[[], float], dict[str, Callable[[], float]]]:
+def timers(tokens: int, builds: Sequence[Build]) -> tuple[Callable[[], float], Mapping[str, Callable[[], float]]]:
     """Ours, and those of the builds that have llama-bench. Each gives the seconds of one pass of so many tokens."""
     theirs = {build.name: partial(_theirs, build, tokens) for build in builds if build.llama_bench}
     return partial(_ours, tokens), theirs

@@ -61,7 +61,7 @@ def lab(arguments: tuple[str, ...]) -> None:
 
     A file that is already there is never replaced. Further options, such as --no-browser, go to JupyterLab.
     """
-    from kernelbook.lab import copy_out, open_lab
+    from kernelbook.reports.lab import copy_out, open_lab
 
     name, *rest = arguments if arguments and not arguments[0].startswith("-") else ("kernelbook-notebooks", *arguments)
     folder = Path(name).expanduser()

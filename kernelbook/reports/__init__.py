@@ -5,17 +5,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelbook import files
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.reports import folder, grids, pages, records
-from kernelbook.reports.execution import Stopped, execute
+from kernelbook.reports.execution import Crew, Stopped, execute
 from kernelbook.reports.notebooks import Notebook, find
 from kernelbook.reports.redaction import Redaction
-from kernelbook.reports.turns import Turns
 
 
 class Job(NamedTuple):
@@ -64,23 +62,20 @@ def _jobs(names: Sequence[str], axes: grids.Axes) -> dict[str, Job]:
 class _Batch:
     def __init__(self, jobs: dict[str, Job], out: Path, progress: Callable[[str], None]) -> None:
         self.jobs, self.out, self.progress = jobs, out, progress
-        self.turns = Turns()
-        self.interrupted = threading.Event()
+        self.crew = Crew()
         self.writing = threading.Lock()
         self.outcomes: dict[str, Stopped | None] = {}
 
     def run(self, name: str) -> None:
-        job, turn = self.jobs[name], object()
+        job = self.jobs[name]
         try:
-            self.turns.take(turn)
-            if not self.interrupted.is_set():
-                take_turn = partial(self.turns.take, turn)
-                executed = execute(job.notebook, job.parameters, self.progress, take_turn, self.interrupted, name)
-                self._store(name, executed)
+            self.crew.take_turn(name)
+            if not self.crew.is_interrupted:
+                self._store(name, execute(job.notebook, job.parameters, self.progress, self.crew, name))
         except (Stopped, InputError) as error:
             self._fail(name, error if isinstance(error, Stopped) else Stopped(str(error), 2))
         finally:
-            self.turns.leave(turn)
+            self.crew.end_turn(name)
 
     def _store(self, name: str, executed: Any) -> None:
         job = self.jobs[name]
@@ -100,7 +95,7 @@ class _Batch:
         failure = pages.Failure(redaction.message(str(error)), job.parameters)
         with self.writing:
             self._count(name, Stopped(redaction.without_secrets(str(error)), error.exit_code))
-            if self.interrupted.is_set():
+            if self.crew.is_interrupted:
                 return
             try:
                 folder.add_failure(self.out, name, failure)
@@ -134,17 +129,22 @@ def write(
 
         load_device("host")  # it is measured now, while nothing else runs
     batch = _Batch(planned, out, progress)
+    # Off the main thread, nbclient leaves signals alone, so Ctrl-C arrives here as an exception.
     with ThreadPoolExecutor(jobs) as pool:
         running = [pool.submit(batch.run, name) for name in planned]
         while not all(future.done() for future in running):
             try:
+                if batch.crew.is_interrupted:  # again and again, since a kernel may only now be starting
+                    batch.crew.kill_kernels()
                 wait(running, timeout=0.1)
             except KeyboardInterrupt:
-                batch.interrupted.set()
+                batch.crew.is_interrupted = True
     for future in running:
         future.result()
     written = [out / f"{name}.html" for name in planned if batch.outcomes.get(name, True) is None]
     failures = [error for name in planned if (error := batch.outcomes.get(name))]
-    if batch.interrupted.is_set() and all(error.exit_code != 130 for error in failures):
+    if batch.crew.is_interrupted and all(error.exit_code != 130 for error in failures):
         failures.append(Stopped("interrupted.", 130))
-    return written + [out / "index.html"] * (len(planned) > 1 or not failures), failures
+    if len(planned) > 1 or not failures:
+        written.append(out / "index.html")
+    return written, failures

@@ -1,4 +1,4 @@
-"""Running one notebook under papermill, and naming the cell at which it stops."""
+"""Running notebooks side by side under papermill, and naming the cell at which one stops."""
 
 import json
 import logging
@@ -6,8 +6,6 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from copy import deepcopy
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,11 +37,44 @@ class Stopped(Exception):
         self.exit_code = exit_code
 
 
+class Crew:
+    """Notebooks that run side by side. They share the machine, except while one times something, and stop together."""
+
+    def __init__(self) -> None:
+        self.is_interrupted = False
+        self.kernels: dict[str, AsyncKernelManager] = {}
+        self._changed = threading.Condition()
+        self._working: set[str] = set()
+        self._timing: list[str] = []  # the first has the machine, or is waiting for the others' cells to end
+
+    def take_turn(self, name: str, alone: bool = False) -> None:
+        """End that notebook's last turn, and wait for its next."""
+        with self._changed:
+            self.end_turn(name)
+            if alone:
+                self._timing.append(name)
+                self._changed.wait_for(lambda: self._timing[0] == name and not self._working)
+            else:
+                self._changed.wait_for(lambda: not self._timing)
+                self._working.add(name)
+
+    def end_turn(self, name: str) -> None:
+        with self._changed:
+            self._working.discard(name)
+            self._timing = [other for other in self._timing if other != name]
+            self._changed.notify_all()
+
+    def kill_kernels(self) -> None:
+        for manager in list(self.kernels.values()):
+            if process := getattr(manager.provisioner, "process", None):
+                process.kill()
+
+
 class _Tracker:
     """Follows the cells as they start. Code cells are numbered as in the notebook, not as injected."""
 
-    def __init__(self, name: str, progress: Callable[[str], None], take_turn: Callable[[bool], None]) -> None:
-        self.name, self.progress, self.take_turn = name, progress, take_turn
+    def __init__(self, name: str, progress: Callable[[str], None], crew: Crew) -> None:
+        self.name, self.progress, self.crew = name, progress, crew
         self.place, self.section, self.count = f"{name} before its first cell", "", 0
 
     def __call__(self, cell: NotebookNode, cell_index: int) -> None:
@@ -54,20 +85,20 @@ class _Tracker:
             self.count += 1
             first_line = cell.source.strip().splitlines()[0]
             self.place = f"{self.name} at code cell {self.count}{self.section} (`{first_line:.60}`)"
-            self.take_turn("timing" in cell.metadata.tags)
+            self.crew.take_turn(self.name, alone="timing" in cell.metadata.tags)
 
 
 def execute(
     notebook: Notebook,
     parameters: dict[str, Any],
     progress: Callable[[str], None],
-    take_turn: Callable[[bool], None] = lambda alone: None,
-    interrupted: threading.Event | None = None,
+    crew: Crew | None = None,
     name: str = "",
 ) -> NotebookNode:
-    """`take_turn` is called before each cell. Setting `interrupted` stops the notebook, as Ctrl-C does."""
-    tracker = _Tracker(name or notebook.path.stem, progress, take_turn)
-    managers: list[AsyncKernelManager] = []
+    """`name` stands for it in messages, and in its crew."""
+    crew, name = crew or Crew(), name or notebook.path.stem
+    tracker = _Tracker(name, progress, crew)
+    kernels = crew.kernels
 
     class Manager(AsyncKernelManager):
         """With no kernel folders to search, Jupyter starts this interpreter and not some other Python."""
@@ -79,7 +110,7 @@ def execute(
             if os.name == "posix" and len(os.fsencode(socket)) <= _LONGEST_SOCKET:
                 self.transport = "ipc"
                 self.ip = socket
-            managers.append(self)
+            kernels[name] = self
 
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     # papermill's own last step would raise for any error, even in a cell that is tagged as meant to raise one.
@@ -90,35 +121,26 @@ def execute(
     prepared.metadata.papermill["parameters"] = parameters
     prepared.metadata.papermill["input_path"] = notebook.path.name  # and not the whole notebook, with its old outputs
     probe = _insert_probe(prepared, notebook)
-    # Off the main thread, nbclient leaves signals alone, so Ctrl-C arrives here as an exception.
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        running = pool.submit(
-            papermill_engines.execute_notebook_with_engine,
-            None,
-            prepared,
-            kernel_name="python3",
-            progress_bar=False,
-            kernel_manager_class=Manager,
-            on_cell_start=tracker,
-            store_widget_state=False,
-            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],  # or it reports each Ctrl-C as an error of its own
-        )
-        try:
-            while wait([running], timeout=0.1).not_done:
-                if interrupted and interrupted.is_set():
-                    raise KeyboardInterrupt
-            executed = running.result()
-        except DeadKernelError:
+    try:
+        with TemporaryDirectory() as folder:
+            executed = papermill_engines.execute_notebook_with_engine(
+                None,
+                prepared,
+                kernel_name="python3",
+                progress_bar=False,
+                kernel_manager_class=Manager,
+                on_cell_start=tracker,
+                store_widget_state=False,
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],  # or it reports Ctrl-C as an error of its own
+            )
+    except Exception as error:
+        if crew.is_interrupted:  # what a killed kernel raises depends on how far it had come
+            raise Stopped(f"interrupted {tracker.place}.", 130) from None
+        if isinstance(error, DeadKernelError):
             raise Stopped(f"the kernel died, perhaps for lack of memory, in {tracker.place}.", 1) from None
-        except KeyboardInterrupt:
-            place = tracker.place
-            while not running.done():
-                with suppress(KeyboardInterrupt):  # pressed again
-                    for manager in managers:
-                        if process := getattr(manager.provisioner, "process", None):
-                            process.kill()
-                    wait([running], timeout=0.1)
-            raise Stopped(f"interrupted {place}.", 130) from None
+        raise
+    finally:
+        kernels.pop(name, None)
     _require_success(executed, tracker.place)
     if probe is not None:
         _remove_probe(executed, probe)

@@ -4,17 +4,22 @@ import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from filelock import FileLock
+from papermill.translators import PythonTranslator
 
 from kernelbook import files
 from kernelbook.errors import InputError
-from kernelbook.reports import edits, markup, pages, records
+from kernelbook.reports import pages, records
+from kernelbook.reports.notebooks import LARGEST, tagged
+from kernelbook.structured import read_json
 
 MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
+_SEAL = "kernelbook_cells"  # there too: the digest of its cells as they were written
 
 
 def prepare(out: Path, sources: Mapping[str, Path]) -> None:
@@ -39,7 +44,7 @@ def _require_replaceable(out: Path, reports: Iterable[str]) -> None:
             continue
         if not _is_report(path):
             raise InputError(f"{path} was not written by a report: move it, or give --out another folder")
-        if path.suffix == ".ipynb" and edits.is_edited(path):
+        if path.suffix == ".ipynb" and is_edited(path):
             raise InputError(f"{path} has been edited, so it is kept: move it, or give --out another folder")
 
 
@@ -48,6 +53,41 @@ def _is_report(path: Path) -> bool:
         return records.read(path) is not None
     mark = 'name="generator" content="kernelbook"' if path.suffix == ".html" else f'"{MARK}"'
     return files.has_mark(path, mark.encode())
+
+
+def _digest(cells: list[Any]) -> str:
+    """Without empty cells, since Jupyter adds one when the last is run."""
+    contents = [
+        (cell["cell_type"], source, cell["metadata"].get("tags") or [], sorted(cell.get("attachments") or {}))
+        for cell in cells
+        if (source := "".join(cell["source"]))
+    ]
+    return sha256(json.dumps(contents, ensure_ascii=False).encode(errors="replace")).hexdigest()
+
+
+def seal(executed: Any) -> None:
+    executed.metadata[_SEAL] = _digest(executed.cells)
+
+
+def is_edited(path: Path) -> bool:
+    """Of a report's notebook. To open it, run it and save it is no edit."""
+    try:
+        notebook = read_json(path, LARGEST)
+        cells, metadata = notebook.get("cells", []), notebook["metadata"]
+        if _SEAL in metadata:
+            return _digest(cells) != metadata[_SEAL]
+        return _differs_from_its_input(cells, metadata.get("papermill", {}))
+    except (InputError, LookupError, TypeError, AttributeError):  # no report is written so
+        return True
+
+
+def _differs_from_its_input(cells: list[Any], run: dict[str, Any]) -> bool:
+    """A report with no seal has, in papermill's metadata, the whole notebook that was run and its parameters."""
+    injected = tagged(cells, "injected-parameters")
+    lines = [line for cell in injected for line in "".join(cell["source"]).splitlines()]
+    given = PythonTranslator.codify(run["parameters"]).splitlines() if run.get("parameters") else []
+    own = [cell for cell in cells if cell not in injected]
+    return sorted(lines) != sorted(given) or _digest(own) != _digest(run.get("input_path", {}).get("cells", []))
 
 
 def stored(out: Path) -> dict[str, dict[str, Any]]:
@@ -63,14 +103,14 @@ def stored(out: Path) -> dict[str, dict[str, Any]]:
 def add_report(out: Path, name: str, executed: Any, record: dict[str, Any], planned: Collection[str]) -> None:
     """Write a report's three files and the index. It may link to the `planned` reports, and to those that are there."""
     executed.metadata[MARK] = records.FORMAT
-    edits.seal(executed)
+    seal(executed)
     page = pages.report(name, executed, record, {*stored(out), *planned})
     with _locked(out):
         _require_replaceable(out, [name])  # again, since the notebook may have run for minutes
         failures = _failures(out)
         failures.pop(name, None)
         reports = stored(out) | {name: record | {"figure": records.main_figure(executed)}}
-        manual = _manual(out, reports) if f'href="{markup.MANUAL}/' in page or _has_manual(out) else {}
+        manual = _manual(out, reports) if f'href="{pages.MANUAL}/' in page or _has_manual(out) else {}
         texts = {
             out / f"{name}.ipynb": nbformat.writes(executed),
             out / f"{name}.html": pages.with_neighbours(page, name, reports),
@@ -81,12 +121,12 @@ def add_report(out: Path, name: str, executed: Any, record: dict[str, Any], plan
 
 
 def _has_manual(out: Path) -> bool:
-    return _is_report(out / markup.MANUAL / "glossary.html")
+    return _is_report(out / pages.MANUAL / "glossary.html")
 
 
 def _manual(out: Path, reports: Collection[str]) -> dict[Path, str]:
     """The pages of the docs, apart from any whose name a file of the user's has."""
-    folder = out / markup.MANUAL
+    folder = out / pages.MANUAL
     try:
         folder.mkdir(exist_ok=True)
     except FileExistsError:
@@ -97,12 +137,10 @@ def _manual(out: Path, reports: Collection[str]) -> dict[Path, str]:
 
 def _relinked_neighbours(out: Path, name: str, reports: dict[str, dict[str, Any]]) -> dict[Path, str]:
     """The pages before and after a new report, which must now link to it."""
-    names = sorted(reports, key=str.lower)
-    place = names.index(name)
     texts = {}
-    for other in names[max(place - 1, 0) : place + 2]:
+    for other in pages.neighbours(name, reports).values():
         path = out / f"{other}.html"
-        if other != name and _is_report(path):
+        if _is_report(path):
             texts[path] = pages.with_neighbours(path.read_text("utf-8", "replace"), other, reports)
     return texts
 

@@ -32,10 +32,8 @@ def read_grid(name: str) -> tuple[list[str], Axes]:
         raise InputError(f"{path} must have lines such as 'notebooks: 06' and 'device: [s25+, s26+]'")
     axes: dict[str, list[str]] = {}
     for key, node in root.value:
-        place, items = (
-            f"{path}, line {key.start_mark.line + 1}",
-            node.value if isinstance(node, yaml.SequenceNode) else [node],
-        )
+        place = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not items or not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
             raise InputError(f"{place}: a parameter takes one value or a list of values, with nothing nested")
         parameter = "notebooks" if key.value.lower() == "notebook" else key.value.lower()

@@ -1,32 +1,116 @@
-"""A report, the index and the manual as HTML pages that load nothing from a network."""
+"""A report, the index and the manual as HTML pages that need no script, and load nothing from a network."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from functools import cache
-from html import unescape
+from html import escape, unescape
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import latex2mathml.converter
 from jinja2 import Environment, FileSystemLoader
 from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat.v4 import new_output
 from pygments.formatters import HtmlFormatter
 from traitlets.config import Config
 
 from kernelbook import files
-from kernelbook.reports import markup, records
+from kernelbook.reports import records
 from kernelbook.reports.redaction import Redaction
 
+MANUAL = "manual"  # the folder of the docs, beside the reports
 _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent / "templates"), autoescape=True)
+_PARTS: Any = _TEMPLATES.get_template("parts.html").module
 # The page shows the parameters once, at its foot, and computed prose without the code that writes it.
 _HIDDEN = {
     "enabled": True,
     "remove_cell_tags": {"parameters", "injected-parameters", "paste"},
     "remove_input_tags": {"hide-input"},
 }
+_SLIDERS = "*In JupyterLab (`kernelbook lab`), this picture has sliders.*"
+_NEIGHBOURS = re.compile(r'<span class="neighbours">.*?</span>', re.DOTALL)
+
+
+class _Heading(NamedTuple):
+    level: int
+    anchor: str
+    text: str
+
+
+class _Renderer(IPythonRenderer):
+    """Formulas become MathML, which a browser sets without a script."""
+
+    def _math(self, body: str, display: str) -> str:
+        try:
+            # The converter leaves a formula's own text as it is, and some of that could pass for tags.
+            return latex2mathml.converter.convert(body.replace("<", r"\lt ").replace(">", r"\gt "), display=display)
+        except Exception:  # it has no common class of errors
+            return f"<code>{escape(body)}</code>"
+
+    def image(self, text: str, url: str, title: str | None = None) -> str:
+        if url.startswith("attachment:"):  # the notebook has lost it, which must not cost the report
+            return f"(missing picture: {escape(url.removeprefix('attachment:'))})"
+        return super().image(text, url, title)
+
+    def inline_math(self, body: str) -> str:
+        return self._math(body, "inline")
+
+    def block_math(self, body: str) -> str:
+        return self._math(body, "block")
+
+    def latex_environment(self, name: str, body: str) -> str:
+        return self._math(rf"\begin{{{name}}}{body}\end{{{name}}}", "block")
+
+
+def _rendered(markdown: str) -> str:
+    return MarkdownWithMath(renderer=_Renderer(escape=False, exclude_anchor_links=True)).render(markdown)
+
+
+def _with_anchors(body: str) -> tuple[str, list[_Heading]]:
+    """Each heading links to itself. The anchors are GitHub's, so that the docs' own links go on working."""
+    headings: list[_Heading] = []
+    uses: Counter[str] = Counter()
+
+    def anchored(found: re.Match[str]) -> str:
+        level, inside = found.groups()
+        text = unescape(re.sub(r"<[^>]*>", "", inside)).strip()
+        slug = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") or "section"
+        anchor = f"{slug}-{uses[slug]}" if uses[slug] else slug
+        uses[slug] += 1
+        headings.append(_Heading(int(level), anchor, text))
+        link = f'<a class="anchor" href="#{anchor}" aria-label="Link to this section">#</a>'
+        return f'<h{level} id="{anchor}">{inside} {link}</h{level}>'
+
+    def respelt(link: re.Match[str]) -> str:
+        """A notebook links to a heading as JupyterLab spells it, with its capitals."""
+        return link[0].lower() if link[1].lower() in uses else link[0]
+
+    body = re.sub(r"<h([23])>(.*?)</h\1>", anchored, body)
+    return re.sub(r'href="#([^"]*)"', respelt, body), headings
+
+
+def _with_links_to_reports(body: str, reports: Collection[str], folder: str = "") -> str:
+    """A link to a notebook goes to its report, or becomes text if there is none."""
+
+    def relinked(link: re.Match[str]) -> str:
+        return f'<a href="{folder}{link[1]}.html">{link[2]}</a>' if link[1] in reports else link[2]
+
+    return re.sub(r'<a href="(?:\.\./notebooks/)?(\w+)\.ipynb">(.*?)</a>', relinked, body)
+
+
+def _with_links_to_the_manual(body: str) -> str:
+    """A notebook names a page as `docs/et.md`, since where that lies depends on how it was installed."""
+    known = files.bundled("docs", ".md")
+
+    def linked(page: re.Match[str]) -> str:
+        return f'<a href="{MANUAL}/{page[1]}.html">{page[0]}</a>' if page[1] in known else page[0]
+
+    return re.sub(r"<code>docs/([\w-]+)\.md</code>", linked, body)
 
 
 class Failure(NamedTuple):
@@ -36,10 +120,6 @@ class Failure(NamedTuple):
     def redacted(self) -> "Failure":
         redaction = Redaction(self.parameters)
         return Failure(redaction.message(self.error), redaction.parameters(self.parameters))
-
-
-_SLIDERS = "*In JupyterLab (`kernelbook lab`), this picture has sliders.*"
-_NEIGHBOURS = re.compile(r'<span class="neighbours">.*?</span>', re.DOTALL)
 
 
 def _with_pictures(executed: Any) -> Any:
@@ -60,11 +140,9 @@ def _frame_figures(cell: Any) -> None:
     """Each picture that the cell drew gets its description, and a way to enlarge it."""
     for output in cell.get("outputs", []):
         if "image/png" in output.get("data", {}) and "text/html" not in output.data:
-            figure = _TEMPLATES.get_template("figure.html").render(
-                png="".join(output.data["image/png"].split()),
-                description=records.description_of(output) or "A picture that this cell drew",
-            )
-            output.data = {"text/html": figure}
+            png = "".join(output.data["image/png"].split())
+            description = records.description_of(output) or "A picture that this cell drew"
+            output.data = {"text/html": str(_PARTS.figure(png, description))}
     if "explorer" in cell.metadata.get("tags", []) and "outputs" in cell:
         cell.outputs.append(new_output("display_data", {"text/markdown": _SLIDERS}))
 
@@ -73,7 +151,7 @@ def report(name: str, executed: Any, record: dict[str, Any], others: Collection[
     """A link to one of the `others` goes to its report, and one to any other notebook becomes text."""
 
     def markdown(source: str) -> str:
-        return markup.with_links_to_the_manual(markup.with_links_to_reports(markup.rendered(source), others))
+        return _with_links_to_the_manual(_with_links_to_reports(_rendered(source), others))
 
     exporter = HTMLExporter(
         Config({"TagRemovePreprocessor": _HIDDEN}),
@@ -83,25 +161,29 @@ def report(name: str, executed: Any, record: dict[str, Any], others: Collection[
     )
     exporter.markdown2html = markdown
     body, _ = exporter.from_notebook_node(_with_pictures(executed))
-    body, headings = markup.with_anchors(body)
+    body, headings = _with_anchors(body)
     colours = HtmlFormatter().get_style_defs(".highlight")
     page = _TEMPLATES.get_template("report.html")
     return page.render(record, name=name, body=body, headings=headings, colours=colours)
 
 
-def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]]) -> str:
-    """The page of one of `reports`, linked to those before and after it in the index."""
-    names = sorted(reports, key=str.lower)
+def neighbours(name: str, reports: Collection[str]) -> dict[str, str]:
+    """The reports before and after it in the index, by the words that link to them."""
+    names = ["", *sorted(reports, key=str.lower), ""]
     place = names.index(name)
-    beside = {"Previous": names[max(place - 1, 0) : place], "Next": names[place + 1 : place + 2]}
-    links = _TEMPLATES.get_template("neighbours.html").render(beside=beside, reports=reports)
+    beside = {"Previous": names[place - 1], "Next": names[place + 1]}
+    return {word: other for word, other in beside.items() if other}
+
+
+def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]]) -> str:
+    links = _PARTS.neighbours(neighbours(name, reports), reports)
     return _NEIGHBOURS.sub(lambda _: links, page)
 
 
 @cache
-def _doc(path: Path) -> tuple[str, list[markup.Heading]]:
-    body = markup.rendered(path.read_text("utf-8"))
-    return markup.with_anchors(re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body))
+def _doc(path: Path) -> tuple[str, list[_Heading]]:
+    body = _rendered(path.read_text("utf-8"))
+    return _with_anchors(re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body))
 
 
 def manual(reports: Collection[str]) -> dict[str, str]:
@@ -109,7 +191,7 @@ def manual(reports: Collection[str]) -> dict[str, str]:
     found = {}
     for name, path in files.bundled("docs", ".md").items():
         body, headings = _doc(path)
-        body = markup.with_links_to_reports(body, reports, "../")
+        body = _with_links_to_reports(body, reports, "../")
         found[name] = _TEMPLATES.get_template("manual.html").render(title=name, body=body, headings=headings)
     return found
 

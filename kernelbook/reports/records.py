@@ -12,7 +12,7 @@ from typing import Any
 from kernelbook import __version__, machine
 from kernelbook.display import RECORD_KEY
 from kernelbook.errors import InputError
-from kernelbook.reports.notebooks import LARGEST
+from kernelbook.reports.notebooks import LARGEST, tagged
 from kernelbook.structured import read_json
 
 FORMAT = 1
@@ -29,10 +29,13 @@ def environment() -> dict[str, Any]:
     }
 
 
+def _outputs(cells: list[Any]) -> list[Any]:
+    return [output for cell in cells for output in cell.get("outputs", [])]
+
+
 def _shown(notebook: Any, tag: str, kind: str) -> list[str]:
-    cells = [cell for cell in notebook["cells"] if tag in cell["metadata"].get("tags", [])]
-    outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
-    return ["".join(data[kind]) for data in outputs if kind in data]
+    outputs = _outputs(tagged(notebook["cells"], tag))
+    return ["".join(output["data"][kind]) for output in outputs if kind in output.get("data", {})]
 
 
 def _finding(executed: Any) -> str:
@@ -60,11 +63,6 @@ def _lead(executed: Any) -> str:
 def description_of(output: Any) -> str:
     """Of the picture in a cell's output, if it has one."""
     return str(output.get("metadata", {}).get("image/png", {}).get("alt", ""))
-
-
-def _main_description(executed: Any) -> str:
-    cells = [cell for cell in executed.cells if "main-figure" in cell.metadata.get("tags", [])]
-    return next(filter(None, (description_of(output) for cell in cells for output in cell.get("outputs", []))), "")
 
 
 def main_figure(notebook: Any) -> str:
@@ -97,12 +95,13 @@ def _plain(value: Any) -> Any:
 def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     headings = (re.match(r"# (.*)", cell.source) for cell in executed.cells if cell.cell_type == "markdown")
     pull_request = re.search(r"https://github\.com/[\w.-]+/[\w.-]+/pull/\d+", _lead(executed))
+    descriptions = map(description_of, _outputs(tagged(executed.cells, "main-figure")))
     record: dict[str, Any] = {
         "format": FORMAT,
         "title": next((heading[1] for heading in headings if heading), ""),
         "question": _as_plain_text(_lead(executed)),
         "pull_request": pull_request and pull_request[0],
-        "figure_description": _main_description(executed),
+        "figure_description": next(filter(None, descriptions), ""),
         "finding": _finding(executed),
         "parameters": {name: _plain(value) for name, value in parameters.items()},
         "environment": environment(),
@@ -110,10 +109,9 @@ def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         "measured": {},
         "published": {},
     }
-    for cell in executed.cells:
-        for output in cell.get("outputs", []):
-            for provenance, results in output.get("metadata", {}).get(RECORD_KEY, {}).items():
-                record[provenance] |= results
+    for output in _outputs(executed.cells):
+        for provenance, results in output.get("metadata", {}).get(RECORD_KEY, {}).items():
+            record[provenance] |= results
     return record
 
 
