@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from kernelbook.descriptors import in_place
-from kernelbook.descriptors.forms import as_static
-from kernelbook.descriptors.legality import MOST_ITERATIONS, TILES, WORD, Limits, violations
+from kernelbook.descriptors.legality import MOST_ITERATIONS, TILES, WORD, Limits, of_its_pattern, violations
 from kernelbook.descriptors.pattern import Pattern
 from kernelbook.descriptors.written import Place, Written
 
@@ -49,7 +47,16 @@ class _Target(NamedTuple):
             lists_dimensions=listed is not None,
             place=Place(self.tile, is_static=True),
         )
-        return not in_place.of_its_pattern(written, self.tile, self.elem_bytes)
+        return not of_its_pattern(written, self.tile, self.elem_bytes)
+
+
+def as_static(pattern: Pattern) -> Pattern | None:
+    """The dimensions that a static descriptor would list, or None if it needs none.
+
+    It cannot list an unused one, since every stride must be positive.
+    """
+    used = Pattern.of(pattern.offset, [(size, stride) for size, stride in pattern.dimensions if size != 1])
+    return None if used.strides in ((), (1,)) else used
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -1,17 +1,72 @@
-"""All that `kernelbook bd` has to say of one descriptor."""
+"""All that `kernelbook bd` has to say of one descriptor, with text that can be pasted where it stood."""
 
 from itertools import islice
 from math import prod
 from typing import Any
 
-from kernelbook.descriptors import in_place
-from kernelbook.descriptors.forms import forms
-from kernelbook.descriptors.legality import WORD, Violation, out_of_bounds
+from kernelbook.descriptors.legality import WORD, of_its_pattern, of_the_rest, padded_sizes
 from kernelbook.descriptors.pattern import Pattern
-from kernelbook.descriptors.repair import Unrepairable, repair
+from kernelbook.descriptors.repair import Unrepairable, as_static, repair
 from kernelbook.descriptors.written import Unchecked, Written
 
 MOST_LISTED = 16  # descriptors of a repair, which is all that a shim tile can hold at once
+_TYPES = {1: "i8", 2: "bf16", 4: "i32"}
+
+
+def _memref(original: Written, elements: int) -> str:
+    return original.buffer.memref or f"memref<{elements}x{_TYPES[original.elem_bytes or WORD]}>"
+
+
+def _dma_bds(offset: int, length: int, listed: Pattern | None, original: Written, elements: int) -> dict[str, str]:
+    start = f"aie.dma_bd({original.buffer.name} : {_memref(original, elements)}"
+    positional = f"{start}, {offset}, {length}"
+    named = f"{start} offset = {offset} len = {length}"
+    if listed:
+        pairs = ", ".join(f"<size = {size}, stride = {stride}>" for size, stride in listed.dimensions)
+        positional += f", [{pairs}]"
+        named += f" sizes = {list(listed.sizes)} strides = {list(listed.strides)}"
+    if original.padding:
+        ends = ", ".join(f"<const_pad_before = {p.before}, const_pad_after = {p.after}>" for p in original.padding)
+        positional += f", [{ends}]"
+        named += f" pad [{ends}]"
+    has_own = original.attributes.text and original.syntax != "dma_memcpy_nd"
+    attributes = f" {{{original.attributes.text}}}" if has_own else ""
+    return {"dma_bd": f"{positional}){attributes}", "dma_bd_keywords": f"{named}){attributes}"}
+
+
+def _memcpy_offsets(pattern: Pattern) -> list[int] | None:
+    """dma_memcpy_nd has no offset of its own: it starts at a sum of multiples of the strides, if there is one."""
+    strides = pattern.strides
+    longest_first = sorted(range(len(strides)), key=lambda place: -strides[place])
+    offsets = [0] * len(strides)
+    rest = pattern.offset
+    for place in [-1] if strides[-1] == 1 else longest_first:
+        if strides[place] > 0:
+            offsets[place], rest = divmod(rest, strides[place])
+    return None if rest else offsets
+
+
+def forms(pattern: Pattern, original: Written) -> dict[str, str]:
+    """The pattern in each syntax that is valid in the place of `original`, with its buffer and its attributes."""
+    elements = original.elements or max(pattern.reach[1] + 1, 1)
+    if pattern == original.pattern and original.length and (original.place.is_static or original.padding):
+        listed = pattern if original.lists_dimensions else None
+        return _dma_bds(pattern.offset, original.length, listed, original, elements)
+    if original.place.is_static:
+        return _dma_bds(pattern.offset, pattern.count, as_static(pattern), original, elements)
+
+    pattern = pattern.padded()  # the Python wrapper miscounts three dimensions
+    sizes, strides = list(pattern.sizes), list(pattern.strides)
+    found = _dma_bds(pattern.offset, prod(sizes[1:]), pattern, original, elements)
+    fields = f"tensor_dims=({elements},), offset={pattern.offset}, sizes={sizes}, strides={strides}"
+    found["python"] = f"TensorAccessPattern({fields})"
+    offsets = _memcpy_offsets(pattern)
+    if offsets and (original.elem_bytes or WORD) <= WORD:
+        own = original.attributes.text if original.syntax == "dma_memcpy_nd" else ""
+        attributes = own or "id = 0 : i64, metadata = @channel"
+        call = f"aiex.npu.dma_memcpy_nd({original.buffer.name}{offsets}{sizes}{strides})"
+        found["dma_memcpy_nd"] = f"{call} {{{attributes}}} : {_memref(original, elements)}"
+    return found
 
 
 def _fields(pattern: Pattern, original: Written) -> dict[str, Any]:
@@ -27,7 +82,7 @@ def _fields(pattern: Pattern, original: Written) -> dict[str, Any]:
 
 def _sends_its_pattern(written: Written) -> bool:
     """A static descriptor goes on until its len is reached, whatever its sizes say."""
-    return not written.place.is_static or written.length == prod(in_place.padded_sizes(written))
+    return not written.place.is_static or written.length == prod(padded_sizes(written))
 
 
 def _proposal(written: Written, tile: str, elem_bytes: int) -> dict[str, Any]:
@@ -40,17 +95,10 @@ def _proposal(written: Written, tile: str, elem_bytes: int) -> dict[str, Any]:
     return {"count": total, "descriptors": [_fields(pattern, original) for pattern in islice(patterns, MOST_LISTED)]}
 
 
-def _bounds(written: Written) -> list[Violation]:
-    pattern = written.pattern
-    if (iteration := written.attributes.iteration) and iteration.size > 1:
-        pattern = Pattern.of(pattern.offset, [(iteration.size, iteration.stride), *pattern.dimensions])
-    return out_of_bounds(pattern, written.elements)
-
-
 def verdict(written: Written, tile: str) -> dict[str, Any]:
     """`written` has its `elem_bytes`."""
     elem_bytes = written.elem_bytes or WORD
-    broken = in_place.of_its_pattern(written, tile, elem_bytes)
+    broken = of_its_pattern(written, tile, elem_bytes)
     warnings = []
     proposal = None
     if any(one.rule not in ("foreign_buffer", "unranked_buffer") for one in broken):
@@ -61,10 +109,10 @@ def verdict(written: Written, tile: str) -> dict[str, Any]:
     elif elem_bytes < WORD and written.pattern.strides[-1] > 1:
         warnings.append("D0 steps whole words, so the DMA moves the elements of each word together, and not these")
     if not _sends_its_pattern(written):
-        warnings.append(f"len is {written.length:,}, and its sizes give {prod(in_place.padded_sizes(written)):,}")
+        warnings.append(f"len is {written.length:,}, and its sizes give {prod(padded_sizes(written)):,}")
     if tile == "mem" and written.buffer.is_foreign:
         warnings.append(f"{written.buffer.name} is on another tile, which only channels 0 to 3 can reach")
-    others = in_place.of_the_rest(written, tile, elem_bytes) + _bounds(written)
+    others = of_the_rest(written, tile, elem_bytes)
     if proposal and (kept := [one.rule for one in others if one.rule != "length_mismatch"]):
         warnings.append(f"the repair is of the pattern alone, and does not mend {', '.join(kept)}")
     if proposal and proposal["count"] > 1 and (written.place.is_static or "id =" in written.attributes.text):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from kernelbook import InputError
 from kernelbook.descriptors import text
-from kernelbook.descriptors.forms import forms
 from kernelbook.descriptors.legality import TILES, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
 from kernelbook.descriptors.repair import Unrepairable, repair
+from kernelbook.descriptors.verdict import forms
 from kernelbook.descriptors.written import Written
 
 # Model-labelled, from a reading of the verifier's source.
