@@ -18,8 +18,8 @@ from numba import types
 from kernelbook.formats import FORMATS, BlockFormat
 from kernelbook.ops import sketches
 from kernelbook.ops.cpu import bridge, integer_tiles
-from kernelbook.ops.cpu.activations import BASE, quantiser, span_words
 from kernelbook.ops.cpu.bridge import address_of_argument, argument, parameters, result
+from kernelbook.ops.cpu.integer_tiles import BASE, quantiser, span_words
 from kernelbook.ops.cpu.native import inlined, pointer, words
 from kernelbook.ops.cpu.routing import (
     MORE,
