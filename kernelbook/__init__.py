@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 from kernelbook.errors import InputError
 
 if TYPE_CHECKING:
+    from kernelbook.catalogue import plan, tune
     from kernelbook.design.explanation import explain
-    from kernelbook.design.planning import plan
+    from kernelbook.design.plan import speedup
     from kernelbook.design.running import run
-    from kernelbook.design.timing import speedup
-    from kernelbook.design.tuning import tune
     from kernelbook.fit.calibration.fit import calibrate
     from kernelbook.logs.entry import compare
     from kernelbook.logs.reading import read
@@ -43,28 +42,28 @@ __all__ = [
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
-    "calibrate": "fit.calibration.fit",
-    "compare": "logs.entry",
-    "dequantize": "ops.weights",
-    "estimate": "models.estimation",
-    "explain": "design.explanation",
-    "flash_attn_ext": "ops.flash_attn",
-    "load_weight": "models.gguf_file",
-    "mul_mat": "ops.mul_mat",
-    "mul_mat_id": "ops.mul_mat_id",
-    "plan": "design.planning",
-    "quantize": "ops.weights",
-    "read": "logs.reading",
-    "run": "design.running",
-    "speedup": "design.timing",
-    "tune": "design.tuning",
+    "calibrate": "kernelbook.fit.calibration.fit",
+    "compare": "kernelbook.logs.entry",
+    "dequantize": "kernelbook.ops.weights",
+    "estimate": "kernelbook.models.estimation",
+    "explain": "kernelbook.design.explanation",
+    "flash_attn_ext": "kernelbook.ops.flash_attn",
+    "load_weight": "kernelbook.models.gguf_file",
+    "mul_mat": "kernelbook.ops.mul_mat",
+    "mul_mat_id": "kernelbook.ops.mul_mat_id",
+    "plan": "kernelbook.catalogue",
+    "quantize": "kernelbook.ops.weights",
+    "read": "kernelbook.logs.reading",
+    "run": "kernelbook.design.running",
+    "speedup": "kernelbook.design.plan",
+    "tune": "kernelbook.catalogue",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'kernelbook' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"kernelbook.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
     return globals()[name]
 
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from jax._src import compiler
 
 from kernelbook import cli
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.device_files import device_file
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # only tests/models/test_hub.py asks a hub, which is its own

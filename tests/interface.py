@@ -18,7 +18,7 @@ import pandas as pd
 
 import kernelbook as kb
 from kernelbook import book, cli, design, files
-from kernelbook.design.catalogue import PACKAGES, backend, load_device
+from kernelbook.catalogue import HARDWARE, chain_of, load_device
 from kernelbook.display import RECORD_KEY
 from kernelbook.models import presets
 from kernelbook.models.options import KV_TYPES
@@ -118,10 +118,10 @@ def option_facts(command, option):
 
 def choice_facts():
     """The names that arguments take as their values."""
-    for name in PACKAGES:
-        yield from (f"design {name} has the kernel {kernel}" for kernel in backend(name).kernel_names)
+    for name in HARDWARE:
+        yield from (f"design {name} has the kernel {kernel}" for kernel in chain_of(name).kernel_names)
         yield f"design {name} takes kernel=None"
-        for override, choice in backend(name).choices.items():
+        for override, choice in chain_of(name).choices.items():
             yield f"design {name} takes {override}={choice.default!r}"
     for name in files.bundled("data/devices", ".toml"):
         for parameter, figure in load_device(name).figures.items():

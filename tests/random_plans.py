@@ -4,7 +4,7 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 

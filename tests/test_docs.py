@@ -7,10 +7,10 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import book, design, reports
-from kernelbook.design.catalogue import PACKAGES, backend
-from kernelbook.device.assumed import FALLBACK_FIGURES, GENERIC_FIGURES
+from kernelbook.catalogue import HARDWARE, chain_of
+from kernelbook.device.backends import PARAMETERS
 from kernelbook.device.device import UNITS
-from kernelbook.device.parameters import PARAMETERS
+from kernelbook.device.hardware import FALLBACK_FIGURES, GENERIC_FIGURES
 from kernelbook.fit.validation.scorecard import markdown, scorecard
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
@@ -92,7 +92,7 @@ def test_the_accuracy_table_is_what_validate_gives():
             for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.runs, book.rx2)
         ],
         *[("reports.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
-        *[(f"{name.partition('-')[0]}.md", backend(name).override_names) for name in PACKAGES if name != "roofline"],
+        *[(f"{name.partition('-')[0]}.md", chain_of(name).override_names) for name in HARDWARE if name != "roofline"],
         ("cost-model.md", FALLBACK_FIGURES),
         ("designs.md", [*design.__all__, *GENERIC_FIGURES]),
         ("devices.md", UNITS),

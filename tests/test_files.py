@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook import files
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.logs import source
 
 DEVICE = 'title = "café"\n[figures]\ndram_bandwidth = "89.6 GB/s"\npeak_rate = "1.2 TFLOP/s"\ndram_size = "32 GiB"\n'

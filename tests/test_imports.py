@@ -1,4 +1,7 @@
-"""The layers of docs/development.md, checked by reading the source. Imports inside functions count too."""
+"""The layers of docs/development.md, checked by reading the source.
+
+Imports inside functions count too, and so does text that names a module, since `import_module` may be given it.
+"""
 
 import ast
 from graphlib import CycleError, TopologicalSorter
@@ -17,7 +20,9 @@ LAYERS = [
     {"device"},
     {"sim"},
     {"design"},
-    {"chips", "formulas"},
+    {"formulas"},
+    {"chips"},
+    {"catalogue"},
     {"models"},
     {"logs"},
     {"fit"},
@@ -25,7 +30,7 @@ LAYERS = [
     {"bench"},
     {"plots"},
     {"book"},
-    {"__main__", "cli", "lab", "reports"},
+    {"__main__", "cli", "reports"},
 ]
 HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 
@@ -38,13 +43,15 @@ def module_name(path):
 MODULES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
-def home(module, name):
-    """The module that `from module import name` needs."""
-    if f"{module}.{name}" in MODULES:
-        return f"{module}.{name}"
-    if module == "kernelbook" and name in kb._HOMES:
-        return f"kernelbook.{kb._HOMES[name]}"
-    return module
+# These only forward names from the layers below them.
+FACADES = {"kernelbook": "fit", "kernelbook.design": "catalogue"}
+
+
+def named_by(text):
+    """The module that text names. If it is only the start of a name, as in an f-string, any that starts so."""
+    if text in MODULES and "." in text:
+        return {text}
+    return {name for name in MODULES if text.startswith("kernelbook.") and text.endswith(".") and name.startswith(text)}
 
 
 def imports_in(source):
@@ -55,24 +62,28 @@ def imports_in(source):
                 found.update(alias.name for alias in node.names)
             case ast.ImportFrom():
                 assert node.level == 0, "imports are absolute"
-                found.update(home(node.module, alias.name) for alias in node.names)
-            case ast.Attribute(value=ast.Name(id="kb")):
-                found.add(home("kernelbook", node.attr))
-    # The root only forwards names on first use, and `home` has followed those.
-    return found & (MODULES.keys() - {"kernelbook"})
+                submodules = (f"{node.module}.{alias.name}" for alias in node.names)
+                found.update(name if name in MODULES else node.module for name in submodules)
+            case ast.Constant(value=str(text)):
+                found |= named_by(text)
+    return found & MODULES.keys()
 
 
 @pytest.fixture(scope="module")
 def imports():
-    return {name: imports_in(path.read_text(encoding="utf-8")) for name, path in MODULES.items() if "." in name}
+    return {name: imports_in(path.read_text(encoding="utf-8")) - {name} for name, path in MODULES.items()}
+
+
+def layer(module):
+    return FACADES.get(module) or module.split(".")[1]
 
 
 def height(module):
-    return HEIGHTS[module.split(".")[1]]
+    return HEIGHTS[layer(module)]
 
 
 def test_no_module_imports_from_a_higher_layer(imports):
-    assert {module.split(".")[1] for module in imports} <= HEIGHTS.keys(), "give the new package a layer"
+    assert set(map(layer, imports)) <= HEIGHTS.keys(), "give the new package a layer"
     wrong = [(module, used) for module in imports for used in imports[module] if height(used) > height(module)]
     assert wrong == []
 
@@ -91,8 +102,14 @@ def test_no_files_import_each_other(imports):
         ("from kernelbook.book import case", "kernelbook.book.case"),
         ("from kernelbook.book import say", "kernelbook.book"),
         ("def late():\n    from kernelbook.book.case import rates", "kernelbook.book.case"),
-        ("import kernelbook as kb\nkb.calibrate()", "kernelbook.fit.calibration.fit"),
+        ("import kernelbook as kb", "kernelbook"),
+        ("from kernelbook.design import verify", "kernelbook.design"),
+        ("import_module('kernelbook.book.case')", "kernelbook.book.case"),
     ],
 )
 def test_every_way_to_import_is_seen(source, module):
     assert imports_in(source) == {module}
+
+
+def test_a_name_that_is_put_together_may_be_any_module():
+    assert imports_in("import_module(f'kernelbook.chips.{name}.design')") >= {"kernelbook.chips.et.design"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import tomlkit
 
 from kernelbook import files
-from kernelbook.device import fits
+from kernelbook.device import backends
 from kernelbook.device.device_files import base_file, device_file
 from kernelbook.fit.validation.corpus import left_out
 from kernelbook.fit.validation.scorecard import fitted_devices, markdown
@@ -38,8 +38,8 @@ def write_devices() -> None:
 def write_backends() -> None:
     for backend, fit in left_out.fits().items():
         tables = {name: value for name, value in fit._asdict().items() if value}
-        files.write_texts({fits.path_of(backend): HEADING + tomlkit.dumps(tables)})
-        print(f"wrote {fits.path_of(backend).name}")
+        files.write_texts({backends.path_of(backend): HEADING + tomlkit.dumps(tables)})
+        print(f"wrote {backends.path_of(backend).name}")
     files.write_texts({left_out.STORED: left_out.predictions().to_csv(index=False, float_format="%.5g")})
 
 

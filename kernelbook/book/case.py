@@ -10,10 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import DeviceLike, design_of, load_device
-from kernelbook.design.plan import VARIANTS, Plan
-from kernelbook.design.planning import plan
-from kernelbook.design.timing import seconds_of, work_of
+from kernelbook.catalogue import DeviceLike, design_of, load_device, plan
+from kernelbook.design.plan import VARIANTS, Plan, seconds_of, work_of
 from kernelbook.errors import require_count
 from kernelbook.models import builds
 from kernelbook.models.gguf_file import load_weight

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kernelbook import files
-from kernelbook.design.catalogue import DeviceLike, design_of, load_device
+from kernelbook.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import choose, require_count
 from kernelbook.fit.validation import whole_models
 from kernelbook.fit.validation.corpus import studies

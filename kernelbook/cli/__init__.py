@@ -85,7 +85,7 @@ def explain(
 
     OP is spelt as test-backend-ops spells it: 'MUL_MAT(m=8192,n=100,k=2048)'.
     """
-    from kernelbook.design.planning import plan_with
+    from kernelbook.catalogue import plan_with
 
     if trace:
         files.require_replaceable(Path(trace).expanduser(), "a trace", _TRACE_MARK)
@@ -110,9 +110,9 @@ def explain(
 @options.as_json
 def devices(device: str | None, as_json: bool) -> None:
     """List the devices, or check one and print it as TOML."""
-    from kernelbook.design.catalogue import load_device
+    from kernelbook.catalogue import load_device
+    from kernelbook.device.backends import backends_of
     from kernelbook.device.device_files import bundled_devices, device_file, read_device, standalone_text
-    from kernelbook.device.joining import backends_of
 
     if device is not None:
         loaded = load_device(device)

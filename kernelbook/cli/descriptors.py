@@ -19,7 +19,7 @@ _LARGEST = 4 * text.LONGEST_TEXT  # bytes, of which a character has up to four
 
 def _require_npu(device: str) -> None:
     if device.lower() not in ("npu1", "npu2"):
-        from kernelbook.design.catalogue import load_device  # slow to import, and the bundled two need no checking
+        from kernelbook.catalogue import load_device  # slow to import, and the bundled two need no checking
 
         if (loaded := load_device(device)).design.lower() != "aie":
             raise InputError(f"{loaded.name} has no buffer descriptors: the devices that do are npu1 and npu2")

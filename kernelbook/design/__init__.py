@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from kernelbook.design.block import Block, Ring, with_neighbours
-from kernelbook.design.catalogue import bundled
 from kernelbook.design.choices import choice
 from kernelbook.design.dispatch import Design
 from kernelbook.design.engine import Engine
@@ -13,7 +12,7 @@ from kernelbook.sim.buffers import Buffer, Memory, Part
 from kernelbook.sim.operands import Operand
 
 if TYPE_CHECKING:
-    from kernelbook.design.suite import verify
+    from kernelbook.catalogue import bundled, verify
 
 __all__ = [
     "Block",
@@ -39,9 +38,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The suite needs JAX, which reading a device does not."""
-    if name != "verify":
+    """These two know the bundled designs, which are built on the rest."""
+    if name not in ("bundled", "verify"):
         raise AttributeError(f"module 'kernelbook.design' has no attribute {name!r}")
-    from kernelbook.design.suite import verify
+    from kernelbook import catalogue
 
-    return verify
+    return getattr(catalogue, name)

@@ -1,6 +1,7 @@
 """The arguments of `kb.run`, checked as the op checks them and then against the plan."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from kernelbook.design.operands import Given, Softmax
 from kernelbook.errors import InputError, unknown
 from kernelbook.ops import flash_attn, mul_mat_id
 from kernelbook.ops.arguments import as_array, require_range
+from kernelbook.ops.mul_mat import mul_mat
 from kernelbook.ops.weights import DTYPES, TYPES, Weight, as_weight, converted, stored_rows
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Op
 
@@ -36,11 +38,13 @@ def given(op: Op, arrays: tuple[Any, ...], options: dict[str, Any]) -> Given:
     if isinstance(op, MulMatId):
         w, x, ids = _experts(op, arrays)
         held = {"w": _stored(w), "x": np.asarray(x, np.float32), "ids": np.asarray(ids, np.int32)}
-        return Given(held, None, (op.tokens, op.used, op.rows))
+        return Given(held, None, (op.tokens, op.used, op.rows), partial(mul_mat_id.mul_mat_id, w, x, ids))
     if isinstance(op, MulMat):
         w, x = _product(op, arrays)
         leading = (1,) * (len(w.shape) - x.ndim) + x.shape[:-1]
-        return Given({"w": _stored(w), "x": np.asarray(x, np.float32)}, None, (*leading, op.rows))
+        return Given(
+            {"w": _stored(w), "x": np.asarray(x, np.float32)}, None, (*leading, op.rows), partial(mul_mat, w, x)
+        )
     raise InputError(f"{op} is costed only, and cannot be run")
 
 
@@ -63,7 +67,7 @@ def _for_attention(op: FlashAttn, a: Attention) -> Given:
         "sinks": np.full(op.heads, -np.inf, np.float32) if a.sinks is None else np.asarray(a.sinks, np.float32),
     }
     shape = (op.sequences, op.tokens, op.heads, op.dv)
-    return Given(held, softmax, shape[4 - a.q.ndim :])
+    return Given(held, softmax, shape[4 - a.q.ndim :], partial(flash_attn.flash_attn_ext, **a._asdict()))
 
 
 def _is_list(value: Any) -> bool:

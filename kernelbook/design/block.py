@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from kernelbook.design.activity import Activity
-from kernelbook.design.generic import Chip
+from kernelbook.design.generic import Resources
 from kernelbook.design.operands import Softmax
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.sim.buffers import Buffer, Part
 from kernelbook.sim.steps import Pipeline, Work
 
-Rounds = Callable[[Sequence[Hashable]], Iterator[int]]  # from the kinds of a loop's rounds to those to add steps for
+# From the kinds of a loop's rounds, and how far its waits reach back at least, to the rounds to add steps for.
+Rounds = Callable[[Sequence[Hashable], int], Iterator[int]]
 
 
 def with_neighbours(kinds: Sequence[Hashable], before: int = 0, after: int = 0) -> list[Hashable]:
@@ -67,16 +67,13 @@ class Block:
         pipeline: Pipeline,
         device: Device,
         buffers: Sequence[Buffer],
-        chip: Callable[[], Chip],
+        chip: Callable[[], Resources],
         softmax: Softmax | None,
-        root: FrameType | None,
         rounds: Rounds | None,
     ) -> None:
-        """`root` is the frame that calls the body, if the steps are to note the user's lines."""
         self.pipeline = pipeline
         self.device = device
         self.buffers = {buffer.name: buffer for buffer in buffers}
-        self.root = root
         self._chip = chip
         self._softmax = softmax
         self._rounds = rounds
@@ -84,7 +81,7 @@ class Block:
         self.traces: dict[Hashable, Any] = {}  # of the functions that `compute` was given
 
     @cached_property
-    def chip(self) -> Chip:
+    def chip(self) -> Resources:
         self.uses_generic_engines = True
         return self._chip()
 
@@ -92,11 +89,6 @@ class Block:
     def width(self) -> int:
         """The items of `index`. A short last wave repeats its last block, whose copies write nothing."""
         return np.size(self.index[0] if isinstance(self.index, tuple) else self.index)
-
-    @property
-    def has_places(self) -> bool:
-        """Whether `index` is real. Timing a chip's own engines does without."""
-        return isinstance(self.index[0] if isinstance(self.index, tuple) else self.index, np.ndarray)
 
     @property
     def softmax(self) -> Softmax:
@@ -129,18 +121,24 @@ class Block:
     def rounds(self, kinds: int | Sequence[Hashable], looks_back: int | None = None) -> Iterator[int]:
         """As `range`. If the loop is very long, timing finds its steady state from its steps, and skips ahead.
 
-        If rounds differ, give a value for each: neighbours with equal values take equal steps. A chip's own kernels are
-        taken at their word instead, which is quicker. There a step may wait for one up to `looks_back` rounds earlier,
-        by default as many as the longest ring has copies, and 0 says that a round has ended before the next starts.
+        If rounds differ, give a value for each: neighbours with equal values take equal steps. Timing watches 64
+        rounds or 1,000 steps before it skips, so give `looks_back` only if a wait reaches more rounds back than that.
         """
-        if not isinstance(kinds, Sequence | int | np.integer):
-            raise InputError(f"rounds takes a whole number or a list, alike in every block, not {kinds!r:.40}")
-        if looks_back is not None:
-            require_count("looks_back", looks_back, least=0)
-        else:
+        kinds = _checked(kinds, looks_back)
+        return self._rounds(kinds, looks_back or 0) if self._rounds else iter(range(len(kinds)))
+
+    def steady(self, kinds: int | Sequence[Hashable], looks_back: int | None = None) -> Iterator[int]:
+        """As `rounds`, but you promise that it repeats, so timing skips ahead at once. The checker holds you to that.
+
+        No step may wait for one that is more than `looks_back` rounds earlier: by default, as many as the longest
+        ring has copies. 0 says that each round has ended before the next starts.
+        """
+        kinds = _checked(kinds, looks_back)
+        if self.pipeline.whole:
+            return self.rounds(kinds)
+        if looks_back is None:
             looks_back = max(map(len, self._copies.values()), default=1)
-        kinds = kinds if isinstance(kinds, Sequence) else [0] * kinds
-        return self._rounds(kinds) if self._rounds else self.pipeline.rounds(kinds, looks_back)
+        return self.pipeline.steady(kinds, looks_back)
 
     def barrier(self) -> int:
         """Every step of the block before this ends before any after it starts."""
@@ -154,3 +152,14 @@ class Block:
     def in_the_background(self, traffic: Work) -> None:
         """Traffic of the whole op that no step waits for, but that the op cannot end without."""
         self.pipeline.background = traffic
+
+
+def _checked(kinds: int | Sequence[Hashable], looks_back: int | None) -> Sequence[Hashable]:
+    """A kind for each round."""
+    if looks_back is not None:
+        require_count("looks_back", looks_back, least=0)
+    if isinstance(kinds, int | np.integer):
+        return [0] * kinds
+    if not isinstance(kinds, Sequence):
+        raise InputError(f"rounds takes a whole number or a list, alike in every block, not {kinds!r:.40}")
+    return kinds

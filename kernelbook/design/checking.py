@@ -1,21 +1,29 @@
-"""How much of a plan the checker is shown: all of it, or else a part of it and all of a smaller op."""
+"""How much of a kernel's steps the checker is shown: all, or else a part of them and all those of a smaller op."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from kernelbook.design.generic import incoherent_line
+from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import needed
-from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import Plan
+from kernelbook.design.origin import KernelError, blaming_the_author
+from kernelbook.design.preparing import waves_of
 from kernelbook.design.resizing import smaller
+from kernelbook.design.stepping import Trace, short_trace, trace_of_every_round, untimed_trace
+from kernelbook.errors import InputError
 from kernelbook.shapes import Op
 from kernelbook.sim import checker
 from kernelbook.sim.checker import Finding
 from kernelbook.sim.coverage import check_operands, unwritten
+from kernelbook.sim.operands import Operand
+from kernelbook.sim.packing import pack
 from kernelbook.sim.sampling import LONG_WAVE, MOST_IN_A_WAVE
-from kernelbook.sim.steps import TOO_MANY_STEPS, TooLong
+from kernelbook.sim.steps import TOO_MANY_STEPS, Pipeline, TooLong
+from kernelbook.sim.workload import owed_seconds
 
 _MOST_WINDOWS = 50_000_000  # steps times blocks: about two seconds' worth
+_MOST_DRIFT = 0.02  # of the time, between loops that are cut short and the same loops whole
 
 
 class Verdict(NamedTuple):
@@ -23,38 +31,36 @@ class Verdict(NamedTuple):
     op: Op  # that was followed whole
 
 
-def local_findings(plan: Plan) -> list[Finding]:
-    """In the timed steps. What follows skipped rounds may look wrong, unless a chip's kernel said which to skip."""
-    pipeline = plan.pipeline()
-    skips = [repeat.stop for repeat in pipeline.repeats if repeat.rounds and not plan.TIMES_ONE_BLOCK]
-    return checker.check(pipeline.steps[: min(skips, default=None)], plan.all_buffers(), plan.capacities)
+def local_findings(kernel: Kernel) -> list[Finding]:
+    """In the buffers of the timed steps, and by the chip's own rules. This part of the check is quick."""
+    pipeline = short_trace(kernel).pipeline
+    found = checker.check(pipeline.steps[: pipeline.first_skip], kernel.buffers, kernel.places)
+    with blaming_the_author():
+        return found + [Finding(*finding) for finding in kernel.check()]
 
 
-def verdict(plan: Plan) -> Verdict:
-    found = plan.check_locally()
-    if plan.is_fallback() or not plan.timed_trace().operands:
-        return Verdict(found, plan.op)
+def verdict(kernel: Kernel) -> Verdict:
+    found = local_findings(kernel)
     with suppress(TooLong):
-        return Verdict(_joined(found, _followed(plan, LONG_WAVE)), plan.op)
-    found = _joined(found, _seen_in_part(plan))
+        return Verdict(_joined(found, _followed(kernel, LONG_WAVE)), kernel.op)
+    found = _joined(found, _seen_in_part(kernel))
     if found:
-        return Verdict(found, plan.op)
-
-    on_smaller_ops = _on_smaller_ops(plan)
+        return Verdict(found, kernel.op)
+    on_smaller_ops = _on_smaller_ops(kernel)
     first = next(on_smaller_ops, None)
     if first and not first.findings:
         return first
     # A fault may be of one size only, as where tiles go in groups. So it must show on this op, or else on all.
     with suppress(TooLong):
-        return Verdict(_followed(plan, MOST_IN_A_WAVE), plan.op)
+        return Verdict(_followed(kernel, MOST_IN_A_WAVE), kernel.op)
     cause = "the op is too large to follow, and the kernel takes no smaller op that is not"
     clean = (one for one in on_smaller_ops if not one.findings)
-    return next(clean, first) or Verdict([Finding("unchecked", cause)], plan.op)
+    return next(clean, first) or Verdict([Finding("unchecked", cause)], kernel.op)
 
 
-def _on_smaller_ops(plan: Plan) -> Iterator[Verdict]:
+def _on_smaller_ops(kernel: Kernel) -> Iterator[Verdict]:
     with suppress(TooLong):
-        for number, small in enumerate(smaller(plan, _is_small)):
+        for number, small in enumerate(smaller(kernel, _is_small)):
             found = _joined(local_findings(small), _followed(small, LONG_WAVE if number else MOST_IN_A_WAVE))
             place = f"on {small.op}, a smaller op of the same form"
             yield Verdict([Finding(rule, f"{message} ({place})") for rule, message in found], small.op)
@@ -66,37 +72,61 @@ def _joined(first: list[Finding], further: Iterable[Finding]) -> list[Finding]:
     return first + [finding for finding in further if finding.rule not in rules]
 
 
-def _is_small(plan: Plan, most_steps: int = LONG_WAVE) -> bool:
-    return sum(times for _, times in plan.pipeline().first_wave()) <= _room(plan, most_steps)
+def _is_small(kernel: Kernel, most_steps: int = LONG_WAVE) -> bool:
+    return sum(times for _, times in short_trace(kernel).pipeline.first_wave()) <= _room(kernel, most_steps)
 
 
-def _room(plan: Plan, most_steps: int) -> int:
+def _room(kernel: Kernel, most_steps: int) -> int:
     """The steps that can be followed for all its blocks at once."""
-    return min(most_steps, _MOST_WINDOWS // sum(plan.waves))
+    return min(most_steps, _MOST_WINDOWS // sum(waves_of(kernel)))
 
 
-def _followed(plan: Plan, most_steps: int) -> list[Finding]:
+def _followed(kernel: Kernel, most_steps: int) -> list[Finding]:
     """Every step of every block."""
-    trace = plan.timed_trace()
+    short = trace = short_trace(kernel)
+    if not (short.pipeline.repeats or short.pipeline.is_promised):
+        return _of_operands(kernel, trace, needed(kernel.op, trace.operands))
+    if not _is_small(kernel, most_steps):
+        raise TooLong(TOO_MANY_STEPS)
     found = []
-    if trace.pipeline.repeats or plan.TIMES_ONE_BLOCK:
-        if not _is_small(plan, most_steps):
-            raise TooLong(TOO_MANY_STEPS)
-        trace = plan.untimed_trace(2 * _room(plan, most_steps))  # another wave may be longer than the first
-        found = checker.check(trace.pipeline.steps, plan.all_buffers(), plan.capacities)
-    result = trace.operands[-1].tensor
-    return found + check_operands(trace.pipeline.steps, result, plan.incoherent_line, needed(plan.op, trace.operands))
+    if short.pipeline.is_promised:
+        trace = trace_of_every_round(kernel)
+        found = _broken_promise(kernel, short.pipeline, trace.pipeline)
+    if trace.pipeline.repeats:
+        trace = untimed_trace(kernel, 2 * _room(kernel, most_steps))  # another wave may be longer than the first
+    local = checker.check(trace.pipeline.steps, kernel.buffers, kernel.places)
+    return local + _of_operands(kernel, trace, needed(kernel.op, trace.operands)) + found
 
 
-def _seen_in_part(plan: Plan) -> list[Finding]:
+def _broken_promise(kernel: Kernel, *pipelines: Pipeline) -> list[Finding]:
+    short, whole = (owed_seconds(pack(one, kernel.device.timed), kernel.device.costs()).sum() for one in pipelines)
+    if abs(short / whole - 1) <= _MOST_DRIFT:
+        return []
+    drift = f"with every round, the op takes {whole / short:.2f} times as long as was timed"
+    return [Finding("unsteady", f"a loop of block.steady does not repeat as promised: {drift}. Use block.rounds")]
+
+
+def _seen_in_part(kernel: Kernel) -> list[Finding]:
     """The faults of all the blocks in the ends of their loops, or else of the steps that are timed."""
-    result = plan.timed_trace().operands[-1].tensor
+    short = short_trace(kernel)
     with suppress(TooLong, KernelError):  # a body may count on every round
-        skimmed = plan.untimed_trace(_room(plan, LONG_WAVE), skims=True).pipeline
-        found = check_operands(skimmed.steps, result, plan.incoherent_line, needs=None)
-        has_all_stores = skimmed.stores() >= plan.pipeline().stores()
-        return found + (unwritten(skimmed.steps, result) if has_all_stores else [])
+        skimmed = untimed_trace(kernel, _room(kernel, LONG_WAVE), skims=True)
+        found = _of_operands(kernel, skimmed, needs=None)
+        has_all_stores = skimmed.pipeline.stores() >= short.pipeline.stores()
+        return found + (unwritten(skimmed.pipeline.steps, short.operands[-1].tensor) if has_all_stores else [])
     with suppress(TooLong):
-        if not plan.TIMES_ONE_BLOCK:
-            return check_operands(plan.pipeline().steps, result, plan.incoherent_line, needs=None)
+        return _of_operands(kernel, short, needs=None)
     return []
+
+
+def _of_operands(kernel: Kernel, trace: Trace, needs: list[Operand] | None) -> list[Finding]:
+    """A window is only noted down until it is needed, so this may be where a bad slice first shows."""
+    steps = trace.pipeline.steps
+    for step in steps:
+        try:
+            for access in step.reads + step.writes:
+                if isinstance(access, Operand):
+                    access.require_whole_blocks()
+        except InputError as error:
+            raise KernelError(f"{step.origin}: {error}") from error
+    return check_operands(steps, trace.operands[-1].tensor, incoherent_line(kernel.device, kernel._hardware), needs)

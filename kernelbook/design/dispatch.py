@@ -1,23 +1,42 @@
-"""A design is a chain of kernels. The first that takes an op runs it."""
+"""A design is a chain of kernels and formulas. The first that takes an op makes its plan."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from kernelbook.design import generic
 from kernelbook.design.choices import Choice
-from kernelbook.design.kernel import Kernel, Request
-from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import FALLBACK
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.origin import KernelError, blaming_the_author
+from kernelbook.design.plan import Cost, Plan
+from kernelbook.design.preparing import Request, prepared
 from kernelbook.device.device import UNITS, Device, Figure
-from kernelbook.device.hardware import Hardware
+from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import BIG_OPS, MulMat, Op
 
 Refusals = tuple[tuple[str, str], ...]  # kernels, each with why it was not taken
 _DOUBT = 2  # a default that states no range may be off by this factor
+
+
+class Formula:
+    """A cost with no steps to run or check.
+
+    `cost` takes a `Request`, and then its choices by keyword. It gives a `Cost`, or a reason for refusing the op, or
+    None if the op is of another kind.
+    """
+
+    def __init__(self, name: str, cost: Callable[..., Cost | str | None]) -> None:
+        self.name = name
+        self.cost = cost
+        _, *choices = inspect.signature(cost).parameters.values()
+        self.CHOICES = {one.name: Choice(one.default, type=one.annotation) for one in choices}
+
+
+Link = type[Kernel] | Formula
 
 
 class Habits(NamedTuple):
@@ -66,24 +85,31 @@ def _as_figure(design: str, name: str, value: Any) -> Figure:
     return figure.model_copy(update=update)
 
 
-class Backend(Design):
-    """A design that has a kernel for every op. Its last kernels take all that the others refuse."""
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """The kernels and formulas that a device tries in turn. The last ones take all that the others refuse."""
 
-    def __init__(
-        self, name: str, kernels: Sequence[type[Kernel]], hardware: Hardware, habits: Habits | None = None
-    ) -> None:
-        super().__init__(kernels, name=name)
-        self.hardware = hardware
-        self.habits = habits or Habits()
+    name: str
+    links: Sequence[Link]
+    hardware: Hardware
+    habits: Habits = field(default_factory=Habits)
+    before: Sequence[Link] | None = None  # the pull request, if they were others
+
+    def in_variant(self, variant: str) -> Sequence[Link]:
+        return self.before if variant == "before" and self.before else self.links
+
+    @cached_property
+    def all_links(self) -> list[Link]:
+        return list(dict.fromkeys([*self.links, *(self.before or ())]))
 
     @cached_property
     def choices(self) -> dict[str, Choice]:
-        """Those of all its kernels, by name. With "kernel", they are the design's overrides."""
-        return {name: one for kernel in reversed(self.kernels) for name, one in kernel.CHOICES.items()}
+        """Those of all its links, by name. With "kernel", they are the design's overrides."""
+        return _choices_of(self.all_links)
 
     @property
     def kernel_names(self) -> list[str]:
-        return list(dict.fromkeys(kernel.name for kernel in self.kernels))
+        return list(dict.fromkeys(link.name for link in self.all_links))
 
     @property
     def override_names(self) -> list[str]:
@@ -96,96 +122,159 @@ class Backend(Design):
             found["kernel"] = choose("kernel", overrides["kernel"], self.kernel_names)
         return found
 
-    def equipped(self, device: Device) -> Device:
-        """The device, with all the parameters that the kernels read."""
-        return device
+    def adds(self, plan: Plan) -> bool:
+        """Whether the plan is that of a kernel which the device's own design lacks."""
+        return False
 
-    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Kernel:
-        made, _ = self._first_to_take(self.kernels, op, device, variant, overrides)
-        assert made
-        return _with_unused(made, overrides, self.choices if made.name != FALLBACK else {})
+    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
+        request = self._request(op, device, variant, overrides)
+        made = _first_to_take(self.all_links if _named(request) else self.in_variant(variant), request)
+        assert isinstance(made, Plan)
+        made = _with_unused(made, overrides, {} if made.is_fallback() else self.choices)
+        return replace(made, _known=_known_of(made.identity))
 
-    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Kernel:
-        """The plan for an op that the design's own kernels refused for this reason."""
-        fallbacks = [kernel for kernel in self.kernels if kernel.is_fallback()]
-        made, _ = self._first_to_take(fallbacks, op, device, variant, {})
-        assert made
-        return made.described(reason=reason)
+    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Plan:
+        """The plan for an op that the design's own kernels cannot take, for this reason."""
+        links = [link for link in self.links if link.name == FALLBACK]
+        made = _first_to_take(links, self._request(op, device, variant, {}))
+        assert isinstance(made, Plan)
+        return replace(made, reason=reason)
 
-    def _first_to_take(
-        self, kernels: Sequence[type[Kernel]], op: Op, device: Device, variant: str, overrides: Mapping[str, Any]
-    ) -> tuple[Kernel | None, Refusals]:
-        named = overrides.get("kernel") if isinstance(op, BIG_OPS) else None
-        request = Request(
-            op, device, variant, overrides, self.hardware, lambda other: self.plan(other, device, variant, overrides)
-        )
-        refused: dict[str, str] = {}
-        for kernel in kernels:
-            is_in_chain = kernel.name == named if named else kernel.is_users() or variant in kernel.VARIANTS
-            if not is_in_chain:
-                continue
-            unsupported = kernel.unsupported(op, bool(named))
-            if unsupported:
-                refused[kernel.FAMILY or kernel.name] = unsupported
-            elif kernel.applies(op):
-                made = kernel(request, tuple(refused.items()))
-                refusal = made.prepare()
-                if refusal is None:
-                    return made, made.refused
-                refused[kernel.name] = refusal
-        if named and refused:
-            raise InputError(f"the {named} kernel cannot take this op: {refused.popitem()[1]}")
-        if named:
-            others = dict.fromkeys(kernel.name for kernel in self.kernels if kernel.applies(op))
-            raise InputError(f"{named} is not a kernel for this op, which has {', '.join(others)}")
-        return None, tuple(refused.items())
+    def _request(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Request:
+        def again(other: Op) -> Plan:
+            return self.plan(other, device, variant, overrides)
+
+        return Request(op, device, variant, overrides, self.hardware, again)
 
 
-def _with_unused(made: Kernel, overrides: Mapping[str, Any], chain: Mapping[str, Choice]) -> Kernel:
-    """`chain` has the choices of the kernels that the op was dispatched among."""
-    if not overrides:
-        return made
-    used = {"kernel", *made.choices(), *(name for name, one in chain.items() if one.for_dispatch)}
-    return made.described(unused=tuple(sorted(overrides.keys() - used)))
+@lru_cache(maxsize=2048)
+def _known_of(identity: tuple[Any, ...]) -> dict[str, Any]:
+    """A device's own design is never edited, so its equal plans share their time and their verdict."""
+    return {}
 
 
-class Overlay(Backend):
-    """A user's design over a device's. It is the pull request: "before" it, the device's design runs as it is now."""
+class Overlay(Chain):
+    """A design over a device's. It is the pull request: "before" it, the device's design runs as it is now."""
 
-    def __init__(self, design: Design, base: Backend) -> None:
-        super().__init__(design.name, [*design.kernels, *base.kernels], base.hardware, base.habits)
+    design: Design
+    base: Chain
+
+    def __init__(self, design: Design, base: Chain) -> None:
+        super().__init__(design.name, [*design.kernels, *base.all_links], base.hardware, base.habits)
         self.design = design
         self.base = base
-        self.own_choices = {name: one for kernel in reversed(design.kernels) for name, one in kernel.CHOICES.items()}
 
-    def equipped(self, device: Device) -> Device:
-        known = self.hardware.equivalents(device)
-        declared = {name: figure for name, figure in self.design.defaults().items() if name not in known}
-        wanted = generic.defaults(device, self.hardware) | declared
-        clashes = self.own_choices.keys() & {*device.figures, *wanted}
-        if clashes:
-            raise KernelError(f"the choice {min(clashes)} of {self.name} has the name of a parameter of {device.name}")
-        lacking = {name: figure for name, figure in wanted.items() if name not in device.figures}
-        if not lacking:
-            return device
-        equipped = device.with_figures(lacking, extras=(*(device.extras or ()), *lacking))
-        self.hardware.require(equipped)
-        return equipped
+    @cached_property
+    def own_choices(self) -> dict[str, Choice]:
+        """They hide any of the same name in the device's design."""
+        return _choices_of(self.design.kernels)
 
-    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Kernel:
-        """A choice of the user's kernels hides any of the same name in the device's design."""
+    def adds(self, plan: Plan) -> bool:
+        return type(plan.made_by) in self.design.kernels
+
+    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
         names = [kernel.name for kernel in self.design.kernels]
         named = overrides.get("kernel")
         refused: Refusals = ()
         if isinstance(op, BIG_OPS) and (named in names or (named is None and variant == "after")):
-            made, refused = self._first_to_take(self.design.kernels, op, device, variant, overrides)
-            if made:
+            made = _first_to_take(self.design.kernels, self._request(op, device, variant, overrides))
+            if isinstance(made, Plan):
                 return _with_unused(made, overrides, self.own_choices)
-            refused = refused or ((self.name, "it takes another kind of op"),)
+            refused = made or ((self.name, "it takes another kind of op"),)
         theirs = {name: value for name, value in overrides.items() if name not in self.own_choices}
         if named in names:
             del theirs["kernel"]
         made = self.base.plan(op, device, "after", theirs)
         idle = {name for name in overrides if name in self.own_choices and not self.own_choices[name].for_dispatch}
         unused = tuple(sorted({*made.unused, *idle}))
-        return made.described(refused=refused + made.refused, is_substitute=bool(refused), unused=unused)
+        return replace(made, refused=refused + made.refused, is_substitute=bool(refused), unused=unused)
+
+    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Plan:
+        try:
+            made = self.base.plan(op, device, "after", {})
+        except InputError:
+            made = self.base.fallback(op, device, "after", reason)
+        return replace(made, refused=((self.name, reason), *made.refused), is_substitute=True)
+
+
+def _choices_of(links: Sequence[Link]) -> dict[str, Choice]:
+    return {name: one for link in reversed(links) for name, one in link.CHOICES.items()}
+
+
+def _named(request: Request) -> str | None:
+    return request.overrides.get("kernel") if isinstance(request.op, BIG_OPS) else None
+
+
+def _offered(link: Link, request: Request) -> Kernel | Cost | str | None:
+    if isinstance(link, Formula):
+        return link.cost(request, **{name: one for name, one in request.overrides.items() if name in link.CHOICES})
+    return prepared(link, request) if isinstance(request.op, link.OPS) else None
+
+
+def _first_to_take(links: Sequence[Link], request: Request) -> Plan | Refusals:
+    named = _named(request)
+    refused: dict[str, str] = {}
+    for link in links:
+        outcome = _offered(link, request) if named in (None, link.name) else None
+        if isinstance(outcome, str):
+            refused[link.name] = outcome
+        elif outcome is not None:
+            return _plan_of(link.name, outcome, request, tuple(refused.items()))
+    if named:
+        raise InputError(
+            f"the {named} kernel cannot take this op: {refused[named]}"
+            if refused
+            else f"{named} is not a kernel for this op, but for another kind"
+        )
+    return tuple(refused.items())
+
+
+def _plan_of(name: str, maker: Kernel | Cost, request: Request, refused: Refusals) -> Plan:
+    with blaming_the_author():
+        reason = maker.reason if isinstance(maker, Cost) else maker.why()
+    if name == FALLBACK:  # a design's reason for not modelling the op becomes the plan's own
+        reason = "; ".join([*(cause for _, cause in refused[-1:]), reason])
+        refused = ()
+    if _named(request):
+        reason = "chosen by an override"
+    op, device = request.op, request.device
+    return Plan(op, device, request.variant, name, reason, maker, request.hardware.roofline(device), refused)
+
+
+def _with_unused(made: Plan, overrides: Mapping[str, Any], chain: Mapping[str, Choice]) -> Plan:
+    """`chain` has the choices of the links that the op was dispatched among."""
+    if not overrides:
+        return made
+    used = {"kernel", *made.choices(), *(name for name, one in chain.items() if one.for_dispatch)}
+    return replace(made, unused=tuple(sorted(overrides.keys() - used)))
+
+
+def planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Mapping[str, Any]) -> Plan:
+    """With its stock plan, if it has one. An override is to a choice, or to a parameter of the device."""
+    if not overrides and not isinstance(chain, Overlay):
+        return _if_it_fits(op, device, chain, variant, {})
+    choices = spelt_out(overrides, [*chain.override_names, *device.figures])
+    figures = {name: choices.pop(name) for name in device.figures if name in choices}
+    changed = device.with_values(figures) if figures else device
+    made = _if_it_fits(op, changed, chain, variant, chain.read(choices))
+    try:
+        if isinstance(chain, Overlay) and chain.adds(made):
+            return replace(made, stock=_if_it_fits(op, changed, chain.base, "after", {}))
+        return replace(made, stock=_if_it_fits(op, device, chain, variant, {})) if overrides else made
+    except KernelError:
+        raise
+    except InputError:  # only the overrides make the op possible, as with more memory
+        return made
+
+
+def spelt_out(overrides: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    spelt = {choose("override", name, names): value for name, value in overrides.items()}
+    if len(spelt) < len(overrides):
+        raise InputError(f"an override is given twice, in another letter case: {', '.join(overrides)}")
+    return spelt
+
+
+def _if_it_fits(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Plan:
+    if op.bytes > device.size("dram_size"):
+        raise InputError(f"{op} needs {op.bytes:,} B, and {device.name} has {device.size('dram_size'):,}")
+    return chain.plan(op, device, variant, choices)

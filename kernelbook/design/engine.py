@@ -1,9 +1,11 @@
 """An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from math import inf, prod
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,18 @@ import numpy as np
 from kernelbook.design import generic
 from kernelbook.design.activity import Team
 from kernelbook.design.block import Block
-from kernelbook.design.origin import calling_line
+from kernelbook.design.origin import Line
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, unknown
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import TYPES, Part
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import IN_FLIGHT, NO_WORK, Access, Work
+
+# The code of every engine's methods, by its id, which is quicker to hash. A step's line is the one that calls them.
+_OF_ENGINES: dict[int, CodeType] = {}
+_PLACES = (Part, Operand)
+_AMOUNTS = (int, float, np.number)
 
 
 class Engine:
@@ -35,12 +42,16 @@ class Engine:
         self.block = block
         self.name = name
         self.last: int | None = None  # its latest step
+        self._parameters = block.device.columns
         self._waits: list[int | None] = []
         self._asks_after: list[int | None] = []  # what a load cannot be asked for before
 
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
     def wait(self, *steps: int | None) -> None:
         """The engine's next step starts only once these have ended. None is no step."""
-        for step in steps if self.block.root else ():
+        for step in steps:
             if not (step is None or (type(step) is int and 0 <= step < len(self.block.pipeline.steps))):
                 raise InputError(f"an engine waits for what copy, compute or step returns, not for {step!r:.60}")
         self._waits += steps
@@ -62,13 +73,12 @@ class Engine:
         parameter of the device. `does` gets the values of `reads` and then of `updates`, and gives the values of
         `updates` and then of `writes`. It sees nothing else, so it cannot touch what the checker does not know of.
         """
-        block = self.block
-        origin = ""
-        if block.root:
-            origin = calling_line(block.root)
-            self._require_costs(work, traffic)
-            self._require_sound(reads, updates, writes)
-        self.last = block.pipeline.add(
+        for cost in (work, traffic):
+            if cost is not NO_WORK:
+                _require_cost(cost, self._parameters)
+        if reads or updates or writes:
+            _require_sound(reads, updates, writes)
+        self.last = self.block.pipeline.add(
             kind,
             self.name,
             work,
@@ -78,39 +88,10 @@ class Engine:
             after=self._waits,
             does=does,
             updates=len(updates),
-            origin=origin,
+            origin=_calling_line(),
         )
         self._waits = []
         return self.last
-
-    def _require_costs(self, *costs: Work) -> None:
-        timed = self.block.device.timed
-        for cost in costs:
-            if not isinstance(cost, Mapping):
-                raise InputError(f"work and traffic are amounts by parameter, as in {{'launch': 1}}, not {cost!r:.40}")
-            for name, amount in cost.items():
-                if name not in timed and not name.startswith("<"):
-                    raise unknown("parameter", name, timed, "A kernel's `defaults` can add one.")
-                _require_amount(f"the amount of {name}", amount)
-
-    def _require_sound(self, reads: Sequence[Access], updates: Sequence[Access], writes: Sequence[Access]) -> None:
-        if any(isinstance(accesses, Part | Operand) for accesses in (reads, updates, writes)):
-            raise InputError("reads, writes and updates are lists, as in reads=[tile]")
-        writes = (*updates, *writes)
-        _require_places(*reads, *writes)
-        if self.block.has_places:
-            for access in (*reads, *writes):
-                if isinstance(access, Operand):
-                    access.require_whole_blocks()
-        for access in updates:
-            if isinstance(access, Operand):
-                raise InputError(f"only a buffer can be updated, and not {access.name}: add to the result with reduce")
-        for access in reads:
-            if isinstance(access, Operand) and access.tensor.is_result:
-                raise InputError(f"{access.name} cannot be read: keep sums in a buffer, or add to it with reduce")
-        for access in writes:
-            if isinstance(access, Operand) and not access.tensor.is_result:
-                raise InputError(f"{access.name} is an input, so it cannot be written")
 
     def copy(self, source: Access, *, into: Access, kind: str | None = None) -> int:
         """Move values between an operand and a buffer, or between buffers. Loads in a row overlap their latencies."""
@@ -178,8 +159,8 @@ class Engine:
             if getattr(argument, "ndim", 0) == 1 and len(argument) != blocks:
                 rule = f"an array among the arguments has a number for each of the {blocks} block(s)"
                 raise InputError(f"{rule}, and this one has {len(argument)}: make a table within the function")
-        if flops is not None:
-            _require_amount("flops", flops)
+        if not (flops is None or (isinstance(flops, _AMOUNTS) and 0 <= flops < inf)):
+            raise _bad_amount("flops", flops)
         figure = self.block.device.figures.get(rate or "")
         if figure and UNITS[figure.unit].measures != "rate":
             raise InputError(f"rate names a parameter in FLOP/s, and {rate} is in {figure.unit}")
@@ -218,6 +199,23 @@ class Engine:
         return dict(moved)
 
 
+def _register(engine: type[Engine]) -> None:
+    codes = [method.__code__ for method in vars(engine).values() if hasattr(method, "__code__")]
+    for code in codes:  # it grows by the functions within them
+        _OF_ENGINES[id(code)] = code
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+
+
+_register(Engine)
+
+
+def _calling_line() -> Line:
+    frame = sys._getframe(2)
+    while id(frame.f_code) in _OF_ENGINES and frame.f_back:
+        frame = frame.f_back
+    return Line(frame.f_code, frame.f_lineno)
+
+
 def _loaded(reads: Sequence[Access], team: Team) -> int:
     """The bytes that one block asks for, if any takes part."""
     windows = [access for access in reads if isinstance(access, Operand) and access.tensor.in_use]
@@ -241,13 +239,43 @@ def _decoded(type: str, stored: np.ndarray) -> Any:
 
 def _require_places(*accesses: Any) -> None:
     for access in accesses:
-        if not isinstance(access, Part | Operand):
-            raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
+        if type(access) is not Part:
+            _operand(access)
 
 
-def _require_amount(name: str, amount: Any) -> None:
-    if not isinstance(amount, int | float | np.number) or not 0 <= amount < inf:
-        raise InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
+def _require_cost(cost: Work, parameters: Collection[str]) -> None:
+    if type(cost) is not dict and not isinstance(cost, Mapping):
+        raise InputError(f"work and traffic are amounts by parameter, as in {{'launch': 1}}, not {cost!r:.40}")
+    for name, amount in cost.items():
+        if name not in parameters and not name.startswith("<"):
+            raise unknown("parameter", name, parameters, "A kernel's `defaults` can add one.")
+        if not (isinstance(amount, _AMOUNTS) and 0 <= amount < inf):
+            raise _bad_amount(f"the amount of {name}", amount)
+
+
+def _require_sound(reads: Sequence[Access], updates: Sequence[Access], writes: Sequence[Access]) -> None:
+    if type(reads) in _PLACES or type(updates) in _PLACES or type(writes) in _PLACES:
+        raise InputError("reads, writes and updates are lists, as in reads=[tile]")
+    for access in reads:
+        if type(access) is not Part and _operand(access).tensor.is_result:
+            raise InputError(f"{_operand(access).name} cannot be read: keep sums in a buffer, or add to it with reduce")
+    for access in writes:
+        if type(access) is not Part and not _operand(access).tensor.is_result:
+            raise InputError(f"{_operand(access).name} is an input, so it cannot be written")
+    for access in updates:
+        if type(access) is not Part:
+            name = _operand(access).name
+            raise InputError(f"only a buffer can be updated, and not {name}: add to the result with reduce")
+
+
+def _operand(access: Any) -> Operand:
+    if type(access) is not Operand:
+        raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
+    return access
+
+
+def _bad_amount(name: str, amount: Any) -> InputError:
+    return InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
 
 
 def _require_plain(result: Access) -> None:

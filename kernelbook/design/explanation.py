@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kernelbook.design.plan import Plan, require_plan
-from kernelbook.design.timing import over_its_stock, work_of
+from kernelbook.design.plan import Cost, Plan, require_plan, speedup, verdicts, work_of
 from kernelbook.display import Displayed, Section, duration
 from kernelbook.sim import simulator
 from kernelbook.sim.buffers import Buffer
@@ -88,25 +87,29 @@ class Explanation(Displayed):
             rows.append(("Assumed", f"{share:.0%} of the time rests on unmeasured defaults: {', '.join(assumed)}"))
         if self.speedup and self.plan.stock:
             gain = self.speedup
-            base = (
-                f"the stock {self.plan.stock.kernel} kernel" if self.plan.is_users() else "the plan without overrides"
-            )
+            stock = self.plan.stock
+            base = "the plan without overrides" if stock.kernel == self.kernel else f"the stock {stock.kernel} kernel"
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
-                text += ": none of the time depends on what they change"
-            if self.plan.is_users() and self.plan.stock.ROUGH:
-                text += f", whose time is only {self.plan.stock.ROUGH}"
+                text += ": none of the time depends on the change"
+            if isinstance(stock.made_by, Cost) and stock.kernel != self.kernel:
+                text += ", whose time is only a formula"
             rows.append(("Speedup", text))
         elif self.plan.stock and not (self.findings or self.plan.is_substitute):
             rows.append(("Speedup", f"none, since in the stock plan {self.plan.stock.why_no_speedup()}"))
-        if self.plan.ROUGH and not self.findings:
-            return [*rows, ("Check", f"none: all of this time is {self.plan.ROUGH}, with no buffers to check")]
-        failed = [("Check", f"FAILED, {rule}: {message}") for rule, message in self.findings]
+        return rows + [("Check", text) for text in self._about_the_check()]
+
+    def _about_the_check(self) -> list[str]:
+        if self.findings:
+            return [f"FAILED, {rule}: {message}" for rule, message in self.findings]
+        followed = [one.op for one in verdicts(self.plan)]
+        if not followed:
+            return ["none: this time is a formula, with no steps or buffers to check"]
         passed = "passed: every access is in bounds and ordered by a wait, all input is read"
         passed += ", and each result has one writer or is reduced"
-        if self.plan.checked_as() != self.plan.op:
-            passed += f". The op is large, so it was checked in part, and whole as {self.plan.checked_as()}"
-        return rows + (failed or [("Check", passed)])
+        if not isinstance(self.plan.made_by, Cost) and followed != [self.plan.op]:
+            passed += f". The op is large, so it was checked in part, and whole as {followed[0]}"
+        return [passed]
 
     def as_dict(self) -> dict[str, Any]:
         plan = self.plan
@@ -152,9 +155,10 @@ def explain(plan: Plan) -> Explanation:
     op, device = plan.op, plan.device
     work = work_of(plan)
     time = time_of(work, device, "op")
-    floor = plan.compulsory_bytes() / plan.roofline.bytes_per_s / device.headroom()
+    pipeline = plan.pipeline()
+    floor = pipeline.least["dram_bandwidth"] / plan.roofline.bytes_per_s / device.headroom()
     shares = work.shares(device)
-    busy, stalls = engine_use(plan.pipeline(), device, time.value)
+    busy, stalls = engine_use(pipeline, device, time.value)
     return Explanation(
         plan=plan,
         kernel=plan.kernel,
@@ -171,5 +175,11 @@ def explain(plan: Plan) -> Explanation:
         busy=busy,
         stalls=stalls,
         findings=plan.check(),
-        speedup=over_its_stock(plan),
+        speedup=_over_its_stock(plan),
     )
+
+
+def _over_its_stock(plan: Plan) -> Interval | None:
+    if plan.stock is None or plan.why_no_speedup() or plan.stock.why_no_speedup():
+        return None
+    return speedup(plan.stock, plan)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.device import assumed
-from kernelbook.device.device import Device, Figure
-from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.device import Device
+from kernelbook.device.hardware import Hardware
 from kernelbook.shapes import ceil_div, round_up
 from kernelbook.sim.buffers import TYPES, size_of
 from kernelbook.sim.operands import Operand, Tensor
@@ -16,8 +15,8 @@ from kernelbook.sim.steps import Pipeline
 from kernelbook.sim.windows import first_of_each
 
 
-class Chip(NamedTuple):
-    """Its sizes, and then the names that the device has for its rates and times. `assumed.GENERIC` describes each."""
+class Resources(NamedTuple):
+    """Its sizes, and then the names that the device has for its rates and times. `hardware.GENERIC` describes each."""
 
     workers: int
     blocks_per_worker: int
@@ -36,30 +35,17 @@ class Chip(NamedTuple):
     barrier: str
 
 
-def _equivalents(device: Device, hardware: Hardware) -> Equivalents:
-    # A user's kernel streams from DRAM no better than the stock kernel that it is compared with.
-    fallback = {"copy_bandwidth": "fallback_bandwidth"} if hardware.falls_back else {}
-    return {**fallback, **hardware.equivalents(device)}
-
-
-def defaults(device: Device, hardware: Hardware) -> dict[str, Figure]:
-    """A figure for each parameter of the generic engines for which the device has no equivalent of its own."""
-    equivalents = _equivalents(device, hardware)
-    derived = {name: figure for name, figure in equivalents.items() if isinstance(figure, Figure)}
-    return assumed.for_engines(device, equivalents) | derived
-
-
 @lru_cache(maxsize=64)
-def chip_of(device: Device, hardware: Hardware) -> Chip:
+def resources_of(device: Device, hardware: Hardware) -> Resources:
     """A parameter that the device has under its generic name comes before any equivalent."""
-    equivalents = _equivalents(device, hardware)
+    equivalents = hardware.generic_equivalents(device)
     values: list[Any] = []
-    for name in Chip._fields:
+    for name in Resources._fields:
         if name not in device.figures:
             values.append(equivalents[name])
         else:
             values.append(name if name in device.timed else device.size(name))
-    return Chip(*values)
+    return Resources(*values)
 
 
 def incoherent_line(device: Device, hardware: Hardware) -> int:
@@ -69,7 +55,7 @@ def incoherent_line(device: Device, hardware: Hardware) -> int:
     return int(hardware.equivalents(device).get("incoherent_line", 0))  # type: ignore[arg-type]
 
 
-def traffic(chip: Chip, window: Operand, blocks: int, active: Any, sharing: float) -> dict[str, int]:
+def traffic(chip: Resources, window: Operand, blocks: int, active: Any, sharing: float) -> dict[str, int]:
     """Of `blocks` blocks, of which those that are `active` each move what is in range of a window.
 
     At most `sharing` of them are on one worker. The bytes that might come from DRAM stand under the operand's name,
@@ -103,7 +89,7 @@ def _pending(tensor: Tensor) -> str:
     return f"<{tensor.name}>"
 
 
-def settle(pipeline: Pipeline, chip: Chip, tensors: list[Tensor]) -> None:
+def settle(pipeline: Pipeline, chip: Resources, tensors: list[Tensor]) -> None:
     """Turn the traffic that stands under an operand's name into DRAM's.
 
     An operand starts cold. What is read again is found in the cache, in so far as the operand fits there. The misses

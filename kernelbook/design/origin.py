@@ -1,14 +1,13 @@
-"""Finding the line of a user's kernel that a step or a mistake comes from."""
+"""Finding the line of a kernel that a step or a mistake comes from."""
 
 import linecache
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from traceback import walk_tb
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernelbook import errors
 from kernelbook.errors import InputError
 from kernelbook.sim.sampling import Unsteady
 from kernelbook.sim.steps import TooLong
@@ -20,37 +19,39 @@ class KernelError(InputError):
     """A kernel's own code is at fault. Unlike a refusal, it never passes the op on to another kernel."""
 
 
-def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+class Line(NamedTuple):
+    """Every step has one, so its text is looked up only when it is shown."""
+
+    code: CodeType
+    number: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.code.co_filename, self.number).strip()
+        place = f"{self.code.co_qualname.replace('.<locals>', '')}, line {self.number}"
+        return f"{place}: `{text}`" if text else place
 
 
-@lru_cache(maxsize=1024)  # every step asks
-def _place(code: CodeType, line: int) -> str:
-    text = linecache.getline(code.co_filename, line).strip()
-    place = f"{code.co_qualname.replace('.<locals>', '')}, line {line}"
-    return f"{place}: `{text}`" if text else place
+def _is_in_a_kernel(frame: FrameType) -> bool:
+    package, *within = frame.f_globals.get("__name__", "").split(".")
+    return package not in _LIBRARIES or within[:1] == ["chips"]
 
 
 def defined_at(function: Any) -> str:
     """The first line of a function or a method, and nothing for any other value."""
     code = getattr(function, "__code__", None)
-    return _place(code, code.co_firstlineno) if code else ""
+    return str(Line(code, code.co_firstlineno)) if code else ""
 
 
 def failing_line(error: Exception) -> str:
-    """The innermost line of the user's own code that an error passed through, if any."""
-    own = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if _is_users(frame)]
-    return _place(*own[-1]) if own else ""
+    """The innermost line of a kernel's code that an error passed through, if any."""
+    own = [Line(frame.f_code, line) for frame, line in walk_tb(error.__traceback__) if _is_in_a_kernel(frame)]
+    return str(own[-1]) if own else ""
 
 
-def calling_line(root: FrameType) -> str:
-    """The innermost line of the user's own code that is running now, if `root` called any."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame is not root:
-        if _is_users(frame):
-            return _place(frame.f_code, frame.f_lineno)
-        frame = frame.f_back
-    return ""
+def _is_deliberate(error: Exception) -> bool:
+    """Whether a kernel raised it to tell its user of a bad choice. It may have used a function of `errors` for that."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_globals is not vars(errors)]
+    return isinstance(error, InputError) and _is_in_a_kernel(frames[-1])
 
 
 def reworded(error: Exception) -> str:
@@ -65,13 +66,13 @@ def reworded(error: Exception) -> str:
 
 @contextmanager
 def blaming_the_author() -> Iterator[None]:
-    """An error that passes through a user's code comes out as a message that starts with their line."""
+    """An error that passes through a kernel's code comes out as a message that starts with its line."""
     try:
         yield
     except (KernelError, TooLong, Unsteady):
         raise
     except Exception as error:
         line = failing_line(error)
-        if not line:
+        if not line or _is_deliberate(error):
             raise
         raise KernelError(f"{line}: {reworded(error)}") from error

@@ -1,111 +1,155 @@
-"""A plan: which kernel runs an op on a device, with what choices and buffers."""
+"""A plan: which kernel or formula an op gets on a device. It is a frozen record, and `kb.speedup` compares two."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
 
+from kernelbook.design.checking import Verdict, verdict
+from kernelbook.design.kernel import Kernel, choices_of
+from kernelbook.design.stepping import short_trace, whole_trace
 from kernelbook.device.device import Device
+from kernelbook.device.hardware import FALLBACK
 from kernelbook.device.roofline import Roofline
 from kernelbook.display import Displayed, Section
 from kernelbook.errors import InputError
-from kernelbook.shapes import Op
+from kernelbook.shapes import BIG_OPS
+from kernelbook.sim import workload
 from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.checker import Finding
-from kernelbook.sim.operands import Operand
-from kernelbook.sim.steps import Pipeline
+from kernelbook.sim.packing import Packed, pack, scaled
+from kernelbook.sim.steps import NO_WORK, Pipeline, Work
+from kernelbook.sim.workload import Interval, Workload
 
 VARIANTS = ("before", "after")
-FALLBACK = "roofline"  # the kernel of an op that no design models, and the design that has no other
-
-Result = TypeVar("Result")
-
-
-class Trace(NamedTuple):
-    """The steps that a body added, and the operands that it was given."""
-
-    pipeline: Pipeline
-    operands: list[Operand]
+_ONE_LAUNCH: Work = {"launch": 1}
+Answer = TypeVar("Answer")
 
 
+class Cost(NamedTuple):
+    """What a formula makes of an op. It pays `launch`, then `setup`, and then the longer of `work` and `traffic`."""
+
+    reason: str
+    work: Work = NO_WORK  # one item after another
+    traffic: Work = NO_WORK  # the slowest item
+    launch: Work = _ONE_LAUNCH
+    setup: Work = NO_WORK
+    engine: str = "chip"
+    label: str = ""  # of the backend's kernel that it stands for, if the formula's name does not say
+    compulsory_bytes: float | None = None  # that cross from or to DRAM, if not all the op's
+    choices: Mapping[str, Any] = MappingProxyType({})
+    parts: tuple["Plan", ...] = ()  # or else it costs what these do, one after another
+    runs_as: str = ""  # the implementation of the op on arrays that gives its result, if it can be run
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan(Displayed):
-    """A kernel as those who ask for one see it. `Kernel` is the side that its author sees."""
+    """The choices and methods of its kernel can be read on it too, as in `plan.tile_k`."""
 
-    ROUGH: ClassVar[str] = ""  # what its steps are, if they are too rough to have buffers
-    TIMES_ONE_BLOCK: ClassVar[bool] = False  # its costs come from the op, so timing can index with plain numbers
-
-    op: Op
+    op: Any
     device: Device
     variant: str
     kernel: str
     reason: str
-    refused: tuple[tuple[str, str], ...]  # the kernels that were tried first, each with why it was not taken
-    is_substitute: bool  # for a user's kernels, which all refused the op
-    unused: tuple[str, ...]  # the overrides that this kernel has no use for
-    stock: "Plan | None"  # the plan without the user's overrides or kernel, if there are any
+    made_by: Kernel | Cost
     roofline: Roofline
-    buffers: tuple[Buffer, ...]  # of one block
-    places: tuple[Memory, ...]  # the first is the local memory
-    _edition: object  # plans share what is cached only if they are equal, and this is too
+    refused: tuple[tuple[str, str], ...] = ()  # the kernels that were tried first, each with why it was not taken
+    is_substitute: bool = False  # for the kernels that were asked for, which all refused the op
+    unused: tuple[str, ...] = ()  # the overrides that this kernel has no use for
+    stock: "Plan | None" = None  # the plan without the overrides or the added kernel, if there are any
+    _known: dict[str, Any] = field(default_factory=dict)  # its time and its verdict, once they are asked for
 
-    @classmethod
-    def is_users(cls) -> bool:
-        return not cls.__module__.startswith("kernelbook.")
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not isinstance(self.made_by, Kernel):
+            raise AttributeError(f"a plan has no attribute {name!r}")
+        return getattr(self.made_by, name)
 
-    @classmethod
-    def is_fallback(cls) -> bool:
+    def __dir__(self) -> Iterable[str]:
+        return {*super().__dir__(), *(dir(self.made_by) if isinstance(self.made_by, Kernel) else ())}
+
+    @cached_property
+    def identity(self) -> tuple[Any, ...]:
+        """What was asked for and chosen. The variant only sets choices."""
+        maker = self.made_by
+        if isinstance(maker, Cost):
+            return self.op, self.device, self.kernel, maker.parts, str(maker._replace(reason="", parts=()))
+        return self.op, self.device, type(maker), *(getattr(maker, name) for name in maker.CHOICES)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    @property
+    def name(self) -> str:
+        return self.kernel
+
+    def is_fallback(self) -> bool:
         """Whether it stands for an op that no design models."""
-        return getattr(cls, "name", "") == FALLBACK
+        return self.kernel == FALLBACK
 
     def backend_kernel(self) -> str:
         """Its kernel's name, or that of the backend's kernel which a fallback stands for."""
-        return self.kernel
+        return self.made_by.label or self.kernel if isinstance(self.made_by, Cost) else self.kernel
+
+    def _kernels(self) -> list[Kernel]:
+        """Those whose steps it is made of. Most formulas have none."""
+        if isinstance(self.made_by, Kernel):
+            return [self.made_by]
+        return [kernel for part in self.made_by.parts for kernel in part._kernels()]
 
     def choices(self) -> dict[str, Any]:
-        """All that was decided for this kernel, by the names of the overrides."""
-        raise NotImplementedError
+        """All that was decided, by the names of the overrides. Of several kernels, that on which they agree."""
+        if isinstance(self.made_by, Cost) and not self.made_by.parts:
+            return dict(self.made_by.choices)
+        each = [choices_of(kernel) for kernel in self._kernels()]
+        chosen = {name: value for own in each for name, value in own.items()}
+        return {name: value for name, value in chosen.items() if all(own.get(name, value) == value for own in each)}
+
+    @cached_property
+    def _largest(self) -> Kernel | None:
+        return max(self._kernels(), key=lambda kernel: kernel.local_bytes, default=None)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Of one block."""
+        return self._largest.buffers if self._largest else ()
+
+    @property
+    def places(self) -> tuple[Memory, ...]:
+        """The first is the local memory."""
+        return self._largest.places if self._largest else ()
+
+    @property
+    def local_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.memory == self.places[0].name]
+
+    @property
+    def local_bytes(self) -> int:
+        return self._largest.local_bytes if self._largest else 0
 
     def pipeline(self, whole: bool = False) -> Pipeline:
         """The steps of the busiest worker, for timing. Unless it is `whole`, long loops are cut short."""
-        raise NotImplementedError
-
-    def timed_trace(self) -> Trace:
-        """With the pipeline that is cut short."""
-        raise NotImplementedError
-
-    def untimed_trace(self, most_steps: int, skims: bool = False) -> Trace:
-        """All the blocks as one wave. If it `skims`, a loop that does not write the result keeps only its ends."""
-        raise NotImplementedError
-
-    def with_op(self, op: Op) -> Self:
-        """The same kernel and choices on another op. It raises if they do not take that."""
-        raise NotImplementedError
-
-    @property
-    def waves(self) -> list[int]:
-        """The blocks in each."""
-        raise NotImplementedError
-
-    @property
-    def incoherent_line(self) -> int:
-        raise NotImplementedError
-
-    def all_buffers(self) -> Sequence[Buffer]:
-        """For the checker, if the steps use other layouts than that of `buffers`."""
-        return self.buffers
-
-    def check_locally(self) -> list[Finding]:
-        """The part of the check that needs only one block's timed steps."""
-        raise NotImplementedError
-
-    def compulsory_bytes(self) -> float:
-        raise NotImplementedError
+        cost = self.made_by
+        if isinstance(cost, Kernel):
+            return (whole_trace if whole else short_trace)(cost).pipeline
+        compulsory = cost.compulsory_bytes
+        if compulsory is None:
+            compulsory = self.op.bytes if isinstance(self.op, BIG_OPS) else 0
+        pipeline = Pipeline(overhead=cost.launch, least={"dram_bandwidth": compulsory})
+        for part in cost.parts:
+            pipeline.append(part.pipeline(whole))
+        if cost.setup:
+            pipeline.add("set up", cost.engine, cost.setup)
+        if not cost.parts:
+            pipeline.add("op", cost.engine, cost.work, traffic=cost.traffic)
+        return pipeline
 
     def check(self) -> list[Finding]:
-        raise NotImplementedError
-
-    def checked_as(self) -> Op:
-        """The op that the check followed whole: this one, or a smaller one of the same form."""
-        raise NotImplementedError
+        return list(dict.fromkeys(finding for one in verdicts(self) for finding in one.findings))
 
     def why_no_speedup(self) -> str | None:
         """A speedup is that of a right kernel, and of the one that was asked for."""
@@ -115,25 +159,17 @@ class Plan(Displayed):
         return "the {} kernel fails the check: {}, {}".format(self.kernel, *findings[0]) if findings else None
 
     def remarks(self) -> list[Section]:
-        """What else a reader should know of this plan, as pairs of a label and a text."""
-        return []
-
-    @property
-    def capacities(self) -> Mapping[str, int]:
-        return {memory.name: memory.size for memory in self.places}
-
-    @property
-    def local_buffers(self) -> list[Buffer]:
-        return [buffer for buffer in self.buffers if buffer.memory == self.places[0].name]
-
-    @property
-    def local_bytes(self) -> int:
-        return max((buffer.offset + buffer.size for buffer in self.local_buffers), default=0)
+        if isinstance(self.made_by, Kernel):
+            return self.made_by.remarks()
+        calls = Counter(self.made_by.parts)
+        return [("Costed as", f"{count} x {part.op} on {part.kernel}") for part, count in calls.items()]
 
     def sections(self) -> list[Section]:
         rows = [("Op", str(self.op)), ("Device", f"{self.device.name}, {self.variant} the change")]
         rows.append(("Kernel", f"{self.kernel}: {self.reason}"))
-        rows += [("Refused", f"{kernel}: {reason}") for kernel, reason in self.refused]
+        for reason in dict.fromkeys(reason for _, reason in self.refused):
+            kernels = ", ".join(kernel for kernel, own in self.refused if own == reason)
+            rows.append(("Refused", f"{kernels}: {reason}"))
         choices = ", ".join(f"{name}={str(value).lower()}" for name, value in self.choices().items())
         if choices:
             rows.append(("Choices", choices))
@@ -146,28 +182,65 @@ class Plan(Displayed):
         return rows + self.remarks()
 
 
+def _once(plan: Plan, question: str, answer: Callable[[], Answer]) -> Answer:
+    known = plan._known
+    if question not in known:
+        try:
+            known[question] = answer()
+        except InputError as error:  # finding a plan too long takes seconds
+            known[question] = error
+    if isinstance(known[question], InputError):
+        raise known[question]
+    return known[question]
+
+
+def verdicts(plan: Plan) -> list[Verdict]:
+    """One for each of its kernels."""
+    maker = plan.made_by
+    if isinstance(maker, Cost):
+        return [one for part in maker.parts for one in verdicts(part)]
+    return [_once(plan, "verdict", lambda: verdict(maker))]
+
+
+def packed(plan: Plan) -> Packed:
+    return _once(plan, "packed", lambda: packed_for(plan.pipeline(), plan.device))
+
+
+def work_of(plan: Plan) -> Workload:
+    """One call of a plan."""
+    return Workload([(packed(plan), 1)])
+
+
+def seconds_of(plan: Plan) -> float:
+    """The time of one call, on the plan's own device."""
+    return work_of(plan).seconds(plan.device)
+
+
+def packed_for(pipeline: Pipeline, device: Device) -> Packed:
+    """As the simulator takes it, at the speeds of the device's build."""
+    steps = pack(pipeline, device.timed)
+    return scaled(steps, device.slowdowns) if device.generations else steps
+
+
+def on_its_op(plan: Plan, kernel: Kernel) -> Plan:
+    """The plan of a kernel that was given another op."""
+    return Plan(kernel.op, kernel.device, kernel.variant, plan.kernel, plan.reason, kernel, plan.roofline)
+
+
 def require_plan(plan: Any) -> None:
     if not isinstance(plan, Plan):
         raise InputError(f"expected the result of kb.plan(op, device), not {type(plan).__name__}")
 
 
-def cached_by_plan(size: int) -> Callable[[Callable[[Any], Result]], Callable[[Plan], Result]]:
-    """A user's body may read anything, such as a notebook's globals, so each of their plans is a new edition."""
+def speedup(before: Plan, after: Plan) -> Interval:
+    """How many times faster `after` is, modelled: its `value`, and the `low` and `high` of an 80% interval.
 
-    def decorated(function: Callable[[Any], Result]) -> Callable[[Plan], Result]:
-        @lru_cache(size)
-        def outcome(plan: Plan, edition: object) -> Result | InputError:
-            try:
-                return function(plan)
-            except InputError as error:  # finding a plan too long takes seconds
-                return error
-
-        def cached(plan: Plan) -> Result:
-            found = outcome(plan, plan._edition)
-            if isinstance(found, InputError):
-                raise found
-            return found
-
-        return cached
-
-    return decorated
+    Both must pass the check. On one device they see the same draws of its uncertain parameters, so what they share
+    cancels.
+    """
+    require_plan(before)
+    require_plan(after)
+    cause = after.why_no_speedup() or before.why_no_speedup()
+    if cause:
+        raise InputError(f"there is no speedup, since {cause}")
+    return workload.speedup(work_of(before), work_of(after), before.device, changed=after.device)

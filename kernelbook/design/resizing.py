@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
 from math import lcm
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from kernelbook.design.kernel import Kernel, choices_of
 from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import Plan
+from kernelbook.design.preparing import with_op
+from kernelbook.design.stepping import short_trace
 from kernelbook.errors import InputError
 from kernelbook.shapes import BLOCKS, FlashAttn, MulMatId, Op, round_up
 from kernelbook.sim.operands import Operand
 
-SomePlan = TypeVar("SomePlan", bound=Plan)
 _SMALL_CHOICE = 16  # up to this, a choice may count tiles, as the splits of k or the copies of a ring do
 _TILES_OF_A_BLOCK = 3
 _EXPERTS_LAG = 3  # doublings, in which the tokens of each expert grow
@@ -31,33 +32,33 @@ class _Side(NamedTuple):
     resized: Callable[[int], Op]
 
 
-def smaller(plan: SomePlan, is_small: Callable[[SomePlan], bool]) -> Iterator[SomePlan]:
-    """Plans on smaller ops, the smallest first. The side that is summed over shrinks only if the others are not enough.
+def smaller(kernel: Kernel, is_small: Callable[[Kernel], bool]) -> Iterator[Kernel]:
+    """On smaller ops, the smallest first. The side that is summed over shrinks only if the others are not enough.
 
     Where a block takes one tile after another, it takes several in these too.
     """
-    tiles = _tiles(plan)
-    *across, summed = _sides(plan.op)
-    least_turns = min(_turns(plan), _TILES_OF_A_BLOCK)
+    tiles = _tiles(kernel)
+    *across, summed = _sides(kernel.op)
+    least_turns = min(_turns(kernel), _TILES_OF_A_BLOCK)
     for doublings in count():
-        small = plan
+        small = kernel
         for name in across:
             lag = _EXPERTS_LAG if name == "experts" else 0
             small = _shrunk(small, name, tiles, max(doublings - lag, 0))
-        is_last = small is plan
+        is_last = small is kernel
         with suppress(KernelError):  # its body is not written for that size
             if not is_small(small):
                 small = _shrunk(small, summed, tiles, 0)
-            if small is not plan and _turns(small) >= least_turns:
+            if small is not kernel and _turns(small) >= least_turns:
                 yield small
         if is_last:
             return
 
 
-def _turns(plan: Plan) -> int:
+def _turns(kernel: Kernel) -> int:
     """The tiles that a block takes in turn: how often it goes from reading operands to writing the result."""
     turns, has_read = 0, False
-    for step, times in plan.pipeline().first_wave():
+    for step, times in short_trace(kernel).pipeline.first_wave():
         has_read = has_read or any(isinstance(access, Operand) for access in step.reads)
         if has_read and any(isinstance(access, Operand) for access in step.writes):
             turns += times
@@ -65,44 +66,44 @@ def _turns(plan: Plan) -> int:
     return turns
 
 
-def with_more_turns(plan: SomePlan) -> SomePlan | None:
+def with_more_turns(kernel: Kernel) -> Kernel | None:
     """On a larger op, if each block then takes several tiles in turn."""
-    side = _sides(plan.op)["tokens" if isinstance(plan.op, FlashAttn) else "rows"]
-    least_turns = _TILES_OF_A_BLOCK * _turns(plan)
+    side = _sides(kernel.op)["tokens" if isinstance(kernel.op, FlashAttn) else "rows"]
+    least_turns = _TILES_OF_A_BLOCK * _turns(kernel)
     for op in (side.resized(factor * side.size) for factor in (8, 64, 256, 512)):
         with suppress(InputError):
-            if op.bytes <= _MOST_BYTES and _turns(larger := plan.with_op(op)) >= least_turns:
+            if op.bytes <= _MOST_BYTES and _turns(larger := with_op(kernel, op)) >= least_turns:
                 return larger
     return None
 
 
-def past_the_first_tile(plans: Sequence[SomePlan]) -> SomePlan | None:
-    """The plans are of one kind of op. If one tile covers a side in all of them, give a plan where it does not."""
-    tiles = list(map(_tiles, plans))
-    *across, summed = _sides(plans[0].op)
-    larger = longest = max(plans, key=lambda plan: _sides(plan.op)[summed].size)
+def past_the_first_tile(kernels: Sequence[Kernel]) -> Kernel | None:
+    """They are for one kind of op. If one tile covers a side in all of them, give one where it does not."""
+    tiles = list(map(_tiles, kernels))
+    *across, summed = _sides(kernels[0].op)
+    larger = longest = max(kernels, key=lambda kernel: _sides(kernel.op)[summed].size)
     seen = {name: max(own[name] for own in tiles) for name in (*across, summed)}
     numbers = _numbers(longest, seen)
     for name in (name for name in seen if name in ("rows", "tokens", summed)):
         tile = seen[name] if seen[name] > 1 else max(numbers, default=1)  # a window may be cut to the op
         if name == summed:  # a block's share of it must be several tiles too
             tile *= max((number for number in numbers if number <= _SMALL_CHOICE), default=1)
-        if max(_sides(plan.op)[name].size for plan in plans) <= tile:
+        if max(_sides(kernel.op)[name].size for kernel in kernels) <= tile:
             side = _sides(larger.op)[name]
             with suppress(InputError):
-                candidate = larger.with_op(side.resized(side.size + round_up(2 * tile, side.grain)))
+                candidate = with_op(larger, side.resized(side.size + round_up(2 * tile, side.grain)))
                 larger = candidate if _is_bearable(candidate) else larger
     return None if larger is longest else larger
 
 
-def _is_bearable(plan: Plan) -> bool:
-    is_small = plan.op.bytes <= _MOST_BYTES and plan.op.flops <= _MOST_FLOPS
-    return is_small and plan.pipeline().whole_length() <= _MOST_STEPS
+def _is_bearable(kernel: Kernel) -> bool:
+    is_small = kernel.op.bytes <= _MOST_BYTES and kernel.op.flops <= _MOST_FLOPS
+    return is_small and short_trace(kernel).pipeline.whole_length() <= _MOST_STEPS
 
 
-def _numbers(plan: Plan, tiles: dict[str, int]) -> list[int]:
+def _numbers(kernel: Kernel, tiles: dict[str, int]) -> list[int]:
     """The choices that may be a tile which the windows do not show, or may count tiles."""
-    numbers = [value for value in plan.choices().values() if type(value) is int and value > 1]
+    numbers = [value for value in choices_of(kernel).values() if type(value) is int and value > 1]
     return [one for one in numbers if one <= _SMALL_CHOICE or one not in tiles.values()]
 
 
@@ -131,9 +132,9 @@ def _sides(op: Any) -> dict[str, _Side]:
     }
 
 
-def _tiles(plan: Plan) -> dict[str, int]:
+def _tiles(kernel: Kernel) -> dict[str, int]:
     """By side, a multiple of the longest window that each operand is cut into along it."""
-    pipeline, operands = plan.timed_trace()
+    pipeline, operands = short_trace(kernel)
     lengths: dict[str, set[tuple[int, ...]]] = {operand.name: set() for operand in operands}
     shapes = {operand.name: operand.shape for operand in operands}
     for step in pipeline.steps:
@@ -141,7 +142,7 @@ def _tiles(plan: Plan) -> dict[str, int]:
             if isinstance(window, Operand):
                 lengths[window.name].add(_lengths(window, shapes[window.name]))
     tiles = {}
-    for name, side in _sides(plan.op).items():
+    for name, side in _sides(kernel.op).items():
         along = ({own[axis] for own in lengths[operand]} - {side.size} for operand, axis in side.axes.items())
         tiles[name] = lcm(*(max(own, default=1) for own in along))
     return tiles
@@ -169,11 +170,11 @@ def _sizes(side: _Side, tile: int, numbers: list[int]) -> Iterator[int]:
         whole *= 2
 
 
-def _shrunk(plan: SomePlan, name: str, tiles: dict[str, int], doublings: int) -> SomePlan:
-    side = _sides(plan.op)[name]
-    for size in islice(_sizes(side, tiles[name], _numbers(plan, tiles)), doublings, None):
+def _shrunk(kernel: Kernel, name: str, tiles: dict[str, int], doublings: int) -> Kernel:
+    side = _sides(kernel.op)[name]
+    for size in islice(_sizes(side, tiles[name], _numbers(kernel, tiles)), doublings, None):
         try:
-            return plan.with_op(side.resized(size))
+            return with_op(kernel, side.resized(size))
         except InputError:  # the kernel does not take that size
             continue
-    return plan
+    return kernel

@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
-from kernelbook.design.dispatch import Backend, Overlay
+from kernelbook.design.dispatch import Chain, Formula, Link, Overlay, planned, spelt_out
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import FALLBACK
-from kernelbook.design.planning import plan_with, spelt_out
+from kernelbook.design.plan import Plan, on_its_op
 from kernelbook.design.resizing import past_the_first_tile, with_more_turns
 from kernelbook.design.trying import tried, why_not_run
 from kernelbook.device.device import Device, Figure
+from kernelbook.device.hardware import FALLBACK
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops.weights import TYPES
 from kernelbook.shapes import BIG_OPS, BLOCKS, FlashAttn, MulMat, MulMatId, Op
@@ -97,51 +96,44 @@ class Verification(Document, list[Trial]):
         return [Table(["kernel", "op", "NMSE against float64", "verdict"], rows), *self.failures]
 
 
-def verify(
-    design: DesignLike,
-    device: DeviceLike,
-    ops: Iterable[Op | str] | None = None,
-    *,
-    orders: int = 4,
-    tolerance: float | None = None,
-    **overrides: Any,
+def trials_of(
+    chain: Chain,
+    device: Device,
+    ops: Iterable[Op | str] | None,
+    orders: int,
+    tolerance: float | None,
+    overrides: Mapping[str, Any],
 ) -> Verification:
-    """Try each kernel of a design on ragged ops that it takes, or on `ops`.
-
-    A kernel must pass the checker, and match float64 in each of `orders` legal orders of its steps and on hostile
-    inputs. `tolerance` is an NMSE, and by default follows the narrowest type that the kernel uses.
-    """
+    """Of the kernels that the chain adds, each of which must take some op, or else of all that it has."""
     require_count("orders", orders)
-    device = load_device(device, design)
-    backend = design_of(device, design)
-    kernels = backend.design.kernels if isinstance(backend, Overlay) else backend.kernels
+    is_added = isinstance(chain, Overlay)
+    kernels = chain.design.kernels if isinstance(chain, Overlay) else chain.all_links
     given = None if ops is None else [parse_op(op) if isinstance(op, str) else op for op in _as_list(ops)]
-    overrides = spelt_out(overrides, [*backend.override_names, *device.figures])
-    named = backend.read({name: one for name, one in overrides.items() if name not in device.figures}).get("kernel")
+    overrides = spelt_out(overrides, [*chain.override_names, *device.figures])
+    named = chain.read({name: one for name, one in overrides.items() if name not in device.figures}).get("kernel")
     groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given]
-    is_users = isinstance(backend, Overlay)
     trials = Verification()
     refusals: dict[Op, str] = {}
     for kernel in kernels:
         if kernel.name == FALLBACK or named not in (None, kernel.name):
             continue
         refused: dict[Op, str] = {}
-        plans = list(_plans(kernel, groups, device, backend, overrides, refused))
-        if plans and is_users and given is None:
+        plans = list(_plans(kernel, groups, device, chain, overrides, refused))
+        if plans and given is None:
             plans += _larger(plans)
         own = [_trial(made, orders, tolerance) for made in plans]
-        if not own and is_users:
+        if not own and is_added:
             reason = next(iter(refused.values()), "they are of another kind")
             own = [Trial(kernel.name, "any op", None, [f"it takes none of the ops, so give ops=[...]: {reason}"])]
         trials += own
         refusals |= refused
     if not len(trials):
-        raise InputError(f"no kernel of the design {backend.name} takes any of these ops")
+        raise InputError(f"no kernel of the design {chain.name} takes any of these ops")
     taken = {trial.op for trial in trials}
-    if is_users and "any op" not in taken:
+    if is_added and "any op" not in taken:
         for op in (op for op in given or () if str(op) not in taken):
             reason = refusals.get(op, "it is of another kind")
-            trials.append(Trial(backend.name, str(op), None, [f"no kernel takes it, so it was not tried: {reason}"]))
+            trials.append(Trial(chain.name, str(op), None, [f"no kernel takes it, so it was not tried: {reason}"]))
     return trials
 
 
@@ -172,41 +164,46 @@ def _ragged_ops() -> list[_Group]:
 
 
 def _plans(
-    kernel: type[Kernel],
+    kernel: Link,
     groups: Iterable[_Group],
     device: Device,
-    backend: Backend,
+    chain: Chain,
     overrides: Mapping[str, Any],
     refusals: dict[Op, str],
-) -> Iterator[Kernel]:
-    """Every other one has only a few workers, so that it runs in waves."""
+) -> Iterator[Plan]:
+    """Every other one has only a few workers for the generic engines, so that it runs in waves."""
+    variant = "after" if kernel in chain.links else "before"
+    kinds = BIG_OPS if isinstance(kernel, Formula) else kernel.OPS
     count = 0
     for ops, most in groups:
         shapes: list[Any] = []
         for op in ops:
             shape = (op.rows, op.k, op.tokens) if isinstance(op, MulMat | MulMatId) else op
-            if not kernel.applies(op) or not isinstance(op, BIG_OPS) or shape in shapes or len(shapes) == most:
+            if not isinstance(op, kinds) or shape in shapes or len(shapes) == most:
                 continue
-            has_few = isinstance(backend, Overlay) and count % 2 == 1 and not kernel.TIMES_ONE_BLOCK
-            chip = device.with_figures(_FEW_WORKERS) if has_few else device
+            chip = device.with_figures(_FEW_WORKERS) if count % 2 else device
             try:
                 with _naming(op):
-                    made = plan_with(op, chip, backend, kernel.VARIANTS[-1], {**overrides, "kernel": kernel.name})
+                    made = planned(op, chip, chain, variant, {**overrides, "kernel": kernel.name})
             except KernelError:
                 raise
             except InputError as error:
                 refusals[op] = str(error)
+                continue
+            if isinstance(kernel, Formula) == isinstance(made.made_by, Kernel):  # another of the same name
                 continue
             shapes.append(shape)
             count += 1
             yield made
 
 
-def _larger(plans: list[Kernel]) -> list[Kernel]:
+def _larger(plans: list[Plan]) -> list[Plan]:
     """The ops above are small, and a mistake may show only from a kernel's second tile on."""
-    kinds = dict.fromkeys(type(made.op) for made in plans)
-    larger = [past_the_first_tile([made for made in plans if type(made.op) is kind]) for kind in kinds]
-    return [made for made in (*larger, with_more_turns(plans[0])) if made]
+    kernels = [made.made_by for made in plans if isinstance(made.made_by, Kernel)]
+    kinds = dict.fromkeys(type(one.op) for one in kernels)
+    larger = [past_the_first_tile([one for one in kernels if type(one.op) is kind]) for kind in kinds]
+    larger += map(with_more_turns, kernels[:1])
+    return [on_its_op(plans[0], one) for one in larger if one]
 
 
 @contextmanager
@@ -218,7 +215,7 @@ def _naming(op: Op) -> Iterator[None]:
         raise KernelError(f"{error} (for {op})") from error
 
 
-def _trial(made: Kernel, orders: int, tolerance: float | None) -> Trial:
+def _trial(made: Plan, orders: int, tolerance: float | None) -> Trial:
     with _naming(made.op):
         failures = [f"{rule}: {message}" for rule, message in made.check()]
         cause = why_not_run(made)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from kernelbook.design.block import Block
-from kernelbook.design.plan import Plan
+from kernelbook.design.kernel import Kernel
 from kernelbook.errors import InputError
 from kernelbook.formats import FORMATS
 from kernelbook.ops import blocks
@@ -173,7 +173,9 @@ def _identity(value: Any, depth: int = 4) -> Hashable:
         return _identity((value.start, value.stop, value.step), depth)
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, str(value.dtype), value.tobytes()
-    is_constant = not hasattr(value, "__dict__") or callable(value) or isinstance(value, ModuleType | Plan | Block | Op)
+    is_constant = (
+        not hasattr(value, "__dict__") or callable(value) or isinstance(value, ModuleType | Kernel | Block | Op)
+    )
     return (type(value), value) if is_constant and isinstance(value, Hashable) else object()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelbook.design import arguments
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.plan import Cost, Plan
 from kernelbook.design.running import run_in_orders
 from kernelbook.design.tracing import Bound
 from kernelbook.ops import reference
@@ -46,14 +46,16 @@ def stored_types(op: Any) -> tuple[str, ...]:
     return (op.key_type, op.value_type) if isinstance(op, FlashAttn) else (op.weight_type,)
 
 
-def why_not_run(plan: Kernel) -> str | None:
+def why_not_run(plan: Plan) -> str | None:
     if plan.is_fallback():
         return "no design models this op"
+    if isinstance(plan.made_by, Cost) and not (plan.made_by.runs_as or getattr(plan.op, "parts", None)):
+        return f"{plan.kernel} is only a formula"
     costed_only = [type for type in stored_types(plan.op) if type not in TYPES]
     return f"{costed_only[0]} is costed but not run" if costed_only else None
 
 
-def precision_of(plan: Kernel) -> Precision:
+def precision_of(plan: Plan) -> Precision:
     """That of the narrowest type among the operands, the buffers and the arithmetic."""
     types = {*stored_types(plan.op), getattr(plan.op, "activation_type", "f32")}
     for step in plan.pipeline().steps:
@@ -64,7 +66,7 @@ def precision_of(plan: Kernel) -> Precision:
     return Precision(*map(max, zip(*precisions, strict=True)))
 
 
-def tried(plan: Kernel, orders: int = 1, tolerance: float | None = None) -> Outcome:
+def tried(plan: Plan, orders: int = 1, tolerance: float | None = None) -> Outcome:
     """With a tolerance that is looser than any type's, the kernel is meant to be rough, and no value is held exact."""
     precision = precision_of(plan)
     tolerance = precision.tolerance if tolerance is None else tolerance

@@ -1,22 +1,25 @@
 """`kb.tune`: a kernel's choices, searched with the simulator."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import chain, product, takewhile
+from itertools import product, takewhile
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_device
-from kernelbook.design.dispatch import Overlay
+from kernelbook.design.checking import local_findings
+from kernelbook.design.dispatch import Chain, planned
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.planning import plan_with
+from kernelbook.design.plan import Plan, on_its_op, work_of
+from kernelbook.design.preparing import overflow
 from kernelbook.design.resizing import smaller
-from kernelbook.design.timing import work_of
+from kernelbook.design.stepping import short_trace
 from kernelbook.design.trying import tried, why_not_run
+from kernelbook.device.device import Device
 from kernelbook.display import duration
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import Op
@@ -45,13 +48,13 @@ class Ranking(Document, pd.DataFrame):
 
     _metadata: ClassVar[list[str]] = ["plans", "rejected", "holds", "verdict"]
 
-    plans: list[Kernel]  # one for each row
+    plans: list[Plan]  # one for each row
     rejected: list[tuple[dict[str, Any], str]]  # the choices that were refused or found wrong, each with why
     holds: bool  # whether the first row wins on at least 80% of those devices
     verdict: str
 
     @property
-    def best(self) -> Kernel:
+    def best(self) -> Plan:
         return self.plans[0]
 
     def parts(self) -> list[str | Table]:
@@ -84,18 +87,21 @@ def _candidates(choices: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
 
 
-def _fault(made: Kernel, must_be_users: bool) -> str | None:
+def _fault(made: Plan, chain: Chain) -> str | None:
     """Why a candidate is rejected.
 
-    Following a chip's operands takes long, and the tests show that no size of a bundled kernel upsets them. So that is
-    left for the winner, unless a switch is flipped.
+    Following the operands takes long, and the tests show that no size upsets them in a device's own design. There
+    it is left for the winner, unless a switch is flipped.
     """
-    if must_be_users and not made.is_users():
+    kernel = made.made_by
+    if made.is_substitute:
         return made.refused[0][1]
-    defaults = {name: getattr(type(made), name) for name in made.CHOICES}
-    flips_a_switch = any(type(one) is bool and getattr(made, name) != one for name, one in defaults.items())
-    is_in_doubt = made.is_users() or flips_a_switch or made.check_locally()
-    return made.overflow() or _first(made.check() if is_in_doubt else [])
+    if not isinstance(kernel, Kernel):
+        return _first(made.check())
+    defaults = {name: getattr(type(kernel), name) for name in kernel.CHOICES}
+    flips_a_switch = any(type(one) is bool and getattr(kernel, name) is (not one) for name, one in defaults.items())
+    is_in_doubt = chain.adds(made) or flips_a_switch or local_findings(kernel)
+    return overflow(kernel) or _first(made.check() if is_in_doubt else [])
 
 
 def _first(findings: list[Finding]) -> str | None:
@@ -107,22 +113,23 @@ class _Run(NamedTuple):
     remark: str = ""  # for the verdict
 
 
-def _is_quick(made: Kernel, patience: int = 1) -> bool:
-    is_short = made.pipeline().whole_length() <= _QUICK_STEPS * patience
-    return is_short and made.op.bytes <= _QUICK_BYTES * patience and made.op.flops <= _QUICK_FLOPS * patience
+def _is_quick(kernel: Kernel, patience: int = 1) -> bool:
+    is_short = short_trace(kernel).pipeline.whole_length() <= _QUICK_STEPS * patience
+    return is_short and kernel.op.bytes <= _QUICK_BYTES * patience and kernel.op.flops <= _QUICK_FLOPS * patience
 
 
-def _run(made: Kernel) -> _Run:
+def _run(made: Plan) -> _Run:
     """The checker does not test arithmetic, so a winner must also match the reference."""
     fault = _first(made.check())
     if fault:
         return _Run(fault)
+    kernel = made.made_by
     cause = why_not_run(made)
-    if cause:
-        return _Run(None, f"It was not run, since {cause}.")
-    smaller_ones = () if _is_quick(made) else smaller(made, _is_quick)
-    bearable = takewhile(partial(_is_quick, patience=_PATIENCE), chain(smaller_ones, [made]))
-    for small in bearable:
+    if cause or not isinstance(kernel, Kernel):
+        return _Run(None, f"It was not run, since {cause or 'its time is a formula'}.")
+    smaller_ones = () if _is_quick(kernel) else smaller(kernel, _is_quick)
+    for one in takewhile(partial(_is_quick, patience=_PATIENCE), itertools.chain(smaller_ones, [kernel])):
+        small = made if one is kernel else on_its_op(made, one)
         if small.check():  # a kernel may be written for some sizes only
             fault = fault or f"on {small.op}, {_first(small.check())}"
         elif failures := tried(small).failures:
@@ -133,27 +140,24 @@ def _run(made: Kernel) -> _Run:
 
 
 class Search(NamedTuple):
-    passed: dict[Kernel, dict[str, Any]]  # each plan with its overrides, fastest first
-    works: dict[Kernel, Workload]
+    passed: dict[Plan, dict[str, Any]]  # each plan with its overrides, fastest first
+    works: dict[Plan, Workload]
     rejected: list[tuple[dict[str, Any], str]]
 
 
-def search(op: Op | str, device: DeviceLike, design: DesignLike, variant: str, choices: Mapping[str, Any]) -> Search:
+def search(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Search:
     """Of plans that are equally fast, the one with the least local memory comes first."""
-    device = load_device(device, design)
-    backend = design_of(device, design)
     if not choices:
-        raise InputError(f"give a list of values for one or more of {', '.join(backend.override_names)}")
-    names = [choose("override", name, [*backend.override_names, *device.figures]) for name in choices]
-    must_be_users = isinstance(backend, Overlay) and "kernel" not in names and variant.lower() == "after"
-
-    passed: dict[Kernel, dict[str, Any]] = {}
-    works: dict[Kernel, Workload] = {}
+        raise InputError(f"give a list of values for one or more of {', '.join(chain.override_names)}")
+    for name in choices:
+        choose("override", name, [*chain.override_names, *device.figures])
+    passed: dict[Plan, dict[str, Any]] = {}
+    works: dict[Plan, Workload] = {}
     rejected = []
     for overrides in _candidates(choices):
         try:
-            made = plan_with(op, device, backend, variant, overrides)
-            fault = None if made in passed else _fault(made, must_be_users)
+            made = planned(op, device, chain, variant, overrides)
+            fault = None if made in passed else _fault(made, chain)
         except InputError as error:
             fault = str(error)
         if fault:
@@ -165,11 +169,9 @@ def search(op: Op | str, device: DeviceLike, design: DesignLike, variant: str, c
     return Search({made: passed[made] for made in plans}, works, rejected)
 
 
-def tune(
-    op: Op | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **choices: Any
-) -> Ranking:
-    """Plan, check and time every combination of these lists of values, and run the winner. One value holds for all."""
-    passed, works, rejected = search(op, device, design, variant, choices)
+def ranking_of(found: Search) -> Ranking:
+    """The fastest plan that also gives the right result wins."""
+    passed, works, rejected = found
     for made in list(passed):
         run = _run(made)
         if not run.fault:
@@ -182,13 +184,13 @@ def tune(
     raise InputError(f"none of the {len(rejected):,} candidate(s) gives a plan that passes: {commonest}")
 
 
-def _ranked(passed: Mapping[Kernel, Mapping[str, Any]], works: Mapping[Kernel, Workload]) -> Ranking:
+def _ranked(passed: Mapping[Plan, Mapping[str, Any]], works: Mapping[Plan, Workload]) -> Ranking:
     plans = list(passed)
     rows, samples = [], []
     for made in plans:
         samples.append(works[made].samples(made.device))
         gain = (np.nan, np.nan, np.nan)
-        if made.stock and not (made.is_substitute or made.stock.check()):
+        if made.stock and not made.stock.check():
             gain = speedup(work_of(made.stock), works[made], made.stock.device, changed=made.device)
         row = {name: value for name, value in passed[made].items() if name != "kernel"}
         row |= {"kernel": made.kernel, "seconds": works[made].seconds(made.device), "local_bytes": made.local_bytes}

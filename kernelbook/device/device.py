@@ -182,12 +182,19 @@ class Device(_Table):
 
     def size(self, name: str) -> int:
         """A count, or a size in bytes."""
+        if name not in self.figures:
+            raise InputError(f"{self.name} has no parameter {name!r}")
         return int(self.figures[name].base)
 
     @cached_property
     def timed(self) -> tuple[str, ...]:
         """The figures that set times and leave the plan alone. Vectors over figures are in this order."""
         return tuple(sorted(name for name, figure in self.figures.items() if UNITS[figure.unit].power))
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """The place of each timed figure in such a vector."""
+        return {name: number for number, name in enumerate(self.timed)}
 
     @cached_property
     def slowdowns(self) -> list[float]:
@@ -227,7 +234,7 @@ class Device(_Table):
 
     def cost(self, name: str) -> float:
         """Seconds per byte, operation or occurrence."""
-        return self._costs[self.timed.index(name)]
+        return self._costs[self.columns[name]]
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with other figures: a number in the figure's own unit is exact, and "2x" doubles it.

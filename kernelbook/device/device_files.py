@@ -19,6 +19,13 @@ from kernelbook.structured import read_toml
 FORMAT = 1
 _INHERITED = ("design", "backend", "build", "chip", "sources", "figures", "fit", "generations", "extras")
 _OF_A_CALIBRATION = re.compile(r"Calibrated to \d+ test\(s\) of ")
+_COUNTS_OF_HVX = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
+# By design: the parameters that were once constants in its code, and the bundled file that has their values.
+_ADDED_SINCE = {
+    "rdna": ("gfx1151", ("infinity_overflow",)),
+    "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),
+    "hexagon-rx2": ("hexagon", _COUNTS_OF_HVX),
+}
 _FIRST_BUILD = 9900  # the only one that kernelbook 074e93e modelled, so its files name none
 
 
@@ -75,22 +82,23 @@ def _following(figure: dict[str, Any], base: dict[str, Any], own: dict[str, Any]
         return figure  # reading the whole file names the fault
 
 
-def base_figure(base: str, name: str, device: Device) -> Figure:
-    """A figure of a bundled file, for a device that lacks it. It keeps its share of what it follows."""
-    figures = _table(base_file(base))["figures"]
-    return Figure.model_validate(_following(figures[name], figures, device.figures))
-
-
 def base_figures(name: str) -> list[str]:
     return list(_table(base_file(name))["figures"])
 
 
 def _migrated(device: Device) -> Device:
-    """Before there was a key for it, only the sources of its fitted figures showed that `calibrate` wrote a file."""
+    """What an earlier release wrote, as this one would. Nothing later knows that a file was old."""
+    # Before there was a key for it, only the sources of its fitted figures showed that `calibrate` wrote a file.
     sources = [device.figures[name].source for name in device.fit.figures if name in device.figures]
-    if "calibrated" in device.model_fields_set or not any(map(_OF_A_CALIBRATION.match, sources)):
-        return device
-    return device.model_copy(update={"calibrated": True, "build": device.build or _FIRST_BUILD})
+    if "calibrated" not in device.model_fields_set and any(map(_OF_A_CALIBRATION.match, sources)):
+        device = device.model_copy(update={"calibrated": True, "build": device.build or _FIRST_BUILD})
+
+    design = device.design.lower()
+    base, names = _ADDED_SINCE.get(design, ("", ()))
+    if any(name not in device.figures for name in names):
+        bundled = _table(base_file(base))["figures"]
+        device = device.with_figures({name: Figure(**bundled[name]) for name in names if name not in device.figures})
+    return device
 
 
 def read_device(path: Path) -> Device:

@@ -9,7 +9,7 @@ from kernelbook.logs.rows import Log
 from kernelbook.logs.source import Source
 
 if TYPE_CHECKING:
-    from kernelbook.design.catalogue import DeviceLike
+    from kernelbook.catalogue import DeviceLike
     from kernelbook.models.sources import ModelLike
 
 

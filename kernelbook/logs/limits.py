@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.design.catalogue import DeviceLike, design_of, load_device
+from kernelbook.catalogue import DeviceLike, design_of, load_device
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.logs.changes import Change

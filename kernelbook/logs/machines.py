@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from kernelbook.device.common import GPU_BACKENDS, common
+from kernelbook.device.backends import GPU_BACKENDS, backend_of, backends_of, common
 from kernelbook.device.datasheets import datasheets
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import bundled_devices, read_device
 from kernelbook.device.host import HOST
-from kernelbook.device.joining import backend_of, backends_of
 from kernelbook.errors import InputError
 from kernelbook.logs.cards import Card, card_in, is_integrated
 from kernelbook.logs.rows import Row, Settings, one_of_each

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.device.hardware import RESERVE
 from kernelbook.errors import InputError
 from kernelbook.logs.machines import backends_of_row, gpus_of_row

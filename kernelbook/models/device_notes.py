@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from kernelbook.design.plan import FALLBACK
-from kernelbook.device import hexagon
-from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device import builds as hexagon
+from kernelbook.device.backends import GPU_BACKENDS, shipped
 from kernelbook.device.device import Chip, Device
-from kernelbook.device.fits import shipped
+from kernelbook.device.hardware import FALLBACK
 from kernelbook.models import builds
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.rates import Rate

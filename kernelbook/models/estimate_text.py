@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.display import duration
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.rates import Rate

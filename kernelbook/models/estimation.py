@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.design.catalogue import DesignLike, DeviceLike, design_of, load_devices
+from kernelbook.catalogue import DesignLike, DeviceLike, design_of, load_devices
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
 from kernelbook.device.device import UNITS

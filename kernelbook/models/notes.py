@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from math import isclose
 
-from kernelbook.design.catalogue import DesignLike, design_of, is_bundled
-from kernelbook.design.plan import FALLBACK
-from kernelbook.design.timing import seconds_of
+from kernelbook.catalogue import DesignLike, design_of, is_bundled
+from kernelbook.design.plan import seconds_of
+from kernelbook.device.hardware import FALLBACK
 from kernelbook.models import builds
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model

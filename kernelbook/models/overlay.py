@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from kernelbook.design.timing import work_of
+from kernelbook.design.plan import work_of
 from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate
 from kernelbook.models.setup import Setup
@@ -11,16 +11,20 @@ from kernelbook.shapes import BIG_OPS
 from kernelbook.sim.workload import speedup
 
 
+def _of_the_design(ops: list[Priced]) -> list[Priced]:
+    return [one for one in ops if isinstance(one.plan.op, BIG_OPS) and not one.plan.is_substitute]
+
+
 def with_gain(setup: Setup, rate: Rate, ops: list[Priced]) -> Rate:
     """The rate, with its speedup over the same test without the user's design."""
-    require_right(one for one in ops if one.plan.is_users())
+    require_right(_of_the_design(ops))
     stock = replace(setup, design=None, overrides=()).ops(rate.n_prompt, rate.n_gen, rate.depth)
     return replace(rate, speedup=speedup(workload(stock), workload(ops), setup.device, PHASES[rate.kind]))
 
 
 def about_the_kernels(name: str, ops: list[Priced]) -> list[str]:
     """Notes on the ops that the design of this name takes, and on how far its gain can be trusted."""
-    own = [one for one in ops if one.plan.is_users()]
+    own = _of_the_design(ops)
     if not own:
         reasons = Counter(one.plan.refused[0][1] for one in ops if isinstance(one.plan.op, BIG_OPS))
         return [f"The design {name} takes none of these ops, most often because {reasons.most_common(1)[0][0]}."]

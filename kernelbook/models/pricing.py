@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.design.catalogue import DesignLike, design_of, is_bundled
+from kernelbook.catalogue import DesignLike, design_of, is_bundled, plan_with
 from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import Plan
-from kernelbook.design.planning import plan_with
-from kernelbook.design.timing import packed
+from kernelbook.design.plan import Plan, packed
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.shapes import BIG_OPS, Op

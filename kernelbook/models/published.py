@@ -8,9 +8,9 @@ from math import log
 from typing import NamedTuple, TypedDict
 
 from kernelbook import files
+from kernelbook.device.backends import backend_of
 from kernelbook.device.datasheets import datasheets
 from kernelbook.device.device import Device
-from kernelbook.device.joining import backend_of
 from kernelbook.models import builds
 from kernelbook.models.options import BATCH, CacheTypes, Options
 from kernelbook.models.setup import Setup

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from kernelbook.design.catalogue import design_of
+from kernelbook.catalogue import design_of
+from kernelbook.device.backends import backend_of
 from kernelbook.device.device import Device
-from kernelbook.device.joining import backend_of
 from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.published import Nearest, nearest

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from kernelbook.design.catalogue import DesignLike, design_of
+from kernelbook.catalogue import DesignLike, design_of
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count
 from kernelbook.models.layers.block import Node

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.design.catalogue import design_of
-from kernelbook.design.planning import plan_with
+from kernelbook.catalogue import design_of, plan_with
 from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
@@ -45,11 +44,12 @@ def with_changes(setup: Setup, changes: Mapping[str, Any]) -> Setup:
 
 
 def checked_ops(changed: Setup, setup: Setup, test: tuple[int, int, int]) -> list[Priced]:
-    """Those of a test. A rate or a time leaves a bundled plan's steps as they were, and any other change may not."""
+    """Those of a test. A rate or a time leaves the steps of the device's own design as they were."""
     ops = changed.ops(*test)
     sizes = (name for name in setup.device.figures if name not in setup.device.timed)
     has_other_steps = changed.overrides or any(changed.device.size(name) != setup.device.size(name) for name in sizes)
-    require_right(one for one in ops if has_other_steps or one.plan.is_users())
+    design = design_of(setup.device, setup.design)
+    require_right(one for one in ops if has_other_steps or design.adds(one.plan))
     return ops
 
 

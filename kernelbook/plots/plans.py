@@ -6,9 +6,8 @@ from typing import Any
 import pandas as pd
 
 from kernelbook.design.explanation import timeline_of
-from kernelbook.design.plan import Plan, require_plan
-from kernelbook.design.timing import seconds_of
-from kernelbook.design.timing import speedup as speedup_of
+from kernelbook.design.plan import Plan, require_plan, seconds_of
+from kernelbook.design.plan import speedup as speedup_of
 from kernelbook.device.roofline import Roofline
 from kernelbook.errors import InputError
 from kernelbook.plots import roofline as rooflines

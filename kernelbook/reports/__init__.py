@@ -125,7 +125,7 @@ def write(
     planned = _jobs(names or listed, axes)
     folder.prepare(out, {name: job.notebook.path for name, job in planned.items()})
     if "host" in map(str.lower, axes.get("device", [])):
-        from kernelbook.design.catalogue import load_device
+        from kernelbook.catalogue import load_device
 
         load_device("host")  # it is measured now, while nothing else runs
     batch = _Batch(planned, out, progress)

@@ -80,6 +80,10 @@ def placed(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
     return tuple(found)
 
 
+def bytes_used(buffers: Iterable[Buffer], memory: Memory) -> int:
+    return max((buffer.offset + buffer.size for buffer in buffers if buffer.memory == memory.name), default=0)
+
+
 def _packed_strides(shape: tuple[int, ...], type: str) -> tuple[int, ...]:
     if not shape:
         return ()

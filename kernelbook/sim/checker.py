@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelbook.sim.buffers import Buffer, Extent, Part
+from kernelbook.sim.buffers import Buffer, Extent, Memory, Part
 from kernelbook.sim.steps import Access, Pipeline, Step
 
 
@@ -31,11 +31,12 @@ class _Cell:
     readers: dict[str, int] = field(default_factory=dict)  # the latest on each engine, since the write
 
 
-def check(steps: Sequence[Step], buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> list[Finding]:
-    """The first fault of each rule in each buffer."""
+def check(steps: Sequence[Step], buffers: Sequence[Buffer], memories: Sequence[Memory]) -> list[Finding]:
+    """The first fault of each rule in each buffer. The steps may lay out further buffers of their own."""
     first: dict[tuple[str, str], Finding] = {}
     uses = first_uses(steps)
-    for fault in (*_overflows(buffers, capacities), *_overruns(steps, uses), *_hazards(steps, uses)):
+    everything = dict.fromkeys([*buffers, *(extent.buffer for extent in uses)])
+    for fault in (*_overflows(everything, memories), *_overruns(steps, uses), *_hazards(steps, uses)):
         first.setdefault((fault.rule, fault.buffer), Finding(fault.rule, fault.message))
     return list(first.values())
 
@@ -59,7 +60,8 @@ def _local(accesses: Iterable[Access]) -> list[Part]:
     return [access for access in accesses if isinstance(access, Part)]
 
 
-def _overflows(buffers: Sequence[Buffer], capacities: Mapping[str, int]) -> Iterator[_Fault]:
+def _overflows(buffers: Iterable[Buffer], memories: Sequence[Memory]) -> Iterator[_Fault]:
+    capacities = {memory.name: memory.size for memory in memories}
     for buffer in buffers:
         end, capacity = buffer.offset + buffer.size, capacities[buffer.memory]
         if buffer.offset < 0 or end > capacity:

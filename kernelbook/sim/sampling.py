@@ -89,14 +89,14 @@ class Sampler:
             total += count * sum(amount * costs.get(name, dram) for name, amount in amounts)
         return total
 
-    def rounds(self, kinds: Sequence[Hashable]) -> Iterator[int]:
+    def rounds(self, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
         start = 0
         for _, run in groupby(kinds):
             stop = start + sum(1 for _ in run)
-            yield from self._like_rounds(range(start, stop))
+            yield from self._like_rounds(range(start, stop), looks_back)
             start = stop
 
-    def _like_rounds(self, numbers: range) -> Iterator[int]:
+    def _like_rounds(self, numbers: range, looks_back: int) -> Iterator[int]:
         """If the wave would be too long, skip from the steady state to the last two laps."""
         steps = self.pipeline.steps
         firsts = [len(steps)]  # of each round, and of the next
@@ -104,7 +104,8 @@ class Sampler:
             yield number
             firsts.append(len(steps))
             rest = range(number + 1, numbers.stop)
-            lap = self._lap(firsts) if self._may_skip(firsts, len(rest)) else 0
+            has_shown_its_waits = len(firsts) > 2 * looks_back
+            lap = self._lap(firsts) if has_shown_its_waits and self._may_skip(firsts, len(rest)) else 0
             left_out = len(rest) // lap - 2 if lap else 0
             if left_out > 0:
                 break
@@ -112,6 +113,7 @@ class Sampler:
             return
         steady = Repeat(firsts[-1 - lap], len(steps), left_out, rounds=1)
         self.pipeline.repeats.append(steady)
+        self.pipeline.first_skip = self.pipeline.first_skip or steady.stop
         rest = rest[left_out * lap :]
         yield from rest[:lap]
         length = steady.stop - steady.first
@@ -191,7 +193,7 @@ def _spread_out(count: int) -> Iterator[int]:
     yield from (wave for number in range(count) if (wave := number * stride % count) not in first)
 
 
-def ends_of_loop(pipeline: Pipeline, kinds: Sequence[Hashable]) -> Iterator[int]:
+def ends_of_loop(pipeline: Pipeline, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
     """Enough rounds to see what a loop writes to the result: all, unless its first rounds write none of it."""
     first, count = len(pipeline.steps), len(kinds)
     yield from range(min(count, _FIRST_ROUNDS))

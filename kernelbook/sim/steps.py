@@ -39,7 +39,7 @@ class Step(NamedTuple):
     after: tuple[int, ...]  # its waits, and the step before it on its engine
     does: Callable[..., Any] | None = None  # from the values that it reads to those that it writes; None copies them
     updates: int = 0  # so many of its first writes change only some values, so `does` is given the old ones too
-    origin: str = ""  # the line of a user's kernel that added it
+    origin: object = ""  # the line of the kernel that added it
 
 
 class Repeat(NamedTuple):
@@ -62,9 +62,11 @@ class Pipeline:
     steps: list[Step] = field(default_factory=list)
     repeats: list[Repeat] = field(default_factory=list)
     last_on: dict[str, int] = field(default_factory=dict)
-    is_timed: bool = True  # if not, it is whole, and every block has its own places in the operands
+    is_timed: bool = True  # if not, it is whole, and the generic engines leave out their traffic
     is_run: bool = False
     most_steps: int = MOST_STEPS
+    first_skip: int | None = None  # the step before which a loop first skipped rounds that its body may count on
+    is_promised: bool = False  # some loop was cut short on its author's word
     fenced: int | None = None  # the last step that every later one follows
 
     def add(
@@ -79,7 +81,7 @@ class Pipeline:
         after: Iterable[int | None] = (),
         does: Callable[..., Any] | None = None,
         updates: int = 0,
-        origin: str = "",
+        origin: object = "",
     ) -> int:
         """Append a step, and return its number for later steps to wait on."""
         number = len(self.steps)
@@ -110,7 +112,7 @@ class Pipeline:
         for repeat in other.repeats:
             self.repeats.append(repeat._replace(first=repeat.first + shift, stop=repeat.stop + shift))
 
-    def rounds(self, kinds: Sequence[Hashable], looks_back: int = 1) -> Iterator[int]:
+    def steady(self, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
         """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
 
         A step may wait for one that is up to `looks_back` rounds earlier, and that many rounds make a lap. Once two
@@ -129,6 +131,7 @@ class Pipeline:
                 if not self.whole and not odd_rounds and self._settled(firsts, looks_back):
                     if firsts[-lap] < len(self.steps):
                         self.repeats.append(Repeat(firsts[-lap], len(self.steps), laps_left, looks_back))
+                    self.is_promised = True
                     break
                 firsts.append(len(self.steps))
                 yield number

@@ -115,7 +115,7 @@ def _together(numbers: Sequence[int], windows: Sequence[Operand], workers: Seque
 
 
 def _width(window: Operand) -> int:
-    """The workers. A chip's one block may index by its threads instead."""
+    """The workers. A kernel of one block may index by its threads instead."""
     widths = (len(axis.places()) if axis.listed is not None else np.size(axis.first) for axis in window.axes())
     return max(np.size(window.workers) if window.tensor.is_result else 1, np.size(window.active), *widths)
 

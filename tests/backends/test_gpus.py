@@ -6,10 +6,10 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
-from kernelbook.design.timing import packed
+from kernelbook.catalogue import load_device
+from kernelbook.design.plan import packed
+from kernelbook.device.backends import backends_of
 from kernelbook.device.device_files import bundled_devices, read_device
-from kernelbook.device.joining import backends_of
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim import simulator
 from kernelbook.sim.packing import one_step_seconds

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 JUNE, JULY, AUGUST, NOVEMBER = 9800, 9900, 10500, 12000

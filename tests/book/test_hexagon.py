@@ -5,7 +5,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.book import hexagon as book
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.device_files import base_figures
 from kernelbook.fit import fitting
 from kernelbook.fit.validation import hexagon as published

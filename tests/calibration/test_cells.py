@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.book import runs
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 
 MODEL = runs.sample("smollm2.json")
 XEON = load_device(runs.sample("xeon.toml"))

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.timing import packed
-from kernelbook.design.typical import typical_routing
+from kernelbook.design.operands import typical_routing
+from kernelbook.design.plan import packed
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim import simulator
 from kernelbook.sim.packing import pack

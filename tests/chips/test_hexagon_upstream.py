@@ -42,14 +42,17 @@ def test_products_are_fused_only_if_they_are_equal_and_fit(phone, parts, k, toke
     assert (plan.kernel != "not-fused") == fuses
     assert plan.check() == []
     if not fuses:
-        apart = [kb.explain(kb.plan(product.op, plan.device)).seconds for product in plan.products]
+        apart = [kb.explain(kb.plan(product.op, plan.device)).seconds for product in plan.made_by.parts]
         assert kb.explain(plan).seconds == pytest.approx(sum(apart))
-        assert sum(product.op.rows for product in plan.products) == sum(parts)
+        assert sum(product.op.rows for product in plan.made_by.parts) == sum(parts)
 
 
 def test_a_fusion_that_does_not_fit_stays_on_the_npu():
     plan = kb.plan(fused([384, 128, 128], 800, 2, "q8_0"), "s26+", vtcm_size=1)
-    assert [(product.op.rows, product.kernel) for product in plan.products] == [(384, "hvx-tiled"), (256, "hvx-tiled")]
+    assert [(product.op.rows, product.kernel) for product in plan.made_by.parts] == [
+        (384, "hvx-tiled"),
+        (256, "hvx-tiled"),
+    ]
 
 
 @pytest.mark.parametrize("parts", [[64, 40], [64, 64, 32]])

@@ -6,11 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
+from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.design import Part, bundled
-from kernelbook.design.catalogue import PACKAGES, backend
-from kernelbook.design.kernel import _timed_trace
-from kernelbook.design.plan import VARIANTS
-from kernelbook.design.timing import packed
+from kernelbook.design.plan import VARIANTS, packed
 from kernelbook.shapes import MulMat, SmallOp
 from kernelbook.sim.workload import Workload
 
@@ -27,8 +25,7 @@ def local(accesses):
 
 
 def work_of(plan):
-    """Built anew, since a cache would give equal plans the same."""
-    pipeline = _timed_trace(plan, whole=False).pipeline
+    pipeline = plan.pipeline()
     steps = [(*step[:4], step.after, local(step.reads), local(step.writes)) for step in pipeline.steps]
     return steps, pipeline.repeats, pipeline.overhead, pipeline.background
 
@@ -42,7 +39,7 @@ def test_equal_plans_take_equal_steps(design, data):
     plan = planned(request)
     assume(plan)
     changes = [{name: value} for name, value in other.items()] + [{"variant": variant} for variant in VARIANTS]
-    changes += [{"design": name} for name in PACKAGES]
+    changes += [{"design": name} for name in HARDWARE]
     for change in changes:
         neighbour = planned(request | change)
         if neighbour == plan:
@@ -81,7 +78,7 @@ def test_a_new_choice_is_part_of_a_plans_identity():
 @given(st.data())
 def test_an_override_is_used_or_named_as_unused_or_refused(design, data):
     """The ops are of any design, so most of them are foreign to this one."""
-    overrides = backend(design)
+    overrides = chain_of(design)
     request = data.draw(random_plans.requests(design))
     request["op"] = data.draw(st.one_of([ops for _, ops, _ in random_plans.DESIGNS.values()]))
     request |= data.draw(random_plans.some_of(kernel=st.sampled_from(overrides.kernel_names)))

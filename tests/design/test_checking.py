@@ -9,6 +9,9 @@ from kernels import Flash, Grouped, Persistent, SplitK, multiply, tile
 
 import kernelbook as kb
 from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, MulMat, MulMatId, ceil_div, checking
+from kernelbook.design.kernel import choices_of
+from kernelbook.design.plan import verdicts
+from kernelbook.design.preparing import waves_of
 from kernelbook.design.resizing import smaller
 from kernelbook.sim import sampling
 
@@ -85,20 +88,20 @@ def test_a_large_op(rows, k, fault, expected):
 
 def test_all_the_blocks_of_many_waves_are_followed_on_the_op_itself():
     plan = kb.plan(MulMat(4096, 1024, 4096), "s25+", Gemm)
-    assert (plan.check(), plan.checked_as(), len(plan.waves) > 100) == ([], plan.op, True)
+    assert (plan.check(), verdicts(plan)[0].op, len(waves_of(plan.made_by)) > 100) == ([], plan.op, True)
 
 
 @pytest.mark.parametrize(("fault", "expected"), [("", set()), ("keeps its rows", {"unread-input"})])
 def test_a_block_of_the_smaller_op_still_takes_several_tiles(fault, expected):
     plan = kb.plan(MulMat(16 * 128 * 700, 64 * 30, 1, "f16"), "h100-sxm", Persistent, fault=fault)
     assert {finding.rule for finding in plan.check()} == expected
-    assert (plan.checked_as() == plan.op) == bool(fault)  # only a fault on the smaller op leads to the op itself
+    assert (verdicts(plan)[0].op == plan.op) == bool(fault)  # only a fault on the smaller op leads to the op itself
 
 
 def test_the_smaller_op_is_named():
     plan = kb.plan(HUGE, GPU, Gemm)
-    assert plan.checked_as().flops < HUGE.flops / 100
-    assert f"whole as {plan.checked_as()}" in " ".join(repr(kb.explain(plan)).split())
+    assert verdicts(plan)[0].op.flops < HUGE.flops / 100
+    assert f"whole as {verdicts(plan)[0].op}" in " ".join(repr(kb.explain(plan)).split())
 
 
 @pytest.mark.usefixtures("less_room")
@@ -126,8 +129,8 @@ def test_a_kernel_that_is_written_for_one_size_is_followed_on_that_size(monkeypa
 @settings(max_examples=10)
 def test_a_smaller_op_keeps_its_remainders(rows, k, tile_k, splits):
     plan = kb.plan(MulMat(rows, k, 1), GPU, SplitK, tile_rows=24, tile_k=tile_k, splits=splits, depth=1)
-    small = next(smaller(plan, lambda plan: False))
-    assert small.choices() == plan.choices()
+    small = next(smaller(plan.made_by, lambda kernel: False))
+    assert choices_of(small) == plan.choices()
     assert (small.op.rows % 24, small.op.k % (splits * tile_k)) == (rows % 24, k % (splits * tile_k))
     assert small.op.rows < rows
 

@@ -10,6 +10,7 @@ from kernels import SplitK, tile
 
 import kernelbook as kb
 from kernelbook.design import Buffer, Engine, Kernel, MulMat
+from kernelbook.design.preparing import waves_of
 from kernelbook.design.tracing import count_operations
 from kernelbook.ops import reference
 
@@ -246,7 +247,7 @@ def test_times_by_hand(gpu):
 def test_blocks_that_find_no_room_run_in_waves(gpu):
     one, five = (microseconds(gpu, MulMat(64 * waves, 2560, 4), depth=1, cache_size=1e-3) - 1 for waves in (1, 5))
     assert five == pytest.approx(5 * one, rel=2e-3)
-    assert kb.plan(MulMat(64 * 5 + 1, 2560, 4), gpu, SplitK).waves == [4] * 5 + [1]
+    assert waves_of(kb.plan(MulMat(64 * 5 + 1, 2560, 4), gpu, SplitK).made_by) == [4] * 5 + [1]
 
 
 def test_what_is_read_again_comes_from_the_cache_if_it_fits(gpu):

@@ -160,7 +160,7 @@ def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
         ({"resident": lambda self: 1 // 0}, r"line \d+: .*ZeroDivisionError"),
         ({"refusal": lambda self: True}, r"line \d+: .*a reason .* not True"),
         ({"solve": lambda self: 64}, r"line \d+: .*a reason .* not 64"),
-        ({"check": lambda self: []}, r"line \d+: .*already has its own `check`"),
+        ({"check": lambda self, tile: []}, r"line \d+: .*`def check\(self\)`"),
         ({"buffers": lambda self: []}, "already has its own `buffers`"),
         ({"__init__": lambda self: None}, r"Use solve\(\)"),
         ({"name": "roofline"}, "cannot have the name 'roofline'"),
@@ -204,8 +204,8 @@ def test_a_kernel_of_another_chip_is_refused():
     class Mine(bundled("hexagon-vtcm", "hmx-tiled")):
         pass
 
-    with pytest.raises(kb.InputError, match="gfx1151 cannot take the design mine, which builds on hexagon-vtcm"):
-        kb.plan(OP, "gfx1151", Mine)
+    with pytest.raises(kb.InputError, match="gfx1151 has no parameter 'arch'"):
+        kb.plan(MulMat(32, 64, 64), "gfx1151", Mine)
 
 
 @pytest.mark.parametrize("design", [3, int, [SplitK]])

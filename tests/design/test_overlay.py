@@ -8,9 +8,9 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook import files
+from kernelbook import catalogue, files
 from kernelbook.book import plots
-from kernelbook.design import Design, MulMat, bundled, catalogue
+from kernelbook.design import Design, MulMat, bundled
 from kernelbook.device.device_files import as_toml
 
 ROUTER = MulMat(32, 2880, 32)
@@ -160,7 +160,7 @@ def test_calibrating_fits_a_kernels_own_parameter_and_the_file_keeps_it(tmp_path
 @pytest.mark.parametrize("name", ["gfx1151", "8gen2"])
 def test_a_device_file_from_before_its_constants_were_parameters_keeps_its_times(name, tmp_path):
     device = catalogue.load_device(name)
-    newer = catalogue.backend(device.design).hardware.defaulted
+    newer = {"infinity_overflow", "key_vector_ops", "exp_ops"} & device.figures.keys()
     older = device.model_copy(update={"figures": {key: one for key, one in device.figures.items() if key not in newer}})
     files.write_texts({tmp_path / "old.toml": as_toml(older.model_dump(mode="json", exclude_none=True))})
     assert newer

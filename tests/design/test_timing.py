@@ -9,8 +9,9 @@ from kernels import Flash, SplitK, multiply, tile
 
 import kernelbook as kb
 from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, MulMat, MulMatId, ceil_div
-from kernelbook.design.timing import packed_for, seconds_of
-from kernelbook.design.typical import causal_mask, typical_ids
+from kernelbook.design.operands import causal_mask, typical_ids
+from kernelbook.design.plan import packed_for, seconds_of
+from kernelbook.design.preparing import waves_of
 from kernelbook.sim import sampling
 from kernelbook.sim.workload import Workload
 
@@ -154,9 +155,9 @@ def test_unlike_waves_are_all_but_kept_or_else_refused(monkeypatch):
 @pytest.mark.usefixtures("short_of_room")
 def test_a_short_last_wave_stands_for_no_other(monkeypatch):
     monkeypatch.setattr(sampling, "_LONG_SAMPLE", 1)
-    full_wave = kb.plan(FlashAttn(5000, 1, 16, 256, 64, 64), GPU, Flash).waves[0]
+    full_wave = waves_of(kb.plan(FlashAttn(5000, 1, 16, 256, 64, 64), GPU, Flash).made_by)[0]
     plan = kb.plan(FlashAttn(30 * full_wave + 1, 1, 16, 256, 64, 64), GPU, Flash)
-    assert (plan.waves[-1], bool(plan.pipeline().repeats)) == (1, True)
+    assert (waves_of(plan.made_by)[-1], bool(plan.pipeline().repeats)) == (1, True)
     assert seconds_of(plan) == pytest.approx(whole_seconds(plan), rel=0.002)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.datasheets import datasheets
 from kernelbook.logs.machines import require_of_the_device
 

@@ -9,7 +9,7 @@ import pytest
 import kernelbook as kb
 from kernelbook import files
 from kernelbook.book import runs
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.models.mixes import MIXES
 from kernelbook.ops.cpu import native
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.models import memory
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.sources import load_model

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.models import presets
 from kernelbook.models.gguf_header import Header
 from kernelbook.models.gguf_model import from_gguf

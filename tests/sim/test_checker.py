@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelbook.sim.buffers import BYTES, Buffer
+from kernelbook.sim.buffers import BYTES, Buffer, Memory
 from kernelbook.sim.checker import check
 from kernelbook.sim.steps import Pipeline
 
@@ -21,7 +21,7 @@ A, B = buffer("a", 0, 64), buffer("b", 64, 64)
 
 
 def rules(pipeline, buffers=(A, B)):
-    return {finding.rule for finding in check(pipeline.steps, buffers, {"sram": 128})}
+    return {finding.rule for finding in check(pipeline.steps, buffers, [Memory("sram", 128)])}
 
 
 def test_a_wait_orders_through_other_steps():

@@ -5,7 +5,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import files
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.device_files import device_file, standalone_text, told_apart
 
 DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'

@@ -13,7 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device import host, host_peaks
 
 TRUE_PEAKS = {host_peaks.BANDWIDTH: 20, host_peaks.FLOAT_RATE: 200, host_peaks.INTEGER_RATE: 800}
@@ -119,7 +119,7 @@ def test_a_passing_disturbance_is_waited_out(fresh):
 def test_a_reports_kernel_gets_its_parents_disturbed_measurement(fresh):
     fresh().load(0.85)
     loaded()
-    program = "from kernelbook.design.catalogue import load_device;"
+    program = "from kernelbook.catalogue import load_device;"
     program += "print(load_device('host').figures['dram_bandwidth'].value)"
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", program], text=True) == "3.0\n"
 

@@ -18,7 +18,7 @@ def seconds(pipeline, costs):
 def buffered(count, depth, whole=True, traffic=0):
     """Loads and computes that pass `count` items through `depth` buffers."""
     pipeline, computed = Pipeline(whole), []
-    for _ in pipeline.rounds([0] * count, looks_back=depth):
+    for _ in pipeline.steady([0] * count, looks_back=depth):
         free = computed[-depth:][:1] if len(computed) >= depth else []
         load = pipeline.add("load", "dma", {"load": 1}, traffic={"bus": traffic}, after=free)
         computed.append(pipeline.add("compute", "core", {"compute": 1}, traffic={"bus": traffic}, after=[load]))
@@ -49,9 +49,9 @@ def test_the_time_is_owed_to_the_critical_path(whole):
 def test_a_loop_within_a_loop_repeats_with_it():
     def nested(whole):
         pipeline = Pipeline(whole)
-        for _ in pipeline.rounds([0] * 7):
+        for _ in pipeline.steady([0] * 7, looks_back=1):
             pipeline.add("start", "core", {"load": 1})
-            for _ in pipeline.rounds([0] * 11):
+            for _ in pipeline.steady([0] * 11, looks_back=1):
                 pipeline.add("work", "core", {"compute": 1}, traffic={"bus": 1})
         return pipeline
 

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.timing import packed
+from kernelbook.design.plan import packed
 from kernelbook.sim import simulator
 from kernelbook.sim.checker import check
 from kernelbook.sim.packing import pack
@@ -47,7 +47,7 @@ def test_the_short_pipeline_has_the_faults_of_the_whole(design, data):
     assume(short.repeats and sum(short.counts()) < 1000)
 
     def rules(pipeline):
-        return {finding.rule for finding in check(pipeline.steps, plan.buffers, dict(plan.capacities))}
+        return {finding.rule for finding in check(pipeline.steps, plan.buffers, plan.places)}
 
     assert rules(short) == rules(plan.pipeline(whole=True))
 
@@ -98,8 +98,8 @@ def chains(draw):
         pipeline = Pipeline(whole)
         done = [[] for _ in range(len(depths) + 1)]
         pipeline.add("start", str(late), {"start": 20})
-        for _ in pipeline.rounds([0] * batches, looks_back=-(-sum(depths) // items)):
-            for _ in pipeline.rounds([0] * items, looks_back=sum(depths)):
+        for _ in pipeline.steady([0] * batches, looks_back=-(-sum(depths) // items)):
+            for _ in pipeline.steady([0] * items, looks_back=sum(depths)):
                 for place, steps in enumerate(done):
                     waits = [done[place - 1][-1]] if place else []
                     if place < len(depths) and len(steps) >= depths[place]:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import kernelbook as kb
-from kernelbook.device.fits import shipped
+from kernelbook.device.backends import shipped
 from kernelbook.fit.validation.corpus import calibrating, gpus, intervals, left_out, studies
 from kernelbook.fit.validation.corpus.work import setup_of
 from kernelbook.models.published import corpus

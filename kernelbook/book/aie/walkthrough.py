@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from kernelbook.catalogue import DeviceLike, load_device
 from kernelbook.chips.aie import gemv as kernel
 from kernelbook.chips.aie import transfers
 from kernelbook.chips.aie.transfers import RULES
 from kernelbook.descriptors.legality import TILES
 from kernelbook.descriptors.pattern import equivalent
-from kernelbook.design.catalogue import DeviceLike, load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.running import run
 from kernelbook.errors import require_count

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kernelbook.book.case import BaseCase
+from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.et.hardware import LINE
-from kernelbook.design.catalogue import DeviceLike
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.fit.validation import et as published
 from kernelbook.models.matrix import Matrix

@@ -6,8 +6,8 @@ import pandas as pd
 
 from kernelbook.book.et.case import Case
 from kernelbook.chips.et import chip, chunked, gemm, pipelined, serial, striped
+from kernelbook.design.plan import seconds_of
 from kernelbook.design.running import run
-from kernelbook.design.timing import seconds_of
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import dots

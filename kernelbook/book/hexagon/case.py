@@ -4,8 +4,8 @@ import os
 from functools import cached_property
 
 from kernelbook.book.case import BaseCase
+from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.hexagon.hardware import SIDE
-from kernelbook.design.catalogue import DeviceLike
 from kernelbook.errors import choose
 from kernelbook.fit.validation import hexagon as published
 from kernelbook.models.layers.attention import Attention

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.hexagon.case import Case
+from kernelbook.catalogue import design_of, plan
 from kernelbook.chips.hexagon import solvers
 from kernelbook.chips.hexagon.hardware import SIDE
 from kernelbook.chips.hexagon.hmx_attention import SOFTMAX_ROWS, HmxAttention
 from kernelbook.chips.hexagon.hmx_product import HmxTiled
 from kernelbook.chips.hexagon.layouts import Chunk
 from kernelbook.design import tuning
-from kernelbook.design.planning import plan
-from kernelbook.design.timing import seconds_of, work_of
+from kernelbook.design.plan import Plan, seconds_of, work_of
 from kernelbook.shapes import MulMatId, ceil_div, round_up
 from kernelbook.sim.workload import interval
 
@@ -34,7 +34,7 @@ def _thinned(sizes: Iterable[int], most: int, keep: int) -> list[int]:
     return sorted({*ordered.tolist(), keep})
 
 
-def _widths(stock: HmxTiled, tokens: int, threads: int) -> list[int]:
+def _widths(stock: Plan, tokens: int, threads: int) -> list[int]:
     """The numbers of rows that fit beside `tokens`."""
     widths = []
     for rows in range(SIDE, stock.product.rows + 1, SIDE):
@@ -50,7 +50,6 @@ def chunk_map(case: Case, name: str, tokens: int) -> pd.DataFrame:
     A long side is sampled. `chosen` marks the solver's chunk.
     """
     stock = case.plan(name, tokens, kernel="hmx-tiled")
-    assert isinstance(stock, HmxTiled)
     own = stock.chunk
     across = set(_thinned(_widths(stock, SIDE, own.threads), _MOST_ON_A_SIDE, own.rows))
     rows = {}
@@ -68,7 +67,7 @@ def _even(length: int, step: int) -> set[int]:
     return {round_up(ceil_div(length, pieces), step) for pieces in range(1, ceil_div(length, step) + 1)}
 
 
-def _chunks(stock: HmxTiled) -> list[Grid]:
+def _chunks(stock: Plan) -> list[Grid]:
     """Another block of tokens dequantises every weight again, so only the tallest few are tried."""
     if isinstance(stock.op, MulMatId):
         widest = stock.tiling(max(stock.busy_jobs))[0].rows
@@ -83,10 +82,9 @@ def _chunks(stock: HmxTiled) -> list[Grid]:
     return grids
 
 
-def _blocks(stock: HmxAttention, overrides: Grid) -> list[Grid]:
+def _blocks(stock: Plan, overrides: Grid) -> list[Grid]:
     """For each length of keys: the most tokens that fit, and the most that give every thread as much softmax."""
     changed = plan(stock.op, stock.device, **overrides)
-    assert isinstance(changed, HmxAttention)
     space = solvers.search_blocks(changed.attending(), stock.vtcm_size)
     lengths = _even(stock.op.kv, solvers.KEY_STEP).intersection(space.keys[space.allowed.any(axis=0)].tolist())
     grids = []
@@ -114,10 +112,10 @@ def search(case: Case, names: Iterable[str], tokens: int, depth: int = 0, **over
     rows = {}
     for name in names:
         stock = plan(case.op(name, tokens, depth), case.device)
-        if not isinstance(stock, HmxAttention | HmxTiled):
+        if not isinstance(stock.made_by, HmxAttention | HmxTiled):
             continue
-        grids = _blocks(stock, overrides) if isinstance(stock, HmxAttention) else _chunks(stock)
-        searches = [tuning.search(stock.op, case.device, None, "after", grid) for grid in grids]
+        grids = _blocks(stock, overrides) if isinstance(stock.made_by, HmxAttention) else _chunks(stock)
+        searches = [tuning.search(stock.op, case.device, design_of(case.device), "after", grid) for grid in grids]
         tried = [stock, *(made for one in searches for made in one.passed)]
         # Small pieces have costs that the steps leave out, so of near ties take the one with the fewest steps.
         fastest = min(map(seconds_of, tried))

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.planning import plan
+from kernelbook.catalogue import plan
 from kernelbook.design.running import run
 from kernelbook.ops import reference
 from kernelbook.ops.weights import dequantize, quantize

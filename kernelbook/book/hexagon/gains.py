@@ -6,11 +6,9 @@ from itertools import product
 import pandas as pd
 
 from kernelbook.book.hexagon.case import Case
+from kernelbook.catalogue import DeviceLike, plan
 from kernelbook.chips.hexagon import npu
-from kernelbook.design.catalogue import DeviceLike
-from kernelbook.design.plan import VARIANTS
-from kernelbook.design.planning import plan
-from kernelbook.design.timing import seconds_of, work_of
+from kernelbook.design.plan import VARIANTS, seconds_of, work_of
 from kernelbook.sim.workload import interval
 
 _MODELS = ("gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b")

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.hexagon.case import BigOp, Case
+from kernelbook.catalogue import load_device, plan
 from kernelbook.chips.hexagon import hmx_attention, hmx_product, layouts, solvers
-from kernelbook.design.catalogue import load_device
 from kernelbook.design.plan import VARIANTS
-from kernelbook.design.planning import plan
 from kernelbook.design.running import run
 from kernelbook.errors import InputError
 from kernelbook.fit.validation import hexagon as published

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from kernelbook.book.case import BaseCase
+from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.rdna.tall_skinny import ROWS, K
-from kernelbook.design.catalogue import DeviceLike
 from kernelbook.errors import choose
 from kernelbook.fit.validation import rdna as published
 from kernelbook.models.matrix import Matrix

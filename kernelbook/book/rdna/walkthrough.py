@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.book.rdna.case import TALL, Case
-from kernelbook.chips.rdna import gpu, library, mmvf, tall_skinny
+from kernelbook.catalogue import plan
+from kernelbook.chips.rdna import design, gpu, mmvf, tall_skinny
 from kernelbook.chips.rdna.hardware import LANES
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
-from kernelbook.design.plan import VARIANTS
-from kernelbook.design.planning import plan
+from kernelbook.design.plan import VARIANTS, seconds_of, work_of
 from kernelbook.design.running import run
-from kernelbook.design.timing import seconds_of, work_of
 from kernelbook.fit.validation.rdna import KERNELS
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import outer
@@ -23,9 +22,9 @@ from kernelbook.shapes import MulMat
 from kernelbook.sim.workload import speedup
 
 SOURCES: dict[str, list[Any]] = {
-    "dispatch": [mmvf.Mmvf.declines, mmvf.MmvfSwapped.declines, TallSkinny.declines, library.Mmf.refusal],
+    "dispatch": [mmvf.Mmvf.declines, mmvf.MmvfSwapped.declines, TallSkinny.declines, design.mmf],
     "launch": [tall_skinny.stock_launch],
-    "before": [library.Library.body],
+    "before": [design.hipblas],
     "after": [TallSkinny.layout, TallSkinny.body, TallSkinny.multiply_rows],
     "loop": [tall_skinny.multiply],
     "pipeline": [TallSkinny.multiply_rows],
@@ -39,7 +38,6 @@ def launches(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
     rows = {}
     for tokens in prompts:
         made = case.plan(TALL, tokens, kernel="tall-skinny")
-        assert isinstance(made, TallSkinny)
         rows[tokens] = {name: getattr(made, name) for name in tall_skinny.Launch._fields} | {
             "lds_bytes": made.local_bytes,
             "blocks": made.blocks_with_work,
@@ -74,7 +72,6 @@ def op_times(case: Case, prompts: Iterable[int], **overrides: Any) -> pd.DataFra
     rows = {}
     for tokens in prompts:
         old, new = (case.plan(TALL, tokens, variant, kernel=KERNELS[variant], **overrides) for variant in VARIANTS)
-        assert isinstance(new, TallSkinny)
         gain = speedup(work_of(old), work_of(new), case.device, "op")
         rows[tokens] = (
             new.op.flops,

@@ -3,8 +3,8 @@
 import os
 
 from kernelbook.book.hexagon import case
+from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.hexagon_rx2.backend import TYPES
-from kernelbook.design.catalogue import DeviceLike
 from kernelbook.errors import InputError
 from kernelbook.fit.validation import rx2 as published
 

@@ -8,11 +8,10 @@ import pandas as pd
 from kernelbook.book.hexagon.walkthrough import example
 from kernelbook.book.rx2.case import Case
 from kernelbook.book.rx2.lanes import FORMATS
+from kernelbook.catalogue import plan
 from kernelbook.chips.hexagon_rx2.backend import TYPES
-from kernelbook.design.plan import VARIANTS
-from kernelbook.design.planning import plan
+from kernelbook.design.plan import VARIANTS, seconds_of
 from kernelbook.design.running import run
-from kernelbook.design.timing import seconds_of
 from kernelbook.errors import InputError
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn

@@ -6,10 +6,12 @@ from typing import Any
 from kernelbook.chips.aie.transfers import BF16, Transfers, transfers
 from kernelbook.descriptors.legality import out_of_bounds, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
-from kernelbook.design import Buffer, Kernel, Memory, MulMat, choice
+from kernelbook.design.choices import choice
+from kernelbook.design.kernel import Kernel
 from kernelbook.display import Section
 from kernelbook.errors import InputError
-from kernelbook.shapes import Op
+from kernelbook.shapes import MulMat
+from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.checker import Finding
 
 L1 = "L1"
@@ -18,8 +20,6 @@ _LONGEST_OUT = 64  # results in an object of C, unless the user says
 
 
 class Columns(Kernel):
-    FAMILY = "AIE"
-    TIMES_ONE_BLOCK = True
     batched = True
 
     op: MulMat
@@ -34,9 +34,9 @@ class Columns(Kernel):
 
     transfers: Transfers  # of the first column
 
-    @classmethod
-    def unsupported(cls, op: Op, is_named: bool) -> str | None:
-        if not isinstance(op, MulMat) or op.weight_type != "bf16" or op.activation_type not in ("bf16", "f32"):
+    def refusal(self) -> str | None:
+        op = self.op
+        if op.weight_type != "bf16" or op.activation_type not in ("bf16", "f32"):
             return "the AIE design models MUL_MAT with bf16 weights only"
         if op.tokens > 1 or op.repeat != (1, 1):
             return "the AIE design is a GEMV: each matrix takes one vector"
@@ -113,10 +113,10 @@ class Columns(Kernel):
         each = f"For each column, A has {text(self.transfers.a)}; C has {text(self.transfers.c)}; and B has one"
         return [("Descriptors", f"{self.descriptor_count:,} in all. {each}")]
 
-    def check_locally(self) -> list[Finding]:
-        """Besides the steps: the descriptors are legal, in bounds, and visit what the unrolled ones do."""
+    def check(self) -> list[Finding]:
+        """The descriptors are legal, in bounds, and visit what the unrolled ones do."""
         op = self.op
-        found = super().check_locally()
+        found = []
         unrolled, _ = transfers(op.rows, op.k, op.slices, self.columns, rule=None)
         of_last_column = self.of_column(self.columns - 1)
         sizes = {"A": op.slices * op.rows * op.k, "B": op.slices * op.k, "C": op.slices * op.rows}

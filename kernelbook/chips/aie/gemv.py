@@ -17,10 +17,18 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kernelbook.chips.aie.columns import LANES, Columns
+from kernelbook.chips.aie.hardware import HARDWARE
 from kernelbook.chips.aie.transfers import RULES, transfers
 from kernelbook.descriptors.pattern import Series
-from kernelbook.design import Block, Engine, Operand, Part, ceil_div, choice
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.design.dispatch import Chain
+from kernelbook.design.engine import Engine
 from kernelbook.errors import InputError
+from kernelbook.formulas.roofline import ROOFLINE
+from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.operands import Operand
 
 
 class Gemv(Columns):
@@ -32,13 +40,13 @@ class Gemv(Columns):
         c = Fifo(block, self, "C", y, descriptors.c)
         output_tiles = self.own_rows // self.tile_out  # in a batch
         self.start(host)
-        for batch in block.rounds(self.op.slices, looks_back=ceil_div(self.depth, output_tiles)):
+        for batch in block.steady(self.op.slices, looks_back=ceil_div(self.depth, output_tiles)):
             self.start_batch(host, drained=c.channel.last)
             vector, vector_arrived = b.fill(at=batch * self.op.k)
-            for output_tile in block.rounds(output_tiles, looks_back=self.depth):
+            for output_tile in block.steady(output_tiles, looks_back=self.depth):
                 first_row = batch * self.own_rows + output_tile * self.tile_out
                 results, results_free = c.acquire()
-                for input_tile in block.rounds(self.tile_out // self.tile_in, looks_back=self.depth):
+                for input_tile in block.steady(self.tile_out // self.tile_in, looks_back=self.depth):
                     row = input_tile * self.tile_in
                     a.channel.wait(host.last)
                     rows, rows_arrived = a.fill(at=(first_row + row) * self.op.k)
@@ -105,6 +113,9 @@ class Coalesced(Gemv):
 
     def start(self, host: "Host") -> None:
         host.issue("A", "B", "C")
+
+
+DESIGN = Chain("aie", [Coalesced, Unrolled, ROOFLINE], HARDWARE)
 
 
 class Host(Engine):

@@ -1,24 +1,23 @@
 """What all four ET kernels share: the rule that picks a GEMV or a GEMM, and where the weight comes from."""
 
 from kernelbook.chips.et.hardware import LINE
-from kernelbook.design import Block, Kernel, MulMat, choice
-from kernelbook.formulas.generic.roofline import f32_refusal
-from kernelbook.shapes import Op
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.design.kernel import Kernel
+from kernelbook.formulas.roofline import f32_refusal
+from kernelbook.shapes import MulMat
 from kernelbook.sim.steps import Work
 
 
 class EtKernel(Kernel):
-    FAMILY = "ET"
-    TIMES_ONE_BLOCK = True
     MAY_OVERFLOW = True
 
     op: MulMat
     gemv_max_tokens: int | None = choice(least=0, for_dispatch=True)
     slip: bool | None = choice(for_dispatch=True)  # test the wrong dimension, as the backend did before
 
-    @classmethod
-    def unsupported(cls, op: Op, is_named: bool) -> str | None:
-        return f32_refusal(op, "ET")
+    def refusal(self) -> str | None:
+        return f32_refusal(self.op, "ET")
 
     @property
     def threshold(self) -> int:

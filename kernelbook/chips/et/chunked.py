@@ -15,12 +15,14 @@ from jaxtyping import Array, Float
 
 from kernelbook.chips.et.gemv import Gemv, Round, add_tail
 from kernelbook.chips.et.hardware import LANES, LINE, REGISTERS
-from kernelbook.design import Block, Buffer, Engine, Operand, Part, ceil_div
-from kernelbook.shapes import F32
+from kernelbook.design.block import Block
+from kernelbook.design.engine import Engine
+from kernelbook.shapes import F32, ceil_div
+from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.operands import Operand
 
 
 class Chunked(Gemv):
-    VARIANTS = ("before",)
     HARTS = 1
     CHUNK = LINE
 
@@ -32,7 +34,7 @@ class Chunked(Gemv):
         hart = Hart(block, "hart")
         total = block.buffer("sums")
         rounds = self.rounds()
-        for round in block.rounds(rounds):
+        for round in block.steady(rounds):
             for within_chunk in range(min(rounds[round].outputs, self.CHUNK)):
                 token, row, exists = self.output(block, round, within_chunk)
                 hart.dot_row(w[row].where(exists), x[token].where(exists), into=total, round=rounds[round])

@@ -5,7 +5,7 @@ from kernelbook.chips.et.hardware import HARDWARE
 from kernelbook.chips.et.pipelined import Pipelined
 from kernelbook.chips.et.serial import Serial
 from kernelbook.chips.et.striped import Striped
-from kernelbook.design.dispatch import Backend
-from kernelbook.formulas.generic.roofline import Fallback
+from kernelbook.design.dispatch import Chain
+from kernelbook.formulas.roofline import ROOFLINE
 
-DESIGN = Backend("et", [Chunked, Striped, Serial, Pipelined, Fallback], HARDWARE)
+DESIGN = Chain("et", [Striped, Serial, Pipelined, ROOFLINE], HARDWARE, before=[Chunked, Serial, ROOFLINE])

@@ -13,8 +13,13 @@ from jaxtyping import Array, Float
 
 from kernelbook.chips.et.chip import EtKernel
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LINE, TILE_BYTES
-from kernelbook.design import Block, Engine, Operand, Part, ceil_div, choice
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.design.engine import Engine
 from kernelbook.errors import InputError
+from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
 
 L1 = "the minion's L1 scratchpad"
@@ -56,9 +61,8 @@ class Gemm(EtKernel):
     group: int  # token tiles that one unit multiplies by its strip
 
     def refusal(self) -> str | None:
-        if not self.fits_tiles:
-            return f"it needs rows and k in multiples of {LINE}, not {self.op.rows} and {self.op.k}"
-        return None
+        misfit = f"it needs rows and k in multiples of {LINE}, not {self.op.rows} and {self.op.k}"
+        return super().refusal() or (None if self.fits_tiles else misfit)
 
     def split_k(self, most: int) -> None:
         """Unless the user has set it, `k_split` is the largest power of two up to `most` that divides the panels."""

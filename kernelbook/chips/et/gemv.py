@@ -12,7 +12,9 @@ import numpy as np
 
 from kernelbook.chips.et.chip import EtKernel, row_traffic
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, REGISTERS, TILE_BYTES, minions
-from kernelbook.design import Block, Memory, ceil_div
+from kernelbook.design.block import Block
+from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import Memory
 from kernelbook.sim.steps import Work
 
 SCRATCHPAD = "the shire's scratchpad"

@@ -5,13 +5,17 @@ a double buffer in the shire's scratchpad, a window of 16 panels at a time. Hart
 to 32 tiles of tokens. Both operands are prefetched, and two counters hand the windows over and back.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelbook.chips.et.chip import row_traffic
 from kernelbook.chips.et.gemm import L1, Gemm, MatrixHart, Round, Unit, tensor_work, transposed
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LINE, REGISTERS, TILE, TILE_BYTES, minions
-from kernelbook.design import Block, Buffer, Engine, Memory, Operand, Part, ceil_div, choice, pieces
+from kernelbook.design.block import Block, with_neighbours
+from kernelbook.design.choices import choice
+from kernelbook.design.engine import Engine
+from kernelbook.shapes import ceil_div, pieces
+from kernelbook.sim.buffers import Buffer, Memory, Part
+from kernelbook.sim.operands import Operand
 
 L2 = "the minion's part of the shire's scratchpad"
 WINDOW = 16  # panels
@@ -26,7 +30,6 @@ class Window(NamedTuple):
 
 
 class Pipelined(Gemm):
-    VARIANTS = ("after",)
     HARTS = HARTS_PER_MINION
 
     window: int = choice(least=1)  # panels that hart 1 hands over at once
@@ -70,26 +73,28 @@ class Pipelined(Gemm):
         windows = [range(first, min(first + self.window, self.panels)) for first in range(0, self.panels, self.window)]
         rounds = self.rounds()
         hart0.barrier(hart1.reset_counters())
-        for round in block.rounds(rounds, looks_back=ceil_div(self.buffer_depth, len(windows))):
+        for round in block.steady(rounds, looks_back=ceil_div(self.buffer_depth, len(windows))):
             unit = self.unit(block, round, w, x, y)
             tiles = pieces(rounds[round].tokens, LINE)
             arriving = hart1.prefetch(windows[0], rounds[round])
             if self.group == 1:  # a lone tile's loads run on from one window to the next
                 hart0.load_activation(unit, 0, 0, is_first=True)
-            for panels, upcoming in zip(windows, [*windows[1:], range(0)], strict=True):
-                window = Window(panels, ring.next())
+            for number in block.steady(with_neighbours(list(map(len, windows)), after=1), self.buffer_depth):
+                window = Window(windows[number], ring.next())
                 if self.wait_consumed and ring.released is not None:
                     hart1.poll(ring.released)
                 prefetched = arriving
-                arriving = hart1.prefetch(upcoming, rounds[round])
-                for place, panel in enumerate(panels):
-                    hart1.transpose(unit.panel(panel), window.buffer[place], rounds[round], prefetched.get(panel))
+                if number + 1 < len(windows):
+                    arriving = hart1.prefetch(windows[number + 1], rounds[round])
+                for place, panel in enumerate(window.panels):
+                    hart1.transpose(unit.panel(panel), window.buffer[place], rounds[round], prefetched[place])
                 ready = hart1.post()
+
                 hart0.poll(ready if self.wait_ready else None)
                 if self.group == 1:
                     self.consume_lone_tile(hart0, unit, window, tiles[0])
                 else:
-                    for tile in block.rounds(tiles, looks_back=0):
+                    for tile in block.steady(tiles, looks_back=0):
                         self.consume_with_reuse(hart0, unit, window, tile, tiles[tile])
                 consumed = hart0.post()
                 ring.release(consumed)
@@ -138,14 +143,14 @@ class Producer(Signalling):
     def reset_counters(self) -> int:
         return self.step("counter", {"counter": 2})
 
-    def prefetch(self, panels: range, round: Round) -> Mapping[int, int]:
+    def prefetch(self, panels: range, round: Round) -> list[int | None]:
         """Ask for a window's lines, and go on. Gives the step that brings each panel into L2."""
-        if not (self.prefetches and panels):
-            return {}
+        if not self.prefetches:
+            return [None] * len(panels)
         self.prefetcher.wait(self.step("ask", {"instruction": len(panels)}))
         latency = {_far_latency(round): 1}
         traffic = row_traffic(round.from_dram, round.from_l3)
-        return {panel: self.prefetcher.step("prefetch", latency, traffic=traffic) for panel in panels}
+        return [self.prefetcher.step("prefetch", latency, traffic=traffic) for _ in panels]
 
     def transpose(self, panel: Operand, into: Part, round: Round, prefetch: int | None) -> None:
         """In software, one value at a time. Its cost is fitted."""
@@ -162,7 +167,8 @@ def _far_latency(round: Round) -> str:
 class Consumer(MatrixHart, Signalling):
     def __init__(self, block: Block, kernel: Pipelined) -> None:
         super().__init__(block, kernel.k_split)
-        self.activations = block.ring("activation").slots
+        self.activations = block.ring("activation")
+        self.loading: Part  # the latest of them
         self.saved = block.buffer("saved sums")
         self.prefetches = kernel.prefetch
 
@@ -170,22 +176,22 @@ class Consumer(MatrixHart, Signalling):
         """Multiply each panel by one tile of tokens. Only the load of the next activation overlaps a product."""
         work = {**tensor_work(tokens), "panel_load": 1}
         for place, panel in enumerate(window.panels):
-            loaded = self.load_unit.last
+            activation, loaded = self.loading, self.load_unit.last
             if panel + 1 < load_until:
                 self.load_activation(unit, tile, panel + 1)
             self.wait(loaded)
-            self.multiply(self.activations[panel % 2], window.buffer[place], work)
+            self.multiply(activation, window.buffer[place], work)
 
     def barrier(self, after: int) -> None:
         self.wait(after)
         self.step("barrier", {"barrier": 1})
 
     def load_activation(self, unit: Unit, tile: int, panel: int, is_first: bool = False) -> None:
-        """Load a tile into the buffer that its panel will use. A first load's prefetch has had no time to arrive."""
+        """Load a tile into the spare buffer. A first load's prefetch has had no time to arrive."""
         latency = {"tile_load_l2" if self.prefetches and not is_first else "tile_load_l3": 1}
-        spare = self.activations[panel % 2]
+        self.loading = self.activations.next()
         self.load_unit.wait(self.last)
-        self.load_unit.step("load activation", latency, reads=[unit.activation(tile, panel)], writes=[spare])
+        self.load_unit.step("load activation", latency, reads=[unit.activation(tile, panel)], writes=[self.loading])
 
     def save_sums(self, tile: int) -> None:
         self.step("save", _MOVE_SUMS, reads=[self.sums], writes=[self.saved[tile]])

@@ -6,7 +6,11 @@ tile, a panel, on its way in. Hart 1 does nothing, and each tile of 16 tokens lo
 
 from kernelbook.chips.et.gemm import L1, Gemm, MatrixHart, Round, tensor_work, transposed
 from kernelbook.chips.et.hardware import REGISTERS, TILE, TILE_BYTES, minions
-from kernelbook.design import Block, Buffer, Memory, Operand, Part, ceil_div, choice
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.shapes import ceil_div
+from kernelbook.sim.buffers import Buffer, Memory, Part
+from kernelbook.sim.operands import Operand
 
 
 class Serial(Gemm):
@@ -31,10 +35,10 @@ class Serial(Gemm):
         hart0 = Hart0(block, self.k_split)
         activation, panel = block.buffer("activation 0"), block.buffer("panel")
         rounds = self.rounds()
-        for round in block.rounds(rounds):
+        for round in block.steady(rounds):
             unit = self.unit(block, round, w, x, y)
             hart0.clear()
-            for number in block.rounds(self.panels, looks_back=0):
+            for number in block.steady(self.panels, looks_back=0):
                 loaded = hart0.load_tiles(
                     unit.activation(0, number), unit.panel(number), rounds[round], activation, panel
                 )

@@ -16,8 +16,12 @@ from jaxtyping import Array, Float
 
 from kernelbook.chips.et.gemv import SCRATCHPAD, Gemv, Output, Round, add_tail
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LANES, LINE, REGISTERS, TILE_BYTES
-from kernelbook.design import Block, Buffer, Engine, Operand, Part, ceil_div, choice
-from kernelbook.shapes import F32
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.design.engine import Engine
+from kernelbook.shapes import F32, ceil_div
+from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
 
 PASS = 4 * LANES  # weights in one pass over the four accumulators
@@ -29,21 +33,20 @@ _TREE_INSTRUCTIONS = 10  # 3 sums of vectors and 7 of lanes
 
 
 class Striped(Gemv):
-    VARIANTS = ("after",)
     HARTS = HARTS_PER_MINION
     CHUNK = 1
 
     stage: bool = choice()
     prefetch: bool = True
     # Without either of these the kernel is wrong, which the checker must find.
-    wait_staged: bool = True
+    wait_staged: bool | None = True
     atomic_store: bool = True
 
     def solve(self) -> None:
         if self.stage is None:
             self.stage = self.op.activation_bytes <= MOST_STAGED
         if not self.stage:
-            self.ignore("wait_staged")
+            self.wait_staged = None
 
     def layout(self) -> list[Buffer]:
         buffers = [Buffer("sums", (4, LANES), memory=REGISTERS)]
@@ -59,7 +62,7 @@ class Striped(Gemv):
             if self.wait_staged:
                 hart.barrier(staged)
         rounds = self.rounds()
-        for round in block.rounds(rounds):
+        for round in block.steady(rounds):
             output = self.output(block, round)
             hart.start(w, output, rounds[round])
             prefetched = {}

@@ -1,7 +1,10 @@
 """What the instruction sets and the backend's formats fix, and the parameters that a device file must give."""
 
+from dataclasses import replace
+
 from kernelbook.device.device import Device, Figure
 from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.roofline import Roofline
 from kernelbook.shapes import BLOCKS, round_up, row_bytes
 
 VTCM = "VTCM"
@@ -24,8 +27,8 @@ _NEEDS = {
     **dict.fromkeys(["load_vector", "store_vector", "convert_vector", "quantise_vector", "transpose_vector"], "time"),
     **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op", "vector_op", "message"], "time"),
     **dict.fromkeys(["stream_vector", "sigmoid_vector", "gelu_vector", "recurrence_vector"], "time"),
+    **dict.fromkeys(["key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops"], "count"),
 }
-_ESTIMATED_COUNTS = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
 
 
 def _for_generic_engines(device: Device) -> Equivalents:
@@ -47,14 +50,14 @@ def _for_generic_engines(device: Device) -> Equivalents:
     }
 
 
-HARDWARE = Hardware(
-    _NEEDS,
-    optional=dict.fromkeys(_ESTIMATED_COUNTS, "count"),
-    defaults_from="hexagon",
-    defaulted=_ESTIMATED_COUNTS,
-    falls_back=False,
-    equivalents=_for_generic_engines,
-)
+def _roofline_of_hvx(device: Device) -> Roofline:
+    """The peak is one vector of int8 multiply-adds in each thread's cycle."""
+    peak = 2 * VECTOR * device.size("threads") / device.cost("clock")
+    return Roofline(peak, 1 / device.cost("dram_bandwidth"))
+
+
+HARDWARE = Hardware(_NEEDS, falls_back=False, equivalents=_for_generic_engines)
+WITHOUT_HMX = replace(HARDWARE, roofline=_roofline_of_hvx)  # as the backend of January 2026 used these chips
 
 
 def tile_in_dram(weight_type: str) -> int:

@@ -20,15 +20,16 @@ from kernelbook.chips.hexagon import formats, layouts, solvers
 from kernelbook.chips.hexagon.formats import Tiles, finish, from_tiles, product, to_tiles
 from kernelbook.chips.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR, VTCM
 from kernelbook.chips.hexagon.layouts import MASK_SLOTS, Attending, Layout
-from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel
 from kernelbook.chips.hexagon.softmax import FLOOR, LOG2_E, mask_in_f16, reciprocal
-from kernelbook.chips.hexagon.support import FEW_TOKENS
-from kernelbook.design import Block, Buffer, FlashAttn, Operand, Part, ceil_div, choice, round_up, with_neighbours
+from kernelbook.design.block import Block, with_neighbours
+from kernelbook.design.choices import choice
 from kernelbook.display import Section
 from kernelbook.errors import require_count
 from kernelbook.ops.flash_attn import slopes
-from kernelbook.shapes import F16, F32
-from kernelbook.sim.buffers import BYTES
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
+from kernelbook.sim.buffers import BYTES, Buffer, Part
+from kernelbook.sim.operands import Operand
 
 SOFTMAX_ROWS = 64  # that a thread takes at once
 HIDDEN = -16  # a mask value at or below this counts as minus infinity
@@ -56,14 +57,13 @@ class HmxAttention(HexagonKernel):
     wait_hmx: bool = True
 
     def refusal(self) -> str | None:
-        if self.op.dk % (2 * SIDE) or self.op.dv % (2 * SIDE):
-            return f"head sizes must be multiples of {2 * SIDE}"
-        return None
+        is_uneven = self.op.dk % (2 * SIDE) or self.op.dv % (2 * SIDE)
+        return super().refusal() or (f"head sizes must be multiples of {2 * SIDE}" if is_uneven else None)
 
     def declines(self) -> str | None:
         if self.op.dk <= 128 and self.op.tokens <= FEW_TOKENS:
             return self.refusal() or f"for head sizes up to 128, it is kept for more than {FEW_TOKENS} tokens"
-        return None
+        return super().declines()
 
     def body(self, block: Block, q: Operand, k: Operand, v: Operand, mask: Operand, sinks: Operand, y: Operand) -> None:
         op = self.op
@@ -112,7 +112,7 @@ class HmxAttention(HexagonKernel):
         npu.tile_q(q_fetched)
         pending: Update | None = None
         kinds = with_neighbours([_length(keys) for keys in blocks], before=1, after=ahead)
-        for number in block.rounds(kinds, looks_back=ahead):
+        for number in block.steady(kinds, looks_back=ahead):
             keys, fetched = blocks[number], arriving.popleft()
             mask_fetched = npu.fetch_mask(keys) if fetches_masks else None
             if self.early_fetch:
@@ -149,16 +149,16 @@ class HmxAttention(HexagonKernel):
         """The solver's block, with the sides that the user has set. Those need not fit."""
         require_count("kv_copies, of which one is filled while another is used,", self.kv_copies, least=2)
         self.follow_the_variant()
-        is_users = bool(self.block_tokens or self.block_keys)
+        is_overridden = bool(self.block_tokens or self.block_keys)
         solved = solvers.solve_block(self.attending(), self.vtcm_size)
-        if solved is None and not is_users:
+        if solved is None and not is_overridden:
             return f"the solver finds no block that fits in {self.vtcm_size:,} B of VTCM"
         solved = solved or solvers.Block(ceil_div(SIDE, self.op.group), solvers.KEY_STEP)
         self.block_tokens = self.block_tokens or solved.tokens
         self.block_keys = self.block_keys or solved.keys
         if self.PIPELINED and (ceil_div(self.op.kv, self.block_keys) < solvers.LEAST_BLOCKS or self.threads < 2):
             return f"a pipeline needs {solvers.LEAST_BLOCKS} blocks of keys and 2 threads"
-        return None if is_users else self.excess(self._stock_layout())
+        return None if is_overridden else self.excess(self._stock_layout())
 
     def _stock_layout(self) -> Layout:
         """Raw Q borrows the two O buffers, if it fits in them."""
@@ -250,7 +250,7 @@ class Npu:
         return masks.part(start, (self.tokens, round_up(keys, VECTOR // F16)), "f16")
 
     def set_scales(self) -> None:
-        self.caller.compute("set scales", does=partial(_scales, self.options.scale), writes=[self.scales])
+        self.caller.work("set scales", does=partial(_scales, self.options.scale), writes=[self.scales])
 
     def start(self, q: Operand, mask: Operand, heads: slice, tokens: int) -> None:
         """Begin a block of rows. `q` and `mask` are (heads, tokens, ...)."""
@@ -282,15 +282,13 @@ class Npu:
         if fetched is None:
             work = {"load_vector": vectors, "convert_vector": vectors}
             dram = self.rows * dk * F32
-            caller.compute(
+            caller.work(
                 "tile Q", work, dram=dram, does=lambda q: tiled(_as_rows(q)), reads=[self.q], writes=[self.q_tiles]
             )
         else:
-            caller.compute(
-                "tile Q", {"convert_vector": vectors}, does=tiled, reads=[self._raw_q()], writes=[self.q_tiles]
-            )
+            caller.work("tile Q", {"convert_vector": vectors}, does=tiled, reads=[self._raw_q()], writes=[self.q_tiles])
         does = partial(self._cleared, self.heads, self.tokens)
-        caller.compute("clear", does=does, writes=[self._o(), self.statistics, self.slopes])
+        caller.work("clear", does=does, writes=[self._o(), self.statistics, self.slopes])
 
     def _cleared(self, heads: slice, tokens: int) -> tuple[Any, ...]:
         own = np.tile(slopes(self.op.heads, self.options.max_bias)[heads], tokens)
@@ -327,7 +325,7 @@ class Npu:
         tiles = self._tiles(into, keys, size)
         work = {cost: ceil_div(keys, self.threads) * size * F16 / VECTOR}
         self.caller.fork(self.threads)
-        self.caller.compute(kind, work, does=does, reads=[raw.part(0, shape, "f16")], writes=[tiles])
+        self.caller.work(kind, work, does=does, reads=[raw.part(0, shape, "f16")], writes=[tiles])
         return tiles
 
     def _multiply(self, kind: str, columns: int, depth: int, does: Any, reads: list[Part], into: Part) -> int:
@@ -352,7 +350,7 @@ class Npu:
             masks.append(self.mask[:, :, keys])
         probabilities = self._tiles("probabilities", self.rows, count)
         self.caller.fork(min(self.threads, tasks))
-        self.caller.compute(
+        self.caller.work(
             "softmax",
             {"softmax_row": own_rows, "softmax_vector": own_rows * ceil_div(count * F16, VECTOR)},
             does=partial(self._softmax, self.rows, count),
@@ -386,12 +384,12 @@ class Npu:
         """Divide each row by its total, which HMX does as one more product with the diagonal, and store it."""
         caller, dv = self.caller, self.op.dv
         does = partial(_inverted_sums, self.rows)
-        caller.compute("invert sums", does=does, reads=[self.statistics, sinks], updates=[self.diagonal])
+        caller.work("invert sums", does=does, reads=[self.statistics, sinks], updates=[self.diagonal])
         caller.wait(self._multiply("divide", dv, SIDE, partial(divide, dv=dv), [self.diagonal, self._o()], self._o(1)))
         caller.fork(self.threads)
         work = {"store_vector": ceil_div(self.rows, self.threads) * dv / SIDE}
         does = partial(_results, (self.tokens, self.op.group, dv))
-        caller.compute("store", work, dram=self.rows * dv * F32, does=does, reads=[self._o(1)], writes=[into])
+        caller.work("store", work, dram=self.rows * dv * F32, does=does, reads=[self._o(1)], writes=[into])
 
 
 # The arithmetic, in the device's number formats.

@@ -21,25 +21,15 @@ from kernelbook.chips.hexagon.formats import Tiles, from_tiles, to_tiles
 from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, SCALE_BYTES, SIDE, VECTOR, raw_row, tile_in_vtcm
 from kernelbook.chips.hexagon.jobs import Job, jobs, tokens_of_jobs
 from kernelbook.chips.hexagon.layouts import Chunk, Layout, Product
-from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
-from kernelbook.chips.hexagon.support import FEW_TOKENS
-from kernelbook.design import (
-    Block,
-    Buffer,
-    MulMat,
-    MulMatId,
-    Operand,
-    Part,
-    ceil_div,
-    choice,
-    pieces,
-    round_up,
-    with_neighbours,
-)
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel, unsupported
+from kernelbook.design.block import Block, with_neighbours
+from kernelbook.design.choices import choice
 from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import F16, F32, row_bytes
+from kernelbook.shapes import F16, F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
+from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
 
 _PIPELINED_ABOVE = 32  # tokens
@@ -72,6 +62,8 @@ class HmxTiled(HexagonKernel):
 
     def refusal(self) -> str | None:
         op = self.op
+        if unsupported(op):
+            return unsupported(op)
         if op.k % SIDE or (op.rows % SIDE and op.weight_type in FLOATS):
             return f"k, and the rows of a float weight, must be multiples of {SIDE}"
         if op.activation_type != "f32":
@@ -121,7 +113,7 @@ class HmxTiled(HexagonKernel):
 
         arriving = deque(npu.fetch_weights(rows(chunk)) for chunk in range(min(raw_copies, len(widths))))
         multiplying: deque[Pending] = deque()
-        for chunk in block.rounds(with_neighbours(widths, before=1, after=2), looks_back=raw_copies):
+        for chunk in block.steady(with_neighbours(widths, before=1, after=2), looks_back=raw_copies):
             weights = npu.dequantise(arriving.popleft(), rows(chunk))
             if refills_at_once:
                 refill(chunk)
@@ -151,7 +143,7 @@ class HmxTiled(HexagonKernel):
             self.prep_threads = chunk.threads
             self.pipelined = self.product.copies > 1
         else:
-            self.ignore("prep_threads", "pipelined")
+            self.prep_threads = self.pipelined = None
         return None
 
     def _solved(self) -> tuple[Product, Chunk | None]:
@@ -209,16 +201,13 @@ class HmxTiled(HexagonKernel):
         """The tokens of each job that has any."""
         return [tokens for tokens in tokens_of_jobs(self.op, self.product.group) if tokens]
 
-    def all_buffers(self) -> list[Buffer]:
-        return [buffer for tokens in sorted(set(self.busy_jobs)) for buffer in self.tiling(tokens)[1]]
-
     def remarks(self) -> list[Section]:
         if isinstance(self.op, MulMat):
             return []
         busy = self.busy_jobs
         each = " to ".join(map(str, sorted({min(busy), max(busy)})))
         chunk, _ = self.tiling(max(busy))
-        peak = layouts.total(tuple(self.all_buffers()))
+        peak = max(layouts.total(self.tiling(tokens)[1]) for tokens in set(busy))
         text = f"with uniform routing, {len(busy)} take {each} tokens each. The host's buffers are nominal: the NPU "
         text += f"solves for each ({chunk.tokens} tokens x {chunk.rows} rows for the busiest), and uses {peak:,} B"
         return [("Experts", text)]
@@ -252,7 +241,7 @@ class Npu:
         return self.buffers[f"{name} {self.uses[name] % copies}"]
 
     def set_scales(self) -> None:
-        self.caller.compute("set scales", does=partial(formats.scale_block, 1), writes=[self.scales])
+        self.caller.work("set scales", does=partial(formats.scale_block, 1), writes=[self.scales])
 
     def load_activations(self, tokens: slice) -> None:
         """Start a block of tokens: narrow its activations into f16 tiles."""
@@ -288,7 +277,7 @@ class Npu:
         work = {"convert_vector": request_rows * k * F32 / VECTOR}
         for request, slot in caller.stream(real_rows, 2, fetch):
             does = partial(_tile_staged_rows, first_rows[request], self.count)
-            caller.compute("convert", work, does=does, reads=[slots[slot]], updates=[self.activations])
+            caller.work("convert", work, does=does, reads=[slots[slot]], updates=[self.activations])
 
     def _gather(self, x: Operand) -> None:
         """Without staging, the threads read their rows straight from DRAM, in pairs."""
@@ -296,7 +285,7 @@ class Npu:
         own_rows = min(2 * ceil_div(rows, 2 * self.threads), rows)
         work = dict.fromkeys(["load_vector", "convert_vector"], own_rows * row / VECTOR)
         self.caller.fork(min(self.threads, ceil_div(rows, 2)))
-        self.caller.compute("gather", work, dram=rows * row, does=_tile_rows, reads=[x], updates=[self.activations])
+        self.caller.work("gather", work, dram=rows * row, does=_tile_rows, reads=[x], updates=[self.activations])
 
     def fetch_weights(self, rows: slice) -> Pending:
         width, k = rows.stop - rows.start, self.product.k
@@ -323,7 +312,7 @@ class Npu:
         self.caller.wait(fetched.step)
         self.caller.fork(self.threads)
         does = partial(dequantise, weight_type=self.weight_type, k=k)
-        self.caller.compute("dequantise", work, does=does, reads=[raw], writes=[weights])
+        self.caller.work("dequantise", work, does=does, reads=[raw], writes=[weights])
         return weights
 
     def multiply(self, weights: Part, rows: slice) -> Pending:
@@ -345,7 +334,7 @@ class Npu:
         tokens = self.product.group * self.count
         self.caller.wait(multiplied.step)
         self.caller.fork(min(self.threads, tokens))
-        self.caller.compute(
+        self.caller.work(
             "store",
             {"store_vector": ceil_div(tokens, self.threads) * width / SIDE},
             dram=tokens * width * F32,

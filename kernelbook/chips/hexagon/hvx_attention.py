@@ -16,9 +16,12 @@ from kernelbook.chips.hexagon import layouts
 from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
 from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
 from kernelbook.chips.hexagon.softmax import FLOOR, LOG2_E, mask_in_f16, reciprocal
-from kernelbook.design import Block, Buffer, FlashAttn, Memory, Operand, Part, ceil_div, choice, pieces, round_up
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
 from kernelbook.ops.flash_attn import slopes
-from kernelbook.shapes import F16, F32
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces, round_up
+from kernelbook.sim.buffers import Buffer, Memory, Part
+from kernelbook.sim.operands import Operand
 
 REGISTERS = "registers"
 RUNNING = Buffer("maximum and total", (2,), memory=REGISTERS, offset=0)
@@ -153,10 +156,10 @@ class Threads:
         return self.caller.fetch("fetch keys", windows, self.slots[slot], size=size, rows=rows, does=_as_delivered)
 
     def clear(self) -> None:
-        self.caller.compute("clear", does=lambda: (0, [FLOOR, 0]), writes=[self.sums, self.running])
+        self.caller.work("clear", does=lambda: (0, [FLOOR, 0]), writes=[self.sums, self.running])
 
     def attend(self, slot: int, keys: int, head: Any) -> None:
-        self.caller.compute(
+        self.caller.work(
             "attend",
             {"attention_op": self.kernel.vector_ops(keys)},
             does=partial(self._attend, keys, head),
@@ -178,7 +181,7 @@ class Threads:
     def store(self, sinks: Operand, active: int, into: Operand) -> None:
         work = {"store_vector": ceil_div(self.op.dv, SIDE)}
         reads = [self.sums, self.running, sinks]
-        self.caller.compute("store", work, dram=active * self.op.dv * F32, does=_divided, reads=reads, writes=[into])
+        self.caller.work("store", work, dram=active * self.op.dv * F32, does=_divided, reads=reads, writes=[into])
 
 
 def _as_delivered(k: np.ndarray, v: np.ndarray, *masks: np.ndarray) -> tuple[np.ndarray, ...]:

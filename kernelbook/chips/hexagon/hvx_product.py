@@ -20,11 +20,13 @@ from kernelbook.chips.hexagon import formats, layouts
 from kernelbook.chips.hexagon.hardware import QUANTISED, SIDE, VECTOR, raw_row
 from kernelbook.chips.hexagon.jobs import Job, jobs
 from kernelbook.chips.hexagon.layouts import Layout
-from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
-from kernelbook.chips.hexagon.support import FEW_TOKENS, joins
-from kernelbook.design import Block, MulMat, MulMatId, Operand, Part, ceil_div, choice, pieces, round_up
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel, joins
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
 from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import F32, row_bytes
+from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
+from kernelbook.sim.buffers import Part
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
 
 
@@ -153,14 +155,14 @@ class HvxTiled(HvxProduct):
 
     def refusal(self) -> str | None:
         is_batched = isinstance(self.op, MulMat) and self.op.batch != (1, 1)
-        return "it takes one weight, and not a batch of them" if is_batched else None
+        return super().refusal() or ("it takes one weight, and not a batch of them" if is_batched else None)
 
 
 class HvxFlat(HvxProduct):
     TILED = False
 
     def refusal(self) -> str | None:
-        return "MUL_MAT_ID has no flat kernel" if isinstance(self.op, MulMatId) else None
+        return super().refusal() or ("MUL_MAT_ID has no flat kernel" if isinstance(self.op, MulMatId) else None)
 
 
 class Unit(NamedTuple):
@@ -202,7 +204,7 @@ class Threads:
         for round in self.caller.in_turn(counts):
             rows = slice(round * self.count, round * self.count + counts[round])
             vectors = ceil_div(counts[round] * k, SIDE * self.count)
-            self.caller.compute(
+            self.caller.work(
                 kind,
                 {"load_vector": vectors, f"{kind}_vector": vectors},
                 dram=counts[round] * k * F32,
@@ -250,10 +252,10 @@ class Threads:
         reads = [unit.weights, self.inputs if shape.staged else job.activations(every_token)]
         if shape.collects:
             does = partial(_collected, shape, unit.number)
-            self.caller.compute("dot", work, does=does, reads=reads, updates=[self.collected])
+            self.caller.work("dot", work, does=does, reads=reads, updates=[self.collected])
             return
         stored = tokens * shape.unit_rows * F32
-        self.caller.compute(
+        self.caller.work(
             "dot",
             {**work, "store_vector": stored / VECTOR},
             dram=stored * unit.threads,
@@ -266,7 +268,7 @@ class Threads:
         rows = self.collected.shape[1]
         results = job.y[0, 0, self.thread * rows : (self.thread + 1) * rows].masked()
         work = {"store_vector": ceil_div(rows, SIDE)}
-        self.caller.compute("store", work, dram=self.op.rows * F32, reads=[self.collected], writes=[results])
+        self.caller.work("store", work, dram=self.op.rows * F32, reads=[self.collected], writes=[results])
 
 
 def _prepared(shape: Shape, rows: slice, threads: int, x: np.ndarray, inputs: np.ndarray) -> Any:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelbook.chips.hexagon.npu import Caller
-from kernelbook.design import MulMat, MulMatId, Operand
-from kernelbook.design.typical import typical_routing
+from kernelbook.design.operands import typical_routing
 from kernelbook.errors import InputError
+from kernelbook.shapes import MulMat, MulMatId
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import MOST_STEPS
 
 

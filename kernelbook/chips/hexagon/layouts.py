@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kernelbook.chips.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR, VTCM
-from kernelbook.design import Buffer
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
-from kernelbook.sim.buffers import BYTES
+from kernelbook.sim.buffers import BYTES, Buffer
 
 Layout = tuple[Buffer, ...]
 Sizes = list[tuple[str, Any]]  # names and bytes, in address order

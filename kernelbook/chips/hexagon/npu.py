@@ -1,20 +1,51 @@
-"""What the Hexagon kernels share: VTCM, the pull request's changes as switches, and the thread that runs an op."""
+"""What the Hexagon kernels share: the ops that they take, the pull request's changes, and the thread that runs them."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from kernelbook.chips.hexagon import layouts, support
-from kernelbook.chips.hexagon.hardware import TILE_FLOPS, VTCM, from_dram
+from kernelbook.chips.hexagon import layouts
+from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, TILE_FLOPS, VTCM, from_dram
 from kernelbook.chips.hexagon.layouts import Layout
-from kernelbook.design import Block, Engine, FlashAttn, Kernel, Memory, Operand, Part
+from kernelbook.design.block import Block
+from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import Kernel
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError
-from kernelbook.shapes import BIG_OPS, Op
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.sim.buffers import Memory, Part
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import NO_WORK, Work
 
+FEW_TOKENS = 4  # up to this, HVX is preferred
+MOST_ROWS = 32768
 _LARGEST_VTCM = 1 << 30
 _POLLING_ARCH = 81
+
+
+def unsupported(op: MulMat | MulMatId | FlashAttn) -> str | None:
+    """Why the NPU has no kernel at all for an op, if it has none."""
+    if isinstance(op, FlashAttn):
+        return None if op.key_type == op.value_type == "f16" else "K and V must be f16"
+    if op.weight_type not in (QUANTISED if isinstance(op, MulMatId) else QUANTISED + FLOATS):
+        return f"it has no kernel for {op.weight_type} {'experts' if isinstance(op, MulMatId) else 'weights'}"
+    if op.activation_type != "f32" and (op.weight_type, op.activation_type) != ("f16", "f16"):
+        return f"it has no kernel for {op.weight_type} x {op.activation_type}"
+    if isinstance(op, MulMat) and op.weight_type in QUANTISED:
+        if max(op.parts or [op.rows]) > MOST_ROWS:
+            return f"a quantised weight may have at most {MOST_ROWS:,} rows, which keeps output heads on the CPU"
+        if op.slices > 1:
+            return "a quantised product may not be batched"
+    return None
+
+
+def may_fuse(op: MulMat) -> bool:
+    return op.weight_type in QUANTISED and op.tokens <= FEW_TOKENS and len(op.parts) <= 3 and not unsupported(op)
+
+
+def joins(op: MulMat) -> bool:
+    """Whether the backend fuses these products, if they fit: Q with a K and a V of equal rows, or an equal pair."""
+    return may_fuse(op) and op.parts[-1] == op.parts[-2]
 
 
 def changes(variant: str, device: Device) -> dict[str, bool]:
@@ -32,8 +63,6 @@ def changes(variant: str, device: Device) -> dict[str, bool]:
 
 
 class HexagonKernel(Kernel):
-    FAMILY = "NPU"
-    TIMES_ONE_BLOCK = True
     MAY_OVERFLOW = True
     batched = True
 
@@ -44,14 +73,12 @@ class HexagonKernel(Kernel):
     wait_dma = True
     wait_hmx = True
 
-    @classmethod
-    def unsupported(cls, op: Op, is_named: bool) -> str | None:
-        if not (isinstance(op, BIG_OPS) and cls.applies(op)):
-            return None
-        reason = support.unsupported(op)
-        if reason is None and isinstance(op, FlashAttn) and op.sequences > 1 and not is_named:
-            return "the backend leaves attention over several sequences to the CPU"
-        return reason
+    def declines(self) -> str | None:
+        has_sequences = isinstance(self.op, FlashAttn) and self.op.sequences > 1
+        return "the backend leaves attention over several sequences to the CPU" if has_sequences else None
+
+    def refusal(self) -> str | None:
+        return unsupported(self.op)
 
     def follow_the_variant(self) -> None:
         """Set each of the pull request's changes that the kernel has and that the user left open."""
@@ -84,16 +111,15 @@ class HexagonKernel(Kernel):
         return f"it needs {needed:,} B, and VTCM holds {self.vtcm_size:,}" if needed > self.vtcm_size else None
 
 
-class Caller:
+class Caller(Engine):
     """The thread that runs an op. It is one of the HVX threads, queues the DMA, and hands jobs to HMX.
 
     Whatever it starts comes after all that it has done or waited for, and after nothing else.
     """
 
     def __init__(self, block: Block, kernel: HexagonKernel) -> None:
-        self.block = block
+        super().__init__(block, "HVX")
         self.kernel = kernel
-        self.hvx = Engine(block, "HVX")
         self.dma = Engine(block, "DMA")
         self.hmx = Engine(block, "HMX")
         self.hmx_thread = Engine(block, "HMX thread")
@@ -107,19 +133,19 @@ class Caller:
             if self.kernel.wait_dma if engine == "DMA" else self.kernel.wait_hmx:
                 self.seen[engine] = max(step, self.seen.get(engine, step))
 
-    def compute(self, kind: str, work: Work = NO_WORK, *, dram: float = 0, **step: Any) -> None:
+    def work(self, kind: str, work: Work = NO_WORK, *, dram: float = 0, **step: Any) -> None:
         """Vector work. `work` is the busiest thread's, and `dram` the bytes that all of them move."""
-        self.hvx.wait(*self.seen.values())
-        self.seen = {"HVX": self.hvx.step(kind, work, traffic=from_dram(dram) if dram else NO_WORK, **step)}
+        super().wait(*self.seen.values())
+        self.seen = {"HVX": self.step(kind, work, traffic=from_dram(dram) if dram else NO_WORK, **step)}
 
     def fork(self, threads: int) -> None:
         """Start the other threads, which is quick only if they are polling."""
         if threads > 1:
-            self.compute("wake", {"poll" if self.kernel.workers_poll else "wake": 1})
+            self.work("wake", {"poll" if self.kernel.workers_poll else "wake": 1})
 
     def lock(self) -> None:
         if not self.kernel.hold_lock:
-            self.compute("lock HMX", {"hmx_lock": 1})
+            self.work("lock HMX", {"hmx_lock": 1})
 
     def fetch(
         self,
@@ -152,7 +178,7 @@ class Caller:
     def in_turn(self, kinds: int | Sequence[Hashable]) -> Iterator[int]:
         """The rounds of a loop in which each waits for all that it starts, unless an override takes a wait away."""
         is_waited_for = self.kernel.wait_dma and self.kernel.wait_hmx
-        return self.block.rounds(kinds, looks_back=0 if is_waited_for else 1)
+        return self.block.steady(kinds, looks_back=0 if is_waited_for else 1)
 
     def stream(
         self, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int, int], int]
@@ -163,7 +189,7 @@ class Caller:
 
         def arrivals() -> Iterator[tuple[int, int]]:
             slot = 0
-            for item in self.block.rounds(list(zip(kinds, ahead, strict=False)), looks_back=depth):
+            for item in self.block.steady(list(zip(kinds, ahead, strict=False)), looks_back=depth):
                 if 0 < item <= len(kinds) - depth:
                     ring.append((slot, fetch(item - 1 + depth, slot)))
                 slot, step = ring.popleft()

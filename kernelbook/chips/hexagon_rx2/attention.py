@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.chips.hexagon.hvx_attention import KeyBlock, RowAttention, Running
-from kernelbook.chips.hexagon_rx2.backend import Rx2Kernel
+from kernelbook.chips.hexagon_rx2.backend import LAUNCH, Rx2Kernel
 from kernelbook.chips.hexagon_rx2.dots import Version, dot, dot_rx2
 from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
-from kernelbook.design import choice
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.sim.operands import Operand
 
 
 class Attention(Rx2Kernel, RowAttention):
@@ -30,6 +32,10 @@ class Attention(Rx2Kernel, RowAttention):
 
     def solve(self) -> None:
         self.attention = self.attention or self.stock_version
+
+    def body(self, block: Block, *operands: Operand) -> None:
+        block.launched_with({LAUNCH: 1})
+        super().body(block, *operands)
 
     def vector_ops(self, keys: int) -> float:
         op = self.op

@@ -18,11 +18,13 @@ from kernelbook.chips.hexagon import layouts
 from kernelbook.chips.hexagon.formats import MXFP4_DOUBLED
 from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
 from kernelbook.chips.hexagon.npu import Caller
-from kernelbook.chips.hexagon_rx2.backend import Rx2Kernel
+from kernelbook.chips.hexagon_rx2.backend import LAUNCH, TYPES, Rx2Kernel
 from kernelbook.chips.hexagon_rx2.dots import Version, tail
 from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
-from kernelbook.design import Block, MulMat, Operand, ceil_div, choice, round_up
-from kernelbook.shapes import BLOCKS, F32, row_bytes
+from kernelbook.design.block import Block
+from kernelbook.design.choices import choice
+from kernelbook.shapes import BLOCKS, F32, MulMat, ceil_div, round_up, row_bytes
+from kernelbook.sim.operands import Operand
 
 GROUP = LANES * LANES  # weights in a turn of the loop, which leaves one block's sum in each lane
 DEPTH = 8  # pairs of rows that a thread fetches ahead
@@ -34,6 +36,11 @@ class RowPairs(Rx2Kernel):
     op: MulMat
     products: Version = choice()
     wait_dma: bool = True  # without it the kernel is wrong, which the checker must find
+
+    def refusal(self) -> str | None:
+        if self.op.weight_type not in TYPES or self.op.parts:
+            return f"of the products, this design models only MUL_MAT with {', '.join(TYPES)} weights"
+        return super().refusal()
 
     def solve(self) -> None:
         self.products = self.products or self.stock_version
@@ -48,6 +55,7 @@ class RowPairs(Rx2Kernel):
 
     def body(self, block: Block, w: Operand, x: Operand, y: Operand) -> None:
         op = self.op
+        block.launched_with({LAUNCH: 1})
         threads = Threads(Caller(block, self), self)
         pairs = ceil_div(op.rows, 2)
         share = ceil_div(pairs, self.threads)  # thread t takes the pairs from t * share up to (t + 1) * share
@@ -84,7 +92,7 @@ class Threads:
         vectors = ceil_div(self.op.tokens, self.count) * self.op.k / SIDE
         work = {"load_vector": vectors, "quantise_vector": vectors}
         dram = self.op.activation_bytes
-        self.caller.compute("quantise", work, dram=dram, does=_quantised, reads=[x], writes=[self.inputs])
+        self.caller.work("quantise", work, dram=dram, does=_quantised, reads=[x], writes=[self.inputs])
 
     def fetch(self, rows: Operand, slot: int, active: int) -> int:
         size = active * 2 * row_bytes(self.op.weight_type, self.op.k)
@@ -96,7 +104,7 @@ class Threads:
     def dot(self, slot: int, active: int, into: Operand) -> None:
         dram = active * 2 * self.op.tokens * F32
         reads = [self.slots[slot], self.inputs]
-        self.caller.compute("dot", self.dot_work, dram=dram, does=self._dot, reads=reads, writes=[into])
+        self.caller.work("dot", self.dot_work, dram=dram, does=self._dot, reads=reads, writes=[into])
 
     def _dot(self, pairs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         with jax.enable_x64(True):  # qf32 is modelled in float64

@@ -1,10 +1,55 @@
-"""Which kernel runs an f32 product: the first in ggml's chain that takes it."""
+"""ggml's chain for an f32 product. It ends in hipBLASLt, which took the tall-skinny ones before the pull request."""
 
+from kernelbook.chips.rdna.gpu import first_touch, from_dram, missed
 from kernelbook.chips.rdna.hardware import HARDWARE
-from kernelbook.chips.rdna.library import Library, Mmf
 from kernelbook.chips.rdna.mmvf import Mmvf, MmvfSwapped
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
-from kernelbook.design.dispatch import Backend
-from kernelbook.formulas.generic.roofline import Fallback
+from kernelbook.design.dispatch import Chain, Formula
+from kernelbook.design.plan import Cost
+from kernelbook.design.preparing import Request
+from kernelbook.formulas.roofline import ROOFLINE, f32_refusal
+from kernelbook.shapes import MulMat
 
-DESIGN = Backend("rdna", [Mmvf, MmvfSwapped, TallSkinny, Mmf, Library, Fallback], HARDWARE)
+_MEASURED_K = 2048
+_MEASURED_ROWS = 32
+_GENEROUS_ROWS = 128
+
+
+def mmf(request: Request) -> str:
+    """ggml tries its kernel for matrix units just before the library."""
+    return f32_refusal(request.op, "RDNA") or "in f32 it needs matrix units, which this GPU lacks"
+
+
+def hipblas(
+    request: Request, hot_weights: bool = False, hot_activations: bool = True, generous: bool = False
+) -> Cost | str | None:
+    """hipBLASLt is a black box: a fixed cost and a rate, both fitted on one shape of weight.
+
+    For another shape, `generous` assumes the best of it: that the fixed cost shrinks with k, and that its tile has
+    room for 128 rows at the price of 32.
+    """
+    op, device = request.op, request.device
+    refusal = f32_refusal(op, "RDNA")
+    if refusal or not isinstance(op, MulMat):
+        return refusal
+    setup = 1.0
+    rows_paid_for = float(max(op.rows, _MEASURED_ROWS))
+    if generous:
+        setup = min(op.k / _MEASURED_K, 1)
+        rows_paid_for = max(min(op.rows, _MEASURED_ROWS), op.rows * _MEASURED_ROWS / _GENEROUS_ROWS)
+    cold = op.weight_bytes * missed(op, device, hot_weights) + op.activation_bytes * missed(op, device, hot_activations)
+    return Cost(
+        "the library takes all the rest. Its kernels are unknown, so it is a fixed cost and a rate",
+        setup={"library_setup": setup},
+        work={"library_rate": op.flops * rows_paid_for / op.rows},
+        traffic={**first_touch(op.bytes, cold / op.bytes).traffic, "peak_rate": op.flops},
+        engine="library",
+        compulsory_bytes=from_dram(op, device, hot_weights, hot_activations),
+        choices={"generous": generous, "hot_weights": hot_weights, "hot_activations": hot_activations},
+        runs_as="xla",
+    )
+
+
+DESIGN = Chain(
+    "rdna", [Mmvf, MmvfSwapped, TallSkinny, Formula("mmf", mmf), Formula("hipblas", hipblas), ROOFLINE], HARDWARE
+)

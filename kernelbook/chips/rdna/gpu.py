@@ -7,9 +7,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kernelbook.chips.rdna.hardware import LANES, LDS, REGISTERS
-from kernelbook.design import Kernel, Memory, MulMat
-from kernelbook.formulas.generic.roofline import f32_refusal
-from kernelbook.shapes import F32, Op
+from kernelbook.design.kernel import Kernel
+from kernelbook.device.device import Device
+from kernelbook.formulas.roofline import f32_refusal
+from kernelbook.shapes import F32, MulMat
+from kernelbook.sim.buffers import Memory
 from kernelbook.sim.steps import Work
 
 Lanes = Float[Array, "... 32"]
@@ -39,16 +41,29 @@ class Load(NamedTuple):
 
 def first_touch(size: float, missed: float) -> Load:
     """A load of `size` bytes that are in neither L1 nor L2. The fraction `missed` is not in the Infinity Cache."""
-    from_dram = size * missed
+    cold = size * missed
     return Load(
         latency={"dram_latency": missed, "infinity_latency": 1 - missed},
-        traffic={"dram_read": from_dram, "dram_bandwidth": from_dram, "infinity_bandwidth": size},
+        traffic={"dram_read": cold, "dram_bandwidth": cold, "infinity_bandwidth": size},
     )
 
 
+def missed(op: MulMat, device: Device, is_hot: bool) -> float:
+    """The fraction of an operand that comes from DRAM. A hot one is pushed out as the op outgrows the cache."""
+    if not is_hot:
+        return 1
+    size = device.size("infinity_size")
+    excess = (op.bytes - size) / max(device.size("infinity_overflow") - size, 1)
+    return min(max(excess, 0), 1)
+
+
+def from_dram(op: MulMat, device: Device, hot_weights: bool, hot_activations: bool) -> float:
+    """The bytes that must cross from or to it. The result goes where the activation came from."""
+    others = op.bytes - op.weight_bytes
+    return op.weight_bytes * missed(op, device, hot_weights) + others * missed(op, device, hot_activations)
+
+
 class RdnaKernel(Kernel):
-    FAMILY = "RDNA"
-    TIMES_ONE_BLOCK = True
     MAY_OVERFLOW = True
 
     op: MulMat
@@ -56,23 +71,15 @@ class RdnaKernel(Kernel):
     hot_weights: bool = False
     hot_activations: bool = True
 
-    @classmethod
-    def unsupported(cls, op: Op, is_named: bool) -> str | None:
-        return f32_refusal(op, "RDNA")
+    def refusal(self) -> str | None:
+        return f32_refusal(self.op, "RDNA")
 
     def memories(self) -> list[Memory]:
         registers = self.device.size("registers") * self.device.size("simds") * LANES * F32
         return [Memory(LDS, self.device.size("lds_per_block")), Memory(REGISTERS, registers)]
 
     def compulsory_bytes(self) -> float:
-        """The result goes where the activation came from."""
-        weight = self.op.weight_bytes
-        return weight * self.missed(self.hot_weights) + (self.op.bytes - weight) * self.missed(self.hot_activations)
+        return from_dram(self.op, self.device, self.hot_weights, self.hot_activations)
 
     def missed(self, is_hot: bool) -> float:
-        """The fraction of an operand that comes from DRAM. A hot one is pushed out as the op outgrows the cache."""
-        if not is_hot:
-            return 1
-        size = self.device.size("infinity_size")
-        excess = (self.op.bytes - size) / max(self.device.size("infinity_overflow") - size, 1)
-        return min(max(excess, 0), 1)
+        return missed(self.op, self.device, is_hot)

@@ -11,7 +11,7 @@ MOST_REGISTERS = 256  # for each lane of a wave
 
 _NEEDS = {
     **dict.fromkeys(["processors", "simds", "waves_per_simd", "registers"], "count"),
-    **dict.fromkeys(["lds_size", "lds_per_block", "l1_size", "l2_size", "infinity_size"], "size"),
+    **dict.fromkeys(["lds_size", "lds_per_block", "l1_size", "l2_size", "infinity_size", "infinity_overflow"], "size"),
     **dict.fromkeys(["lds_bandwidth", "l1_bandwidth", "l2_bandwidth", "infinity_bandwidth", "dram_read"], "bandwidth"),
     **dict.fromkeys(["instruction", "barrier", "l2_latency", "infinity_latency", "dram_latency"], "time"),
     "library_setup": "time",
@@ -33,10 +33,4 @@ def _for_generic_engines(device: Device) -> Equivalents:
     }
 
 
-HARDWARE = Hardware(
-    _NEEDS,
-    optional={"infinity_overflow": "size"},
-    defaults_from="gfx1151",
-    defaulted=("infinity_overflow",),
-    equivalents=_for_generic_engines,
-)
+HARDWARE = Hardware(_NEEDS, equivalents=_for_generic_engines)

@@ -6,8 +6,11 @@ from jaxtyping import Array, Float
 
 from kernelbook.chips.rdna.gpu import BUTTERFLY, RdnaKernel, first_touch, reduce_lanes
 from kernelbook.chips.rdna.hardware import LANES, WAVES
-from kernelbook.design import Block, Engine, Operand, ceil_div
-from kernelbook.shapes import F32
+from kernelbook.design.block import Block
+from kernelbook.design.engine import Engine
+from kernelbook.display import Section
+from kernelbook.shapes import F32, ceil_div
+from kernelbook.sim.operands import Operand
 
 MOST_TOKENS = 8
 TURN = 2 * WAVES * LANES  # values of k in a turn of the loop: two for each thread
@@ -17,13 +20,14 @@ _TREE_INSTRUCTIONS = 20  # two butterflies of five stages, with LDS between them
 class Mmvf(RdnaKernel):
     """A block takes one row of the weight, and multiplies it by every token."""
 
-    ROUGH = "a plain model of one block"
-
     def declines(self) -> str | None:
         return self.why() if self.op.k % 2 or self.op.tokens > MOST_TOKENS else None
 
     def why(self) -> str:
         return f"it takes up to {MOST_TOKENS} tokens, if k is even"
+
+    def remarks(self) -> list[Section]:
+        return [("Model", "a plain one, which leaves out the kernel's registers")]
 
     def blocks(self) -> int:
         return self.op.rows
@@ -43,7 +47,7 @@ class Mmvf(RdnaKernel):
         waves = ceil_div(block.count, self.device.size("processors")) * WAVES / self.device.size("simds")
         size = block.count * min(TURN, self.op.k) * F32
         load = first_touch(size, missed).through_l1(size * (1 + count))
-        for _ in block.rounds(ceil_div(self.op.k, TURN)):
+        for _ in block.steady(ceil_div(self.op.k, TURN)):
             loads.wait(simds.last)
             simds.wait(loads.step("load weights", load.latency, traffic=load.traffic))
             simds.step("multiply", {"instruction": waves * 2 * count})

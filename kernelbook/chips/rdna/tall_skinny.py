@@ -16,10 +16,14 @@ from jaxtyping import Array, Float
 
 from kernelbook.chips.rdna.gpu import BUTTERFLY, DPP_TREE, Lanes, Load, RdnaKernel, first_touch, reduce_lanes
 from kernelbook.chips.rdna.hardware import LANES, LDS, MOST_REGISTERS, REGISTERS, WAVES
-from kernelbook.design import Block, Buffer, Engine, Operand, Part, ceil_div, choice, pieces, with_neighbours
+from kernelbook.design.block import Block, with_neighbours
+from kernelbook.design.choices import choice
+from kernelbook.design.engine import Engine
 from kernelbook.display import Section
 from kernelbook.errors import InputError
-from kernelbook.shapes import F32
+from kernelbook.shapes import F32, ceil_div, pieces
+from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.operands import Operand
 
 FLOATS_PER_LOAD = 4  # of one lane
 ROWS_PER_WAVE = 4
@@ -67,7 +71,7 @@ class TallSkinny(RdnaKernel):
         return "any shape is let in" if self.any_shape else f"it takes just {ROWS} x {K}"
 
     def refusal(self) -> str | None:
-        return f"k must be a multiple of {K_STEP}" if self.op.k % K_STEP else None
+        return super().refusal() or (f"k must be a multiple of {K_STEP}" if self.op.k % K_STEP else None)
 
     def solve(self) -> str | None:
         """What the user left open comes from the stock launch. For a longer k, the tile shrinks until it fits."""
@@ -104,14 +108,14 @@ class TallSkinny(RdnaKernel):
         if self.double_buffered:
             wgp.fetch(x[tokens(0)], active_blocks[0])
         # A round may fetch the next tile too, so it is like another round only if the rounds after them are alike.
-        for round in block.rounds(with_neighbours(active_blocks, after=1), looks_back=1):
+        for round in block.steady(with_neighbours(active_blocks, after=1), looks_back=1):
             if not self.double_buffered:
                 wgp.fetch(x[tokens(round)], active_blocks[round])
             tile = tiles.next()
             staged = wgp.stage(into=tile)
             if self.double_buffered and round + 1 < len(active_blocks):
                 wgp.fetch(x[tokens(round + 1)], active_blocks[round + 1])
-            for group in block.rounds(ceil_div(self.op.rows, ROWS), looks_back=1):
+            for group in block.steady(ceil_div(self.op.rows, ROWS), looks_back=1):
                 rows = slice(group * ROWS, (group + 1) * ROWS)
                 if self.wait_staged:
                     wgp.simds.wait(staged)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelbook.design.catalogue import DesignLike, DeviceLike, load_device
+from kernelbook.catalogue import DesignLike, DeviceLike, load_device
+from kernelbook.device.backends import backend_of, backends_of
 from kernelbook.device.device import Device
-from kernelbook.device.joining import backend_of, backends_of
 from kernelbook.errors import InputError
 from kernelbook.logs.machines import backends_of_row, require_of_the_device
 from kernelbook.logs.rows import Row, one_of_each

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from kernelbook.design.catalogue import DesignLike
+from kernelbook.catalogue import DesignLike
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
 from kernelbook.logs import repeats

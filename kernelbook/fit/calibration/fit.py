@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.design.catalogue import DesignLike, DeviceLike, is_bundled
-from kernelbook.design.plan import FALLBACK, VARIANTS
-from kernelbook.device.assumed import FALLBACK_RATES
-from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.catalogue import DesignLike, DeviceLike, is_bundled
+from kernelbook.design.plan import VARIANTS
+from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.device.device import UNITS, Device, Figure, Fit
+from kernelbook.device.hardware import FALLBACK, FALLBACK_RATES
 from kernelbook.errors import InputError, choose
 from kernelbook.fit import fitting
 from kernelbook.fit.calibration.backend import device_of_the_log

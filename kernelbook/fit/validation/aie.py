@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelbook.catalogue import DeviceLike, load_device, plan
 from kernelbook.chips.aie.gemv import Gemv
 from kernelbook.chips.aie.transfers import BF16
-from kernelbook.design.catalogue import DeviceLike, load_device
-from kernelbook.design.planning import plan
-from kernelbook.design.timing import work_of
+from kernelbook.design.plan import Plan, work_of
 from kernelbook.device.roofline import Roofline
 from kernelbook.errors import InputError
 from kernelbook.fit import fitting
@@ -20,10 +19,10 @@ from kernelbook.shapes import MulMat
 STUDIES = {"npu2": "aie", "npu1": "aie-npu1"}
 
 
-def gemv(device: DeviceLike, rows: int, k: int, batches: int, variant: str = "after", **overrides: Any) -> Gemv:
+def gemv(device: DeviceLike, rows: int, k: int, batches: int, variant: str = "after", **overrides: Any) -> Plan:
     """The plan for `batches` bf16 matrices of `rows` x `k`, each times its own vector."""
     made = plan(MulMat(rows, k, 1, "bf16", "bf16", (batches, 1)), device, "aie", variant, **overrides)
-    if not isinstance(made, Gemv):
+    if not isinstance(made.made_by, Gemv):
         raise InputError(f"this is not an op for the GEMV: {made.reason}")
     return made
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.fit import fitting

@@ -6,8 +6,8 @@ from functools import cache
 
 import pandas as pd
 
+from kernelbook.catalogue import load_device
 from kernelbook.chips.hexagon.design import DESIGN
-from kernelbook.design.catalogue import load_device
 from kernelbook.design.plan import VARIANTS
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import base_figures

@@ -5,10 +5,9 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
+from kernelbook.catalogue import load_device, plan
 from kernelbook.chips.rdna.tall_skinny import ROWS, K
-from kernelbook.design.catalogue import load_device
-from kernelbook.design.planning import plan
-from kernelbook.design.timing import work_of
+from kernelbook.design.plan import work_of
 from kernelbook.device.roofline import Roofline
 from kernelbook.fit import fitting
 from kernelbook.fit.validation.scoring import Validation, left_out_line, measurements

@@ -4,8 +4,8 @@ from functools import cache
 
 import pandas as pd
 
+from kernelbook.catalogue import load_device
 from kernelbook.chips.hexagon_rx2.design import DESIGN
-from kernelbook.design.catalogue import load_device
 from kernelbook.fit.validation.scoring import Validation, measurements
 from kernelbook.models.options import Options
 from kernelbook.models.passes import prompt_ops

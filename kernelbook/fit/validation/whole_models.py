@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import load_device
+from kernelbook.catalogue import load_device
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import base_figures
 from kernelbook.fit import fitting

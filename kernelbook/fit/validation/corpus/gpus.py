@@ -8,17 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import completed
-from kernelbook.design.planning import plan_with
-from kernelbook.design.timing import seconds_of
-from kernelbook.device.common import GPU_BACKENDS, common
+from kernelbook.catalogue import HARDWARE, plan_with
+from kernelbook.design.plan import Cost, seconds_of
+from kernelbook.device.backends import GPU_BACKENDS, PARAMETERS, BackendFit, Slower, common, fitted_as, unit_of, whole
 from kernelbook.device.device import UNITS, Device
 from kernelbook.device.device_files import device_file, read_device
-from kernelbook.device.fits import BackendFit, Slower, fitted_as
-from kernelbook.device.parameters import PARAMETERS, unit_of, whole
+from kernelbook.device.resolving import resolve
 from kernelbook.fit.validation.corpus.hierarchy import Hierarchy, Noise, Term, as_factors
 from kernelbook.fit.validation.corpus.work import Work, about, covered_by, setup_of
-from kernelbook.formulas.stock.kernel import RULES, StockKernel
+from kernelbook.formulas.rules import RULES
 from kernelbook.models.passes import ops_of
 from kernelbook.models.published import Published, corpus
 from kernelbook.shapes import BIG_OPS, Op
@@ -36,7 +34,7 @@ def rates() -> list[Published]:
 
 
 def device_for(name: str, backend: str, fit: BackendFit) -> Device:
-    return completed(read_device(device_file(name)), backend, fit)
+    return resolve(read_device(device_file(name)), HARDWARE, backend, fit)
 
 
 @lru_cache(maxsize=256)
@@ -54,9 +52,9 @@ def _seconds(op: Op, device: Device, variant: str) -> np.ndarray:
     """Of one call, by parameter at its guess. Then come the seconds that no parameter moves, and the roofline."""
     plan = plan_with(op, device, None, variant, {})
     roofline = plan.roofline.seconds(op) if isinstance(op, BIG_OPS) else 0
-    if not isinstance(plan, StockKernel):
+    if not (plan.is_fallback() and isinstance(plan.made_by, Cost)):
         return np.array([0] * len(PARAMETERS) + [seconds_of(plan) - device.cost("launch"), roofline])
-    work = plan.costs()
+    work = plan.made_by.work
     return np.array([*(work.get(name, 0) * cost for name, cost in _guessed_costs(device).items()), 0, roofline])
 
 

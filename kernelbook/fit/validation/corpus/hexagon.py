@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernelbook.device.backends import BackendFit
+from kernelbook.device.builds import AFTER_THE_PULL_REQUEST, REWORKED
 from kernelbook.device.device import Device
-from kernelbook.device.fits import BackendFit
-from kernelbook.device.hexagon import AFTER_THE_PULL_REQUEST, REWORKED
 from kernelbook.fit.validation.corpus.hierarchy import Hierarchy, Noise, Term, as_factors
 from kernelbook.fit.validation.corpus.work import Work, about, covered_by, setup_of
 from kernelbook.models.pricing import roofline_seconds, workload

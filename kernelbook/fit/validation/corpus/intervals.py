@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook.device.common import GPU_BACKENDS
+from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.models.published import corpus
 from kernelbook.models.rates import PHASES
 

@@ -6,10 +6,9 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.catalogue import load_device
-from kernelbook.device.common import FOLDER, GPU_BACKENDS
+from kernelbook.catalogue import load_device
+from kernelbook.device.backends import FOLDER, GPU_BACKENDS, BackendFit
 from kernelbook.device.device import Device
-from kernelbook.device.fits import BackendFit
 from kernelbook.fit.validation import whole_models
 from kernelbook.fit.validation.corpus import calibrating, gpus, hexagon, intervals
 from kernelbook.fit.validation.corpus.hierarchy import Hierarchy

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelbook.device.builds import REWORKED
 from kernelbook.device.device import Device
-from kernelbook.device.hexagon import REWORKED
 from kernelbook.models.published import Published
 from kernelbook.models.rates import PHASES
 from kernelbook.models.setup import Setup, covers

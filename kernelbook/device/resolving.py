@@ -1,19 +1,37 @@
-"""A chip's device file and a backend's name make a device with all its parameters."""
+"""From what a file states to a device with all its parameters.
 
+Each comes from the first of these that has it, and its `source` says which that was:
+
+1. The file, and then its base (`device_files`).
+2. The fit of its backend, as a share of the chip's peaks.
+3. What is assumed for an op that no design models.
+4. If a design is laid over the device's: its `defaults`, and then what is assumed for the generic engines.
+"""
+
+from collections.abc import Mapping
 from math import exp
 
 import numpy as np
 
-from kernelbook.device.common import BACKENDS, GPU_BACKENDS, common
+from kernelbook.device.backends import (
+    BACKENDS,
+    GPU_BACKENDS,
+    PARAMETERS,
+    BackendFit,
+    backend_of,
+    backends_of,
+    shipped,
+    unit_of,
+    whole,
+)
 from kernelbook.device.datasheets import datasheets
 from kernelbook.device.device import Chip, Device, Figure, Fit, Generation
-from kernelbook.device.fits import BackendFit, shipped
-from kernelbook.device.parameters import PARAMETERS, unit_of, whole
+from kernelbook.device.hardware import FALLBACK, GENERIC, OF_THE_FALLBACK, PEAKS, RESERVE, Assumption, Hardware
+from kernelbook.device.host import HOST
 from kernelbook.device.plausibility import require_compute_units, require_plausible
 from kernelbook.errors import InputError, choose
 
-# The backends of the pull requests' chips, by their designs. A device file from 074e93e names none.
-_OF_DESIGNS = {"rdna": "rocm", "hexagon-vtcm": "hexagon", "hexagon-rx2": "hexagon"}
+_OF_A_DATASHEET = {*PEAKS, RESERVE, "matrix_rate", "clock", "workers", "cache_size"}
 _NEEDED_PEAK = (
     'matrix_rate, the dense peak of its matrix units in f16, as in matrix_rate = "165 TFLOP/s". '
     "If it has none, give the greater of its vector peaks in f16 and f32"
@@ -24,32 +42,69 @@ _LAUNCH = Figure(
 _LEAST_RANGE = 0.3  # in the logarithm, to each side: how far a calibration may move a parameter
 
 
-def backend_of(device: Device) -> str | None:
-    """The name of the backend that it stands for, if any."""
-    return device.backend or _OF_DESIGNS.get(device.design.lower())
+def resolve(
+    stated: Device, families: Mapping[str, Hardware], backend: str | None = None, fit: BackendFit | None = None
+) -> Device:
+    """`families` has the hardware of each design. `fit` stands in for the backend's shipped one."""
+    device = stated
+    hardware = families[choose("design", device.design, families)]
+    hardware.require(device)
+    backend = _chosen_backend(device, backend)
+    if backend not in (None, backend_of(device)):
+        device = _as_a_datasheet(device, hardware, str(backend))
+        hardware = families[device.design.lower()]
+    if backend:
+        device = _with_backend(device, backend, fit)
+    return device.with_figures(_lacking(device, OF_THE_FALLBACK)) if hardware.falls_back else device
 
 
-def backends_of(device: Device) -> list[str]:
-    """Those that its chip has, the usual one first."""
-    architecture = device.chip and device.chip.architecture
-    if architecture:
-        return common().architectures[choose("architecture", architecture, common().architectures)].backends
-    if device.design.lower() == "roofline":
-        return [*GPU_BACKENDS, "cpu"]
-    return list(filter(None, [backend_of(device)]))
+def with_defaults(device: Device, hardware: Hardware, defaults: Mapping[str, Figure]) -> Device:
+    """For a design that is laid over the device's. A chip's own equivalent of a parameter comes first."""
+    known = hardware.generic_equivalents(device)
+    wanted: dict[str, Assumption] = {name: one for name, one in GENERIC.items() if name not in known}
+    wanted |= {name: one for name, one in known.items() if isinstance(one, Figure)}
+    wanted |= {name: one for name, one in defaults.items() if name not in hardware.equivalents(device)}
+    lacking = _lacking(device, wanted)
+    if not lacking:
+        return device
+    equipped = device.with_figures(lacking, extras=(*(device.extras or ()), *lacking))
+    hardware.require(equipped)
+    return equipped
 
 
-def chosen_backend(device: Device, name: str | None) -> str | None:
-    """The one of this name, or that of its file, or the usual one of its architecture."""
+def _lacking(device: Device, assumptions: Mapping[str, Assumption]) -> dict[str, Figure]:
+    lacking = {name: one for name, one in assumptions.items() if name not in device.figures}
+    return {name: one if isinstance(one, Figure) else one.of(device) for name, one in lacking.items()}
+
+
+def _chosen_backend(device: Device, name: str | None) -> str | None:
+    """The one of this name, or that of its file, or the usual one of its architecture.
+
+    A file of a pull request's chip that names none stays without: its own parameters were fitted that way.
+    """
     possible = backends_of(device)
-    name = name if name is not None else device.backend
-    if name is None:
-        return possible[0] if device.chip and device.chip.architecture else None
-    name = choose("backend", name, BACKENDS)
+    name = name or ("cpu" if device.name == HOST else device.backend)
+    if name is None and not (device.chip and device.chip.architecture):
+        return None
+    name = choose("backend", name or possible[0], BACKENDS)
     if name not in possible:
         has = f"it has {' and '.join(possible)}" if possible else "its design is not one of llama.cpp's usual backends"
         raise InputError(f"{device.name} has no {name} backend: {has}")
-    return name
+    return None if name == backend_of(device) and not device.backend else name
+
+
+def _as_a_datasheet(device: Device, hardware: Hardware, backend: str) -> Device:
+    """Without what belongs to its own design and backend, so that it can take another."""
+    stated = [name for name in device.figures if name in PARAMETERS]
+    if stated and (device.backend or backend in GPU_BACKENDS):
+        raise InputError(f"its {stated[0]} was not found for the {backend} backend: start from the chip's datasheet")
+    if not hardware.needs:
+        return device
+    figures = {name: figure for name, figure in device.figures.items() if name in _OF_A_DATASHEET}
+    sizes = hardware.equivalents(device)
+    for name, unit in (("workers", "count"), ("cache_size", "B")):
+        figures.setdefault(name, Figure.model_validate(f"{sizes[name]} {unit}"))
+    return device.model_copy(update={"design": FALLBACK, "figures": figures, "fit": Fit(), "extras": None})
 
 
 def _figure(name: str, device: Device, fit: BackendFit) -> Figure:
@@ -103,8 +158,8 @@ def _require_a_gpu(device: Device) -> None:
         require_compute_units(values)
 
 
-def with_backend(device: Device, backend: str, fit: BackendFit | None = None) -> Device:
-    """Its file's own figures stay. `fit` stands in for the shipped one."""
+def _with_backend(device: Device, backend: str, fit: BackendFit | None) -> Device:
+    """Its file's own figures stay."""
     device = device.model_copy(update={"backend": backend})
     if backend == "hexagon" and device.generations is None:
         return _with_other_builds(device, fit or shipped(backend))

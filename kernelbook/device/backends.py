@@ -1,13 +1,76 @@
-"""The parameters of the GPU backends. Each is a share of one of a chip's peaks, or a time."""
+"""llama.cpp's backends: which a chip has, their parameters, and the fit that `make refit` stores for each.
 
+`data/backends/common.toml` has what the GPU backends share, and says what it means.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from statistics import median
 from typing import Literal, NamedTuple
 
-from kernelbook.device.common import common
+from kernelbook import files
 from kernelbook.device.datasheets import datasheets
-from kernelbook.device.device import UNITS, Chip, Device
+from kernelbook.device.device import UNITS, Chip, Device, Generation
+from kernelbook.errors import choose
+from kernelbook.structured import read_toml
 
+FOLDER = files.ROOT / "data" / "backends"
+GPU_BACKENDS = ("cuda", "rocm", "vulkan", "metal")
+BACKENDS = (*GPU_BACKENDS, "cpu", "hexagon")
+# The backends of the pull requests' chips, by their designs, for a device file that names none.
+_OF_DESIGNS = {"rdna": "rocm", "hexagon-vtcm": "hexagon", "hexagon-rx2": "hexagon"}
+
+
+class Architecture(NamedTuple):
+    backends: list[str]
+    fitted_as: str
+    dual_issue: bool = False
+
+
+class Constants(NamedTuple):
+    power_exponent: float
+    usual_clock_mhz: float
+    further_token: float
+    routing_evenness: float
+    usable_cache: float
+    empty_wave: float
+    tile_rows: int
+    attention_tile: int
+
+
+class Common(NamedTuple):
+    architectures: dict[str, Architecture]
+    constants: Constants
+    decoding: dict[str, float]
+    further_tokens: dict[str, float]
+
+
+@cache
+def common() -> Common:
+    table = read_toml(FOLDER / "common.toml")
+    architectures = {
+        name: Architecture(**{"fitted_as": name} | facts) for name, facts in table["architectures"].items()
+    }
+    return Common(architectures, Constants(**table["constants"]), table["decoding"], table["further_tokens"])
+
+
+def backend_of(device: Device) -> str | None:
+    """The name of the backend that it stands for, if any."""
+    return device.backend or _OF_DESIGNS.get(device.design.lower())
+
+
+def backends_of(device: Device) -> list[str]:
+    """Those that its chip has, the usual one first."""
+    architecture = device.chip and device.chip.architecture
+    if architecture:
+        return common().architectures[choose("architecture", architecture, common().architectures)].backends
+    if device.design.lower() == "roofline":
+        return [*GPU_BACKENDS, "cpu"]
+    return list(filter(None, [backend_of(device)]))
+
+
+# A GPU backend's parameter is a share of one of a chip's peaks, or a time.
 DRAM, VECTOR, MATRIX = "dram_bandwidth", "peak_rate", "matrix_rate"
 _MOST_POWER_EFFECT = 1.5
 
@@ -86,3 +149,49 @@ def whole(name: str, device: Device) -> float:
     if peak == VECTOR and architecture and architecture.dual_issue:
         value /= 2
     return value
+
+
+Slower = dict[str, float]  # how many times as long each parameter's work takes. One that is left out has 1
+Knowledge = Literal["measured", "datasheet", "unknown"]
+
+
+class BackendFit(NamedTuple):
+    shares: Mapping[str, float] = {}  # by parameter, in the newest build
+    generations: Mapping[str, Slower] = {}  # by their builds: "-7000" is before that one, and "7000-" from it on
+    architectures: Mapping[str, Slower] = {}
+    chips: Mapping[str, Slower] = {}
+    covers: Mapping[str, list[str]] = {}  # by each chip that has published rates, as `Fit.covers`
+    measured_architectures: Sequence[str] = ()
+    errors: Mapping[str, dict[str, float]] = {}  # by what is known of a chip, as `Fit.errors`
+
+    def periods(self) -> tuple[Generation, ...]:
+        found = []
+        for builds, slower in self.generations.items():
+            since, before = (int(build) if build else None for build in builds.split("-"))
+            found.append(Generation(since=since, before=before, slower=slower))
+        return tuple(found)
+
+    def slower(self, parameter: str, chip: Chip) -> float:
+        """Than the backend's other chips."""
+        of_its_kind = self.architectures.get(fitted_as(chip), {}).get(parameter, 1)
+        return of_its_kind * self.chips.get(chip.id, {}).get(parameter, 1)
+
+    def knowledge(self, chip: Chip) -> Knowledge:
+        """Whether this chip has published rates, or only others of its architecture, or none."""
+        if chip.id in self.covers:
+            return "measured"
+        return "datasheet" if fitted_as(chip) in self.measured_architectures else "unknown"
+
+
+def fitted_as(chip: Chip) -> str:
+    architecture = common().architectures.get(chip.architecture)
+    return architecture.fitted_as if architecture else ""
+
+
+def path_of(backend: str) -> Path:
+    return FOLDER / f"{backend}.toml"
+
+
+@cache
+def shipped(backend: str) -> BackendFit:
+    return BackendFit(**read_toml(path_of(backend)))

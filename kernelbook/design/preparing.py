@@ -1,0 +1,165 @@
+"""From a kernel's class to a frozen instance for one op. What its methods give is checked on the way."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.operands import tensors_of
+from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
+from kernelbook.device.device import Device
+from kernelbook.device.hardware import Hardware
+from kernelbook.errors import InputError, require_count, unknown
+from kernelbook.shapes import MulMat, Op, pieces
+from kernelbook.sim.buffers import Buffer, Memory, bytes_used, placed
+
+SomeKernel = TypeVar("SomeKernel", bound=Kernel)
+_METHODS = ("declines", "refusal", "solve", "blocks", "layout", "memories", "resident", "check", "why", "remarks")
+
+
+class Request(NamedTuple):
+    """What `kb.plan` was asked, with the overrides read into their types."""
+
+    op: Op
+    device: Device
+    variant: str
+    overrides: Mapping[str, Any]
+    hardware: Hardware
+    plan: Any = None  # a function that makes the same request for another op
+
+
+def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
+    """The kernel, solved and laid out, or the reason why it does not take the op."""
+    op = request.op
+    _require_signatures(cls, op)
+    kernel = cls.__new__(cls)
+    vars(kernel).update(op=op, device=request.device, variant=request.variant, _hardware=request.hardware)
+    vars(kernel).update({name: request.overrides.get(name, getattr(cls, name)) for name in cls.CHOICES})
+    is_named = request.overrides.get("kernel") == cls.name
+    with blaming_the_author():
+        reason = None if is_named else _reason_from(kernel.declines)
+        reason = reason or _reason_from(kernel.refusal) or _about_batches(kernel) or _reason_from(kernel.solve)
+        if reason:
+            return reason
+        _lay_out(kernel)
+    kernel._is_frozen = True
+    return kernel if cls.MAY_OVERFLOW else overflow(kernel) or kernel
+
+
+def with_op(kernel: SomeKernel, op: Op) -> SomeKernel:
+    """The same kernel and choices on another op of its kind. It raises if they do not take that."""
+    choices = {name: value for name in kernel.CHOICES if (value := getattr(kernel, name)) is not None}
+    request = Request(op, kernel.device, kernel.variant, choices | {"kernel": kernel.name}, kernel._hardware)
+    other = prepared(type(kernel), request)
+    if isinstance(other, str):
+        raise InputError(f"the {kernel.name} kernel cannot take {op}: {other}")
+    return other
+
+
+def overflow(kernel: Kernel) -> str | None:
+    """Which memory the buffers do not fit in, if any."""
+    for memory in kernel.places:
+        needed = bytes_used(kernel.buffers, memory)
+        if needed > memory.size:
+            return f"it needs {needed:,} B, and {memory.name} holds {memory.size:,}"
+    return None
+
+
+def grid_of(kernel: Kernel) -> int | tuple[int, ...]:
+    return _counts_from(kernel, kernel.blocks, "blocks: each side of the grid")
+
+
+def waves_of(kernel: Kernel) -> list[int]:
+    """The blocks in each."""
+    grid = grid_of(kernel)
+    count = prod(grid) if isinstance(grid, tuple) else grid
+    if count == 1:
+        return [1]
+    return pieces(count, _counts_from(kernel, kernel.resident, "resident: the blocks that run at once"))
+
+
+def _counts_from(kernel: Kernel, method: Callable[[], Any], what: str) -> Any:
+    with blaming_the_author():
+        counts = method()
+    try:
+        for count in counts if isinstance(counts, tuple) else (counts,):
+            require_count(f"{type(kernel).__name__}.{what}", count)
+    except InputError as error:
+        raise KernelError(str(error)) from None
+    return counts
+
+
+def _require_signatures(cls: type[Kernel], op: Op) -> None:
+    """Python would report a wrong one at the frame's call, and not at the author's line."""
+    operands = (tensor.name for tensor in tensors_of(op, cls.batched))
+    wanted = dict.fromkeys(_METHODS, ("self",)) | {"body": ("self", "block", *operands)}
+    for name, parameters in wanted.items():
+        method = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+        if not (isinstance(method, staticmethod | classmethod) or (callable(method) and _takes(method, parameters))):
+            place = defined_at(method) or f"{cls.__name__}.{name}"
+            raise KernelError(f"{place}: it must be a method, `def {name}({', '.join(parameters)})`")
+
+
+@lru_cache(maxsize=1024)
+def _takes(method: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(method).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _reason_from(method: Callable[[], Any]) -> str | None:
+    """A `solve` that returns its tile size would otherwise refuse every op."""
+    reason = method()
+    if reason and not isinstance(reason, str):
+        raise KernelError(f"{defined_at(method)}: it gives a reason for refusing the op or None, not {reason!r:.60}")
+    return reason
+
+
+def _about_batches(kernel: Kernel) -> str | None:
+    has_batches = isinstance(kernel.op, MulMat) and kernel.op.slices > 1
+    return "it takes no batches" if has_batches and not kernel.batched else None
+
+
+def _lay_out(kernel: Kernel) -> None:
+    place = type(kernel).__name__
+    for name in kernel.CHOICES:
+        value = getattr(kernel, name)
+        if not isinstance(value, Hashable):  # plans are compared by their choices
+            raise KernelError(f"{place}.{name}: a choice cannot be of the type {type(value).__name__}, so use a tuple")
+    kernel.places = _checked_memories(f"{place}.memories", kernel.memories())
+    names = [memory.name for memory in kernel.places]
+    kernel.buffers = placed(_checked_buffers(f"{place}.layout", kernel.layout(), names))
+
+
+def _checked_memories(place: str, memories: Any) -> tuple[Memory, ...]:
+    found = tuple(memories) if isinstance(memories, Iterable) else ()
+    if not found or not all(isinstance(memory, Memory) for memory in found):
+        raise KernelError(f"{place} must give a list such as [Memory('SRAM', 65536)], not {memories!r:.80}")
+    return found
+
+
+def _checked_buffers(place: str, layout: Any, memories: Sequence[str]) -> list[Buffer]:
+    is_list = isinstance(layout, Iterable) and not isinstance(layout, Buffer)
+    buffers = list(layout) if is_list else []
+    if not is_list or not all(isinstance(one, Buffer) and isinstance(one.shape, tuple) for one in buffers):
+        example = "[Buffer('sums', (4, 32))]"
+        raise KernelError(f"{place} must give buffers in a list, such as {example}, not {buffers or layout!r:.120}")
+    names = [buffer.name for buffer in buffers]
+    for buffer in buffers:
+        try:
+            if names.count(buffer.name) > 1:
+                raise InputError("another has the same name")
+            for extent in (*buffer.shape, 1 if buffer.copies is None else buffer.copies):
+                require_count("each size, and the number of copies,", extent)
+            if buffer.offset != Buffer._field_defaults["offset"]:
+                require_count("its offset", buffer.offset, least=0)
+            if buffer.memory not in memories:
+                raise unknown("memory", buffer.memory, memories)
+            require_count("its bytes", buffer.size)
+        except InputError as error:
+            raise KernelError(f"{place}, the buffer {buffer.name!r}: {error}") from None
+    return buffers

@@ -1,1 +1,0 @@
-"""A device of which only the peaks are known, and the roofline on which other designs fall back."""
