@@ -109,6 +109,6 @@ def test_redirected_output_is_utf8_in_any_locale():
     ],
 )
 def test_what_needs_no_compiler_does_not_import_it(code, unneeded):
-    program = f"import sys, kernelbook as kb; from kernelbook import cli, reports; {code}"
+    program = f"import sys, kernelbook as kb; from kernelbook import cli; from kernelbook.reports import batch; {code}"
     program += f"; print({unneeded} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "set()"

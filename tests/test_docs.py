@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 import kernelbook as kb
-from kernelbook import book, design, reports
+from kernelbook import book, design
 from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.device.backends import PARAMETERS
 from kernelbook.device.device import UNITS
 from kernelbook.device.hardware import FALLBACK_FIGURES, GENERIC_FIGURES
 from kernelbook.fit.validation.scorecard import markdown, scorecard
+from kernelbook.reports import batch
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook
 
@@ -64,7 +65,7 @@ def test_the_device_files_and_the_grid_are_valid(tmp_path):
         (tmp_path / "mine.toml").write_text(text)
         assert kb.estimate("llama-3.2-1b", tmp_path / "mine.toml", "Q4_0", 0, 1)[0].tokens_per_s > 1
     (tmp_path / "grid.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
-    assert "06_your_model--s25+--gemma-4-e2b" in reports._jobs(*read_grid(str(tmp_path / "grid.yaml")))
+    assert "06_your_model--s25+--gemma-4-e2b" in batch._jobs(*read_grid(str(tmp_path / "grid.yaml")))
 
 
 @pytest.mark.parametrize("code", blocks("docs/designs.md", "python"), ids=["q4_0", "attention", "datasheet"])

@@ -40,10 +40,10 @@ def report(
 
     A notebook is a number, a name or a path. The default is all of them.
     """
-    from kernelbook import reports
+    from kernelbook.reports import batch
 
     given = options.by_name("-p", parameters)
-    written, failures = reports.write(notebooks, given, Path(out).expanduser(), progress, grid, jobs)
+    written, failures = batch.write(notebooks, given, Path(out).expanduser(), progress, grid, jobs)
     if as_json:
         print_json([str(path) for path in written])
     elif written:
