@@ -237,8 +237,7 @@ def _plan_of(name: str, maker: Kernel | Cost, request: Request, refused: Refusal
         refused = ()
     if _named(request):
         reason = "chosen by an override"
-    op, device = request.op, request.device
-    return Plan(op, device, request.variant, name, reason, maker, request.hardware.roofline(device), refused)
+    return Plan(request.op, request.device, request.variant, name, reason, maker, request.hardware, refused)
 
 
 def _with_unused(made: Plan, overrides: Mapping[str, Any], chain: Mapping[str, Choice]) -> Plan:

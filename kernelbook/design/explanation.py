@@ -65,6 +65,8 @@ class Explanation(Displayed):
 
     def sections(self) -> list[Section]:
         roofline = self.plan.roofline.bound(self.plan.op)
+        in_words = self.plan.hardware.in_words
+        limits = [f"{in_words(name)} {share:.0%}" for name, share in self.shares.items() if share >= 0.01]
         span = f"{duration(self.low)} to {duration(self.high)}"
         rows = [
             *self.plan.sections(),
@@ -73,7 +75,7 @@ class Explanation(Displayed):
                 "Roofline",
                 f"{duration(self.roofline_seconds)}, set by {roofline}: {self.flops:,} FLOP, {self.bytes:,} B",
             ),
-            ("Owed to", ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items() if share >= 0.01)),
+            ("Limited by", ", ".join(limits)),
         ]
         if len(self.busy) > 1:
             rows.append(

@@ -11,7 +11,7 @@ from kernelbook.design.checking import Verdict, verdict
 from kernelbook.design.kernel import Kernel, choices_of
 from kernelbook.design.stepping import short_trace, whole_trace
 from kernelbook.device.device import Device
-from kernelbook.device.hardware import FALLBACK
+from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.device.roofline import Roofline
 from kernelbook.display import Displayed, Section
 from kernelbook.errors import InputError
@@ -54,7 +54,7 @@ class Plan(Displayed):
     kernel: str
     reason: str
     made_by: Kernel | Cost
-    roofline: Roofline
+    hardware: Hardware
     refused: tuple[tuple[str, str], ...] = ()  # the kernels that were tried first, each with why it was not taken
     is_substitute: bool = False  # for the kernels that were asked for, which all refused the op
     unused: tuple[str, ...] = ()  # the overrides that this kernel has no use for
@@ -86,6 +86,10 @@ class Plan(Displayed):
     @property
     def name(self) -> str:
         return self.kernel
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        return self.hardware.roofline(self.device)
 
     def is_fallback(self) -> bool:
         """Whether it stands for an op that no design models."""
@@ -224,7 +228,7 @@ def packed_for(pipeline: Pipeline, device: Device) -> Packed:
 
 def on_its_op(plan: Plan, kernel: Kernel) -> Plan:
     """The plan of a kernel that was given another op."""
-    return Plan(kernel.op, kernel.device, kernel.variant, plan.kernel, plan.reason, kernel, plan.roofline)
+    return Plan(kernel.op, kernel.device, kernel.variant, plan.kernel, plan.reason, kernel, plan.hardware)
 
 
 def require_plan(plan: Any) -> None:

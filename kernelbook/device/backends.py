@@ -79,7 +79,7 @@ class Parameter(NamedTuple):
     peak: str | None
     guess: float  # where a fit starts, and what it is pulled toward: a share of the peak, or microseconds
     doubt: float  # of the guess, as a standard deviation of its logarithm
-    what: str
+    words: str  # for the work that it prices
 
     @property
     def resource(self) -> Literal["latency", "memory", "arithmetic"]:
@@ -87,29 +87,29 @@ class Parameter(NamedTuple):
 
 
 PARAMETERS = {
-    "enqueue": Parameter(None, 2.5, 0.9, "The gap that each op of a model leaves"),
-    "library_call": Parameter(None, 15, 1, "One call of the library, for one expert"),
-    "fallback_bandwidth": Parameter(DRAM, 0.9, 0.1, "Reading the weights, in a vector kernel"),
-    "vector_rate": Parameter(VECTOR, 2, 1, "Decoding and multiplying there, counted as for Q4_0"),
-    "row_rate": Parameter(VECTOR, 0.0002, 1, "Summing across a block there, counted once for each row of floats"),
-    "fallback_rate": Parameter(MATRIX, 0.6, 0.7, "The arithmetic of whole tiles, with quantised weights"),
-    "unpack_bandwidth": Parameter(VECTOR, 0.1, 1, "Unpacking weights for each tile of tokens, taken as 2 B each"),
-    "weight_bandwidth": Parameter(DRAM, 3, 1.2, "What of a tile's loading of weights its arithmetic does not hide"),
-    "float_rate": Parameter(MATRIX, 0.6, 0.5, "The arithmetic of whole tiles, with weights of 16 bits"),
-    "expert_rate": Parameter(MATRIX, 0.3, 1, "The same for one expert at a time"),
-    "scalar_rate": Parameter(VECTOR, 0.5, 0.5, "The same for floats that the matrix units do not take"),
-    "convert_bandwidth": Parameter(DRAM, 0.8, 0.5, "Making an f16 copy of quantised values, and reading it"),
-    "attention_bandwidth": Parameter(DRAM, 0.85, 0.3, "Reading the KV cache once"),
-    "reread_bandwidth": Parameter(DRAM, 6, 1, "Reading it again for each head that does not share the read"),
-    "decode_attention_rate": Parameter(VECTOR, 0.5, 1, "Attention's arithmetic, for a few tokens"),
-    "attention_rate": Parameter(MATRIX, 0.35, 0.7, "The same for more, on the matrix units"),
-    "tiled_attention_rate": Parameter(VECTOR, 0.4, 0.7, "The same on the vector units"),
-    "early_attention_rate": Parameter(VECTOR, 0.15, 1, "The same in the kernel that came before that one"),
-    "softmax_rate": Parameter(VECTOR, 0.005, 1, "The softmax, counted once for each score"),
-    "spill_bandwidth": Parameter(DRAM, 3, 1.2, "Each tile of tokens reading the keys and values that the cache lost"),
-    "recurrence_rate": Parameter(VECTOR, 0.1, 1, "A delta net or a state space"),
-    "small_op_bandwidth": Parameter(DRAM, 1, 0.5, "Norms, sums, copies and activations, from the memory"),
-    "hit_bandwidth": Parameter(DRAM, 3, 0.7, "The same from the cache"),
+    "enqueue": Parameter(None, 2.5, 0.9, "the gap after each op"),
+    "library_call": Parameter(None, 15, 1, "a call of the library for each expert"),
+    "fallback_bandwidth": Parameter(DRAM, 0.9, 0.1, "reading the weights"),
+    "vector_rate": Parameter(VECTOR, 2, 1, "matmuls of a few tokens"),  # counted as for Q4_0
+    "row_rate": Parameter(VECTOR, 0.0002, 1, "summing each row of floats"),  # counted once for each row
+    "fallback_rate": Parameter(MATRIX, 0.6, 0.7, "quantised matmuls"),
+    "unpack_bandwidth": Parameter(VECTOR, 0.1, 1, "unpacking the weights"),  # taken as 2 B each
+    "weight_bandwidth": Parameter(DRAM, 3, 1.2, "loading tiles of weights"),  # what its arithmetic does not hide
+    "float_rate": Parameter(MATRIX, 0.6, 0.5, "float matmuls"),
+    "expert_rate": Parameter(MATRIX, 0.3, 1, "float matmuls of single experts"),
+    "scalar_rate": Parameter(VECTOR, 0.5, 0.5, "float matmuls off the matrix units"),
+    "convert_bandwidth": Parameter(DRAM, 0.8, 0.5, "making f16 copies"),
+    "attention_bandwidth": Parameter(DRAM, 0.85, 0.3, "reading the KV cache"),
+    "reread_bandwidth": Parameter(DRAM, 6, 1, "reading a cache or an expert again"),
+    "decode_attention_rate": Parameter(VECTOR, 0.5, 1, "attention for a few tokens"),
+    "attention_rate": Parameter(MATRIX, 0.35, 0.7, "attention's arithmetic"),
+    "tiled_attention_rate": Parameter(VECTOR, 0.4, 0.7, "attention on the vector units"),
+    "early_attention_rate": Parameter(VECTOR, 0.15, 1, "the earlier attention kernel"),
+    "softmax_rate": Parameter(VECTOR, 0.005, 1, "the softmax"),  # counted once for each score
+    "spill_bandwidth": Parameter(DRAM, 3, 1.2, "keys and values that the cache lost"),
+    "recurrence_rate": Parameter(VECTOR, 0.1, 1, "a delta net or a state space"),
+    "small_op_bandwidth": Parameter(DRAM, 1, 0.5, "norms, sums and copies"),
+    "hit_bandwidth": Parameter(DRAM, 3, 0.7, "norms, sums and copies in the cache"),
 }
 
 

@@ -1,7 +1,7 @@
 """A device: named figures, each with its unit, status and source. `docs/devices.md` gives the file format."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from math import inf, prod
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -284,16 +284,15 @@ class Device(_Table):
         }
         return values | {f"chip.{key}": value for key, value in self.chip or () if isinstance(value, int | float)}
 
-    def require(self, needs: Mapping[str, str], optional: Mapping[str, str]) -> None:
-        """Refuse a device that lacks one of `needs` (figure -> what it measures) or has a stray or absurd one."""
-        known = {**needs, **optional}
+    def require(self, known: Mapping[str, str], required: Collection[str]) -> None:
+        """Refuse a missing, stray or absurd figure. `known` has those that it may have, with what each measures."""
         for name in self.figures:
             if name not in known and name not in (self.extras or ()):
                 raise unknown("figure", name, [need for need in known if need not in self.figures] or known)
         for name, measures in known.items():
             units = " or ".join(unit for unit in UNITS if UNITS[unit].measures == measures)
             if name not in self.figures:
-                if name not in optional or name in self.fit.figures:
+                if name in required or name in self.fit.figures:
                     raise InputError(f"the figure {name!r} is missing: add [figures.{name}], in {units}")
             elif UNITS[self.figures[name].unit].measures != measures:
                 raise InputError(f"figures.{name} must be in {units}, not {self.figures[name].unit}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from kernelbook.device.backends import PARAMETERS, path_of, unit_of
@@ -10,14 +11,29 @@ from kernelbook.device.roofline import Roofline
 from kernelbook.structured import read_toml
 
 FALLBACK = "roofline"  # the kernel of an op that no design models, and the design that has no other
-# Every device file has these parameters.
-PEAKS = {"peak_rate": "rate", "dram_bandwidth": "bandwidth", "dram_size": "size"}
-# One that shares its memory with its system may say how much of it the system keeps.
-RESERVE = "system_reserve"
-# A chip with kernels of its own needs these too.
-_TIMING = {"clock": "frequency", "launch": "time"}
+RESERVE = "system_reserve"  # what a system keeps of the memory that it shares with the device
 # For a parameter of the generic engines: the name of the device's own, or a size, or a figure that stands for it.
 Equivalents = Mapping[str, str | int | Figure]
+
+
+class Need(NamedTuple):
+    measures: str  # a kind of unit
+    words: str = ""  # for a rate or a time: what the device is doing when it limits an op
+
+
+def needs(measures: str, *names: str, **words: str) -> dict[str, Need]:
+    """Parameters of one kind of unit: counts and sizes by name, and the others each with its words."""
+    return {name: Need(measures, words.get(name, "")) for name in (*names, *words)}
+
+
+# Every device file has these.
+PEAKS = {
+    **needs("rate", peak_rate="arithmetic at its peak"),
+    **needs("bandwidth", dram_bandwidth="DRAM at its peak"),
+    **needs("size", "dram_size"),
+}
+# A chip with kernels of its own has these too.
+_TIMING = needs("frequency", "clock") | needs("time", launch="starting the op")
 
 
 class Share(NamedTuple):
@@ -61,39 +77,61 @@ GENERIC: dict[str, Assumption] = {
     "step_time": _guess(10, "ns", 2, 40, "Addresses, branches and signals, for each call of `compute`."),
     "barrier": _guess(30, "ns", 10, 200, "A barrier among the engines of a block."),
 }
-
-
-def _measures(assumptions: Mapping[str, Assumption]) -> dict[str, str]:
-    """A share is named for what it measures."""
-    return {
-        name: UNITS[one.unit].measures if isinstance(one, Figure) else name.rpartition("_")[2]
-        for name, one in assumptions.items()
-    }
-
-
-# Without incoherent_line, caches are coherent. Without library_call, float experts need no call each.
-_OF_ANY_DEVICE = {**_measures(GENERIC), **_TIMING, RESERVE: "size", "incoherent_line": "size"}
-_OF_THE_FORMULAS = _measures(FALLBACK_RATES) | {"matrix_rate": "rate", "attention_tile": "count"}
-_OF_THE_FORMULAS |= {name: UNITS[unit_of(name)].measures for name in PARAMETERS}
+# Without incoherent_line, caches are coherent.
+_OF_ANY_DEVICE = {
+    **_TIMING,
+    **needs("count", "workers", "blocks_per_worker", "unpack_ops"),
+    **needs("size", "local_size", "cache_size", "line_size", "load_size", "incoherent_line", RESERVE),
+    **needs("rate", compute_rate="arithmetic"),
+    **needs("time", copy_latency="waiting for loads", step_time="each step's fixed cost", barrier="barriers"),
+    **needs(
+        "bandwidth",
+        copy_bandwidth="DRAM",
+        cache_bandwidth="the shared cache",
+        worker_bandwidth="a worker's link to the cache",
+        local_bandwidth="local memory",
+    ),
+}
+# The fallback's rates are among the GPU backends'. Without library_call, float experts need no call each.
+_OF_THE_FORMULAS = {
+    **{name: Need(UNITS[unit_of(name)].measures, one.words) for name, one in PARAMETERS.items()},
+    **needs("rate", matrix_rate="the matrix units at their peak"),
+    **needs("count", "attention_tile"),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
-    needs: Mapping[str, str] = field(default_factory=dict)  # parameters, each with what it measures
-    optional: Mapping[str, str] = field(default_factory=dict)
+    needs: Mapping[str, Need] = field(default_factory=dict)
+    optional: Mapping[str, Need] = field(default_factory=dict)
     falls_back: bool = True  # on a formula, for the ops that its kernels do not take
     roofline: Callable[[Device], Roofline] = Roofline.of
     equivalents: Callable[[Device], Equivalents] = lambda device: {}
 
+    @cached_property
+    def parameters(self) -> dict[str, Need]:
+        """All that its files may have."""
+        return {
+            **_OF_ANY_DEVICE,
+            **(_OF_THE_FORMULAS if self.falls_back else {}),
+            **PEAKS,
+            **self.optional,
+            **self.needs,
+        }
+
     def require(self, device: Device) -> None:
-        needs = {**PEAKS, **(_TIMING if self.needs else {}), **self.needs}
-        optional = _OF_ANY_DEVICE | dict(self.optional) | (_OF_THE_FORMULAS if self.falls_back else {})
-        device.require(needs, {name: measures for name, measures in optional.items() if name not in needs})
+        required = [*PEAKS, *(_TIMING if self.needs else ()), *self.needs]
+        device.require({name: self.parameters[name].measures for name in (*required, *self.parameters)}, required)
+
+    def in_words(self, name: str) -> str:
+        """What limits an op, and then the parameter's name. One that a kernel brought has only its name."""
+        words = self.parameters[name].words if name in self.parameters else ""
+        return f"{words} ({name})" if words else name
 
     def missing_from(self, device: Device) -> list[str]:
         """The parameters that a device of another design lacks for this one."""
-        needs = [*self.needs, *(FALLBACK_RATES if self.falls_back else ())]
-        return [name for name in needs if name not in device.figures]
+        wanted = [*self.needs, *(FALLBACK_RATES if self.falls_back else ())]
+        return [name for name in wanted if name not in device.figures]
 
     def generic_equivalents(self, device: Device) -> Equivalents:
         # A kernel streams from DRAM no better than the stock kernel that it is compared with.

@@ -113,7 +113,7 @@ def _figure(name: str, device: Device, fit: BackendFit) -> Figure:
     value = fit.shares[name] * whole(name, device) * (1 / slower if parameter.peak else slower)
     reach = exp(max(parameter.doubt, _LEAST_RANGE))
     value, low, high = (float(f"{one:.8g}") for one in (value, value / reach, value * reach))
-    source = f"{parameter.what}. From the {device.backend} backend's fit to measurements/corpus.csv."
+    source = f"For {parameter.words}. From the {device.backend} backend's fit to measurements/corpus.csv."
     return Figure(
         value=value, unit=unit_of(name), status="fitted", range=(low, high), follows=parameter.peak, source=source
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelbook.catalogue import design_of
 from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.display import duration
 from kernelbook.models.memory import MOST_TOKENS
@@ -118,6 +119,7 @@ def how_it_is_run(runs: Sequence[Run]) -> str:
 def breakdown(run: Run) -> list[str | Table]:
     """Of the last test of each phase."""
     parts: list[str | Table] = []
+    limit = design_of(run.setup.device, run.setup.design).hardware.in_words
     for rate in {rate.kind: rate for rate in run.rates}.values():
         seconds = run.setup.tokens(rate.n_prompt, rate.n_gen) / rate.tokens_per_s
         unmodelled = f"{rate.fallback_share:.0%} is in ops that no design models"
@@ -125,7 +127,7 @@ def breakdown(run: Run) -> list[str | Table]:
             unmodelled += ", which have the backend's fitted costs"
         parts.append(f"Where {rate.test} spends its {duration(seconds)}; {unmodelled}:")
         rows = [
-            [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["backend_kernel"], op["bound"]]
+            [f"{op['share']:.0%}", op["op"], op["type"], f"{op['calls']:,}", op["backend_kernel"], limit(op["bound"])]
             for op in rate.ops
             if op["share"] >= _SHOWN
         ]

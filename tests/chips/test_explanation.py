@@ -3,6 +3,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels import SplitK
 
 import kernelbook as kb
 from kernelbook.shapes import MulMat
@@ -93,3 +94,16 @@ def test_no_interval_starts_under_the_roofline_of_the_bytes(op, device):
 def test_only_an_operand_that_is_declared_hot_is_spared_the_dram():
     hot, cold = (kb.explain(kb.plan(MulMat(32, 2048, 2048), "gfx1151", hot_activations=one)) for one in (True, False))
     assert hot.low < hot.roofline_seconds <= cold.low
+
+
+@pytest.mark.parametrize("device", ["rtx-4090", "s26+", "npu2", "et-soc-1", "gfx1151"])
+def test_every_parameter_that_can_limit_an_op_has_words(device):
+    plan = kb.plan(GATE, device, SplitK)
+    assert [name for name in plan.device.timed if plan.hardware.in_words(name) == name] in ([], ["clock"])
+
+
+def test_explain_and_estimate_say_what_limits_an_op():
+    explained = kb.explain(kb.plan("MUL_MAT(type_a=q4_0,m=4096,n=1,k=4096)", "rtx-4090"))
+    for result in (explained, kb.estimate("llama-3-8b", "rtx-4090", "Q4_0")):
+        assert "reading the weights (fallback_bandwidth)" in " ".join(repr(result).split())
+    assert explained.bound == "fallback_bandwidth"

@@ -1,14 +1,14 @@
 """The parameters that a device file must give."""
 
 from kernelbook.device.device import Device
-from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.hardware import Equivalents, Hardware, needs
 
 _NEEDS = {
-    "column_count": "count",
-    **dict.fromkeys(["l1_size", "stack_size"], "size"),
-    **dict.fromkeys(["npu_bandwidth", "channel_bandwidth"], "bandwidth"),
-    "core_rate": "rate",
-    **dict.fromkeys(["row", "descriptor", "task_wait"], "time"),
+    **needs("count", "column_count"),
+    **needs("size", "l1_size", "stack_size"),
+    **needs("bandwidth", npu_bandwidth="the NPU's share of DRAM", channel_bandwidth="a column's DMA channel"),
+    **needs("rate", core_rate="a core's arithmetic"),
+    **needs("time", row="each result's fixed cost", descriptor="issuing descriptors", task_wait="the host's waits"),
 }
 
 

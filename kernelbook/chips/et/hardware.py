@@ -4,7 +4,7 @@ The chip has shires of minions. A minion is a small core with two harts (hardwar
 """
 
 from kernelbook.device.device import Device, Figure
-from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.hardware import Equivalents, Hardware, needs
 
 HARTS_PER_MINION = 2
 LANES = 8  # f32 values in a vector register
@@ -15,13 +15,16 @@ TILE_BYTES = LINE * LINE_BYTES  # also the most that one copy or prefetch moves,
 REGISTERS = "registers"
 
 _NEEDS = {
-    **dict.fromkeys(["shires", "minions_per_shire"], "count"),
-    **dict.fromkeys(["l1_scratchpad", "l2_scratchpad", "l3_size"], "size"),
-    **dict.fromkeys(["l3_bandwidth", "tile_bandwidth", "row_bandwidth"], "bandwidth"),
-    **dict.fromkeys(["l2_latency", "l3_latency", "dram_latency"], "time"),
-    **dict.fromkeys(["tile_load_l2", "tile_load_l3", "tile_load_dram", "panel_load", "tile_send"], "time"),
-    **dict.fromkeys(["tensor_row", "tensor_start", "instruction", "chunked_block", "panel_transpose"], "time"),
-    **dict.fromkeys(["barrier", "counter", "global_store"], "time"),
+    **needs("count", "shires", "minions_per_shire"),
+    **needs("size", "l1_scratchpad", "l2_scratchpad", "l3_size"),
+    **needs("bandwidth", l3_bandwidth="reading L3", tile_bandwidth="tiles from DRAM", row_bandwidth="rows from DRAM"),
+    **needs("time", l2_latency="waiting for L2", l3_latency="waiting for L3", dram_latency="waiting for DRAM"),
+    **needs("time", tile_load_l2="waiting for tiles from L2", tile_load_l3="waiting for tiles from L3"),
+    **needs("time", tile_load_dram="waiting for tiles from DRAM", panel_load="loading panels"),
+    **needs("time", tile_send="passing sums on", panel_transpose="transposing in software"),
+    **needs("time", tensor_row="the matrix engine", tensor_start="starting the matrix engine"),
+    **needs("time", instruction="vector instructions", chunked_block="the old GEMV's arithmetic"),
+    **needs("time", barrier="barriers", counter="signals between harts", global_store="uncached stores"),
 }
 
 
@@ -49,4 +52,6 @@ def _for_generic_engines(device: Device) -> Equivalents:
     }
 
 
-HARDWARE = Hardware(_NEEDS, optional={"reread_bandwidth": "bandwidth"}, equivalents=_for_generic_engines)
+HARDWARE = Hardware(
+    _NEEDS, optional=needs("bandwidth", reread_bandwidth="loading tiles again"), equivalents=_for_generic_engines
+)

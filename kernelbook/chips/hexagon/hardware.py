@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kernelbook.device.device import Device, Figure
-from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.hardware import Equivalents, Hardware, needs
 from kernelbook.device.roofline import Roofline
 from kernelbook.shapes import BLOCKS, round_up, row_bytes
 
@@ -18,16 +18,22 @@ QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4", "iq4_nl")
 FLOATS = ("f16", "f32")
 
 _NEEDS = {
-    **dict.fromkeys(["arch", "threads"], "count"),
-    **dict.fromkeys(["vtcm_size", "mapped_size"], "size"),
-    **dict.fromkeys(["npu_bandwidth", "cpu_bandwidth", "remap_bandwidth"], "bandwidth"),
-    "cpu_rate": "rate",
-    **dict.fromkeys(["enqueue", "round_trip", "wake", "poll", "hmx_lock", "dma_request", "dma_row"], "time"),
-    **dict.fromkeys(["dequantise_tile", "dot_tile", "flat_dot_tile", "dot_vector", "reduce_row"], "time"),
-    **dict.fromkeys(["load_vector", "store_vector", "convert_vector", "quantise_vector", "transpose_vector"], "time"),
-    **dict.fromkeys(["softmax_row", "softmax_vector", "attention_op", "vector_op", "message"], "time"),
-    **dict.fromkeys(["stream_vector", "sigmoid_vector", "gelu_vector", "recurrence_vector"], "time"),
-    **dict.fromkeys(["key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops"], "count"),
+    **needs("count", "arch", "threads"),
+    **needs("count", "key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops"),
+    **needs("size", "vtcm_size", "mapped_size"),
+    **needs("bandwidth", npu_bandwidth="the NPU's share of DRAM", cpu_bandwidth="the CPU's reading"),
+    **needs("bandwidth", remap_bandwidth="mapping the weights"),
+    **needs("rate", peak_rate="HMX at its peak", cpu_rate="the CPU's arithmetic"),
+    **needs("time", enqueue="the CPU describing ops", round_trip="trips to the CPU", message="messages from the CPU"),
+    **needs("time", wake="waking threads", poll="starting polling threads", hmx_lock="locking HMX"),
+    **needs("time", dma_request="waiting for the DMA", dma_row="the DMA's rows", dequantise_tile="dequantising"),
+    **needs("time", dot_tile="quantised dots", flat_dot_tile="quantised dots", vector_op="quantised dots"),
+    **needs("time", dot_vector="float dots", reduce_row="summing lanes", attention_op="attention on HVX"),
+    **needs("time", load_vector="loads without DMA", store_vector="storing results", convert_vector="making f16 tiles"),
+    **needs("time", quantise_vector="quantising activations", transpose_vector="transposing into tiles"),
+    **needs("time", softmax_row="the softmax's rows", softmax_vector="the softmax's scores"),
+    **needs("time", stream_vector="norms, sums and copies", sigmoid_vector="sigmoids", gelu_vector="GELU"),
+    **needs("time", recurrence_vector="the recurrence"),
 }
 
 

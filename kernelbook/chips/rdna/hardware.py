@@ -1,7 +1,7 @@
 """What the instruction set fixes, and the parameters that a device file must give."""
 
 from kernelbook.device.device import Device
-from kernelbook.device.hardware import Equivalents, Hardware
+from kernelbook.device.hardware import Equivalents, Hardware, needs
 
 LDS = "LDS"
 REGISTERS = "registers"
@@ -10,12 +10,14 @@ WAVES = 8  # in a block of either kernel
 MOST_REGISTERS = 256  # for each lane of a wave
 
 _NEEDS = {
-    **dict.fromkeys(["processors", "simds", "waves_per_simd", "registers"], "count"),
-    **dict.fromkeys(["lds_size", "lds_per_block", "l1_size", "l2_size", "infinity_size", "infinity_overflow"], "size"),
-    **dict.fromkeys(["lds_bandwidth", "l1_bandwidth", "l2_bandwidth", "infinity_bandwidth", "dram_read"], "bandwidth"),
-    **dict.fromkeys(["instruction", "barrier", "l2_latency", "infinity_latency", "dram_latency"], "time"),
-    "library_setup": "time",
-    "library_rate": "rate",
+    **needs("count", "processors", "simds", "waves_per_simd", "registers"),
+    **needs("size", "lds_size", "lds_per_block", "l1_size", "l2_size", "infinity_size", "infinity_overflow"),
+    **needs("bandwidth", lds_bandwidth="LDS", l1_bandwidth="reading L1", l2_bandwidth="reading L2"),
+    **needs("bandwidth", infinity_bandwidth="reading the Infinity Cache", dram_read="reading DRAM"),
+    **needs("time", instruction="vector instructions", barrier="barriers", l2_latency="waiting for L2"),
+    **needs("time", infinity_latency="waiting for the Infinity Cache", dram_latency="waiting for DRAM"),
+    **needs("time", library_setup="the library's fixed cost"),
+    **needs("rate", library_rate="the library's arithmetic"),
 }
 
 
