@@ -36,8 +36,7 @@ source = "The tokens in a tile of ggml's CPU attention. Fewer go one at a time."
 
 
 def host_file() -> Path:
-    """A file without "quiet" in its name is from a version that also kept disturbed peaks, and is not used."""
-    return files.cache_root() / f"host-{_digest(_title().encode())}-quiet.toml"
+    return files.cache_root() / "hosts" / f"{_digest(_title().encode())}.toml"
 
 
 def measured_host(path: Path) -> Path:

@@ -157,14 +157,6 @@ def test_a_damaged_file_is_measured_again(fresh, where, put):
     assert (machine.measurements, host.host_file().read_bytes()) == (2, whole)
 
 
-def test_an_earlier_versions_file_is_neither_trusted_nor_lost(fresh):
-    fresh()
-    earlier = host.host_file().with_name(host.host_file().name.replace("-quiet", ""))
-    earlier.write_text('[figures]\ndram_bandwidth = "3 GB/s"\npeak_rate = "30 GFLOP/s"\ndram_size = "8 GiB"\n')
-    assert_true_peaks(loaded()[0])
-    assert load_device(earlier).figures["dram_bandwidth"].value == 3
-
-
 def test_a_cache_that_cannot_be_written_is_no_error(fresh, tmp_path, monkeypatch):
     machine = fresh()
     (tmp_path / "file").touch()
