@@ -56,7 +56,7 @@ def chain_of(name: str, build: int | None = None) -> Chain:
         case "rdna":
             from kernelbook.chips.rdna.design import DESIGN
         case "aie":
-            from kernelbook.chips.aie.gemv import DESIGN
+            from kernelbook.chips.aie.design import DESIGN
         case "hexagon-rx2":
             from kernelbook.chips.hexagon_rx2.design import DESIGN
         case "hexagon-vtcm":

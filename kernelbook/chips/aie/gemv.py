@@ -17,15 +17,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kernelbook.chips.aie.columns import LANES, Columns
-from kernelbook.chips.aie.hardware import HARDWARE
 from kernelbook.chips.aie.transfers import RULES, transfers
 from kernelbook.descriptors.pattern import Series
 from kernelbook.design.block import Block
 from kernelbook.design.choices import choice
-from kernelbook.design.dispatch import Chain
 from kernelbook.design.engine import Engine
 from kernelbook.errors import InputError
-from kernelbook.formulas.roofline import ROOFLINE
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
@@ -113,9 +110,6 @@ class Coalesced(Gemv):
 
     def start(self, host: "Host") -> None:
         host.issue("A", "B", "C")
-
-
-DESIGN = Chain("aie", [Coalesced, Unrolled, ROOFLINE], HARDWARE)
 
 
 class Host(Engine):
