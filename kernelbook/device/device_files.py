@@ -94,11 +94,22 @@ def _migrated(device: Device) -> Device:
         device = device.model_copy(update={"calibrated": True, "build": device.build or _FIRST_BUILD})
 
     design = device.design.lower()
+    if design == "et" and "tile_bandwidth" in device.figures and "reread_bandwidth" not in device.figures:
+        device = device.with_figures(_split_rate_of_tiles(device.figures["tile_bandwidth"]))
     base, names = _ADDED_SINCE.get(design, ("", ()))
     if any(name not in device.figures for name in names):
         bundled = _table(base_file(base))["figures"]
         device = device.with_figures({name: Figure(**bundled[name]) for name in names if name not in device.figures})
     return device
+
+
+def _split_rate_of_tiles(old: Figure) -> dict[str, Figure]:
+    """ET's serial GEMM once had one rate for every tile that missed L3, and now has one for first reads and one for
+    rereads. These factors keep its prefill rates on Llama-3.2-1B, which that rate was fitted to, within 5%.
+    """
+    source = "Converted from an earlier release's tile_bandwidth."
+    factors = {"tile_bandwidth": 0.925, "reread_bandwidth": 5.55}
+    return {name: old.scaled(factor).model_copy(update={"source": source}) for name, factor in factors.items()}
 
 
 def read_device(path: Path) -> Device:

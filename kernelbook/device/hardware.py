@@ -103,7 +103,6 @@ _OF_THE_FORMULAS = {
 @dataclass(frozen=True, eq=False)
 class Hardware:
     needs: Mapping[str, Need] = field(default_factory=dict)
-    optional: Mapping[str, Need] = field(default_factory=dict)
     falls_back: bool = True  # on a formula, for the ops that its kernels do not take
     roofline: Callable[[Device], Roofline] = Roofline.of
     equivalents: Callable[[Device], Equivalents] = lambda device: {}
@@ -111,13 +110,7 @@ class Hardware:
     @cached_property
     def parameters(self) -> dict[str, Need]:
         """All that its files may have."""
-        return {
-            **_OF_ANY_DEVICE,
-            **(_OF_THE_FORMULAS if self.falls_back else {}),
-            **PEAKS,
-            **self.optional,
-            **self.needs,
-        }
+        return {**_OF_ANY_DEVICE, **(_OF_THE_FORMULAS if self.falls_back else {}), **PEAKS, **self.needs}
 
     def require(self, device: Device) -> None:
         required = [*PEAKS, *(_TIMING if self.needs else ()), *self.needs]

@@ -4,6 +4,7 @@ import pytest
 from kernelbook import InputError
 from kernelbook.book import et as book
 from kernelbook.chips.et.chip import EtKernel
+from kernelbook.chips.et.gemm import Gemm
 from kernelbook.fit import fitting
 from kernelbook.fit.validation import et as published
 
@@ -45,10 +46,13 @@ def test_the_error_without_the_rule_for_l3_that_hindsight_chose(et, monkeypatch)
 
 
 @pytest.mark.parametrize(("slip", "error"), [(True, "4.5%"), (False, "2.1%")])
-def test_the_error_without_the_rate_of_rereads_that_hindsight_added(et, slip, error):
-    """Without the slip, decode runs the chunked kernel."""
-    figures = {name: figure for name, figure in et.figures.items() if name != "reread_bandwidth"}
-    device = et.model_copy(update={"figures": figures})
+def test_the_error_without_the_rate_of_rereads_that_hindsight_added(et, slip, error, monkeypatch):
+    """Every miss of L3 then counts as a first read. Without the slip, decode runs the chunked kernel."""
+    rounds = Gemm.rounds
+    monkeypatch.setattr(
+        Gemm, "rounds", lambda plan: [r._replace(first_reads=r.from_dram, rereads=0) for r in rounds(plan)]
+    )
+    device = et.model_copy(update={"title": "one without rereads, whose plans are in no cache"})
     *prefill, before, after = published.observations(device)
     before = before._replace(workload=book.Case(device=device).workload(1, "before", published.DECODE_DEPTH, slip=slip))
     assert f"{prefill_error([*prefill, before, after], device):.1%}" == error

@@ -18,6 +18,7 @@ _NEEDS = {
     **needs("count", "shires", "minions_per_shire"),
     **needs("size", "l1_scratchpad", "l2_scratchpad", "l3_size"),
     **needs("bandwidth", l3_bandwidth="reading L3", tile_bandwidth="tiles from DRAM", row_bandwidth="rows from DRAM"),
+    **needs("bandwidth", reread_bandwidth="loading tiles again"),
     **needs("time", l2_latency="waiting for L2", l3_latency="waiting for L3", dram_latency="waiting for DRAM"),
     **needs("time", tile_load_l2="waiting for tiles from L2", tile_load_l3="waiting for tiles from L3"),
     **needs("time", tile_load_dram="waiting for tiles from DRAM", panel_load="loading panels"),
@@ -52,6 +53,4 @@ def _for_generic_engines(device: Device) -> Equivalents:
     }
 
 
-HARDWARE = Hardware(
-    _NEEDS, optional=needs("bandwidth", reread_bandwidth="loading tiles again"), equivalents=_for_generic_engines
-)
+HARDWARE = Hardware(_NEEDS, equivalents=_for_generic_engines)

@@ -66,10 +66,7 @@ class Hart0(MatrixHart):
     def load_tiles(self, x: Operand, w: Operand, round: Round, activation: Part, panel: Part) -> int:
         """Nothing keeps the minions in step, so those that need the same panel each load it."""
         traffic = {"dram_bandwidth": round.from_dram, "l3_bandwidth": round.from_l3}
-        if "reread_bandwidth" in self.block.device.figures:
-            traffic |= {"tile_bandwidth": round.first_reads, "reread_bandwidth": round.rereads}
-        else:  # such a device's tile_bandwidth was fitted to every miss of L3
-            traffic["tile_bandwidth"] = round.from_dram
+        traffic |= {"tile_bandwidth": round.first_reads, "reread_bandwidth": round.rereads}
         self.load_unit.wait(self.last)
         return self.load_unit.step(
             "load tiles",
