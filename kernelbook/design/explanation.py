@@ -90,11 +90,12 @@ class Explanation(Displayed):
         if self.speedup and self.plan.stock:
             gain = self.speedup
             stock = self.plan.stock
-            base = "the plan without overrides" if stock.kernel == self.kernel else f"the stock {stock.kernel} kernel"
+            is_same_kernel = (stock.kernel, type(stock.made_by)) == (self.kernel, type(self.plan.made_by))
+            base = "the plan without overrides" if is_same_kernel else f"the stock {stock.kernel} kernel"
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time depends on the change"
-            if isinstance(stock.made_by, Cost) and stock.kernel != self.kernel:
+            if isinstance(stock.made_by, Cost) and not is_same_kernel:
                 text += ", whose time is only a formula"
             rows.append(("Speedup", text))
         elif self.plan.stock and not (self.findings or self.plan.is_substitute):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from kernelbook.design.checking import Verdict, verdict
@@ -25,6 +24,7 @@ from kernelbook.sim.workload import Interval, Workload
 
 VARIANTS = ("before", "after")
 _ONE_LAUNCH: Work = {"launch": 1}
+_NO_CHOICES: Mapping[str, Any] = {}
 Answer = TypeVar("Answer")
 
 
@@ -39,7 +39,7 @@ class Cost(NamedTuple):
     engine: str = "chip"
     label: str = ""  # of the backend's kernel that it stands for, if the formula's name does not say
     compulsory_bytes: float | None = None  # that cross from or to DRAM, if not all the op's
-    choices: Mapping[str, Any] = MappingProxyType({})
+    choices: Mapping[str, Any] = _NO_CHOICES
     parts: tuple["Plan", ...] = ()  # or else it costs what these do, one after another
     runs_as: str = ""  # the implementation of the op on arrays that gives its result, if it can be run
 
