@@ -36,8 +36,9 @@ OPAQUE = {*KEYED_BY_DATA, "device", "figures", "matrices", "op", "parts", "plans
 SET_BY_THE_MACHINE = {"--jobs"}
 # What the guide lists for the classes that a body is given.
 MEMBERS = {
-    design.Kernel: "refusal solve blocks layout body memories resident defaults batched",
-    design.Block: "buffer ring rounds barrier softmax",
+    design.Kernel: "refusal solve blocks layout body memories resident defaults batched "
+    "declines why remarks check compulsory_bytes MAY_OVERFLOW",
+    design.Block: "buffer ring rounds barrier softmax steady launched_with in_the_background",
     design.Ring: "next release released",
     design.Operand: "masked where uncached reshape shape known",
     design.Engine: "wait copy compute fill reduce step",

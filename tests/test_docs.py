@@ -10,7 +10,7 @@ from kernelbook import book, design
 from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.device.backends import PARAMETERS
 from kernelbook.device.device import UNITS
-from kernelbook.device.hardware import FALLBACK_FIGURES, GENERIC_FIGURES
+from kernelbook.device.hardware import FALLBACK_RATES, GENERIC
 from kernelbook.fit.validation.scorecard import markdown, scorecard
 from kernelbook.reports import batch
 from kernelbook.reports.grids import read_grid
@@ -94,8 +94,8 @@ def test_the_accuracy_table_is_what_validate_gives():
         ],
         *[("reports.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
         *[(f"{name.partition('-')[0]}.md", chain_of(name).override_names) for name in HARDWARE if name != "roofline"],
-        ("cost-model.md", FALLBACK_FIGURES),
-        ("designs.md", [*design.__all__, *GENERIC_FIGURES]),
+        ("cost-model.md", [*FALLBACK_RATES, "matrix_rate", "library_call", "attention_tile"]),
+        ("designs.md", [*design.__all__, *GENERIC, "incoherent_line"]),
         ("devices.md", UNITS),
         ("backends.md", PARAMETERS),
     ],
