@@ -66,8 +66,8 @@ CITATIONS = {
             "the grouped f16 one": f"{_VTCM}/htp/matmul-ops.c#L2591-L2726",
             "that of experts": f"{_VTCM}/htp/matmul-ops.c#L2824-L2970",
         },
-        "Ours is one loop for all three. It fetches the grouped matmul's second chunk from the right row, and "
-        "refuses f16 activations, which upstream reads as f32.",
+        "Ours has the unpipelined loops, which the last two use, in the same file. It fetches the grouped matmul's "
+        "second chunk from the right row, and refuses f16 activations, which upstream reads as f32.",
     ),
     "hexagon attention": Citation(
         {

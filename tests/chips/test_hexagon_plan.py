@@ -243,3 +243,12 @@ def test_a_vtcm_given_in_bytes_is_not_taken_for_terabytes(phone):
 def test_the_hazard_of_alibi_is_named_where_it_applies(phone):
     plans = [kb.plan(FlashAttn(6, 2, tokens, 256, 64, 64, max_bias=8), phone) for tokens in (7, 3)]
     assert ["distant ones are lost" in " ".join(str(plan).split()) for plan in plans] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("op", "line"), [(q4(6144, 2048, 64), "npu.dequantise(i)"), (FlashAttn(8, 1, 741, 768, 256, 256), "npu.tile_k(j)")]
+)
+def test_a_finding_names_a_line_of_the_pipeline(phone, op, line):
+    for variant in VARIANTS:
+        findings = kb.plan(op, phone, variant=variant, wait_dma=False).check()
+        assert any(f"pipelined_{variant}" in finding.message and line in finding.message for finding in findings)

@@ -21,10 +21,10 @@ from kernelbook.shapes import FlashAttn, MulMatId
 
 # The code that the notebook shows, under names that outlive its place in the package.
 SOURCES: dict[str, list[Any]] = {
-    "layout": [layouts.hmx_product],
+    "layout": [layouts.product_before, layouts.product_after],
     "solver": [solvers.chunk_cost, solvers.solve_chunk],
-    "product": [hmx_product.HmxTiled.body, hmx_product.HmxTiled.multiply_chunks],
-    "attention": [hmx_attention.HmxAttention.body, hmx_attention.HmxAttention.attend],
+    "product": [hmx_product.pipelined_before, hmx_product.pipelined_after],
+    "attention": [hmx_attention.pipelined_before, hmx_attention.pipelined_after],
 }
 _CHECKED_ROWS, _CHECKED_EXPERTS = 1024, 8
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from kernelbook.chips.hexagon.hardware import QUANTISED, SCALE_BYTES, SIDE, VECTOR, tile_in_vtcm
+from kernelbook.chips.hexagon.hardware import QUANTISED, SIDE, VECTOR, tile_in_vtcm
 from kernelbook.chips.hexagon.layouts import int8_row
 from kernelbook.formats import FORMATS
 from kernelbook.shapes import BLOCKS, round_up
@@ -78,28 +78,12 @@ def from_tiles(tiles: Tiles, columns: int) -> jax.Array:
     return tiles.transpose(0, 2, 4, 1, 3).reshape(-1, columns).astype(jnp.float32)
 
 
-widened = jax.jit(from_tiles, static_argnums=1)
+_widened = jax.jit(from_tiles, static_argnums=1)
 
 
-def put_rows(tiles: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
-    """Narrow some rows of a matrix into their places among its tiles."""
-    across = values.shape[1] // SIDE
-    places = tiles.reshape(-1, across, SIDE // 2, SIDE, 2)
-    with np.errstate(over="ignore"):
-        places[rows // SIDE, :, rows % SIDE // 2, :, rows % 2] = values.reshape(-1, across, SIDE)
-
-
-def scale_block(scale: float) -> np.ndarray:
-    """What HMX applies to each column of a finished tile: a scale, then a bias."""
-    block = np.zeros((2, SCALE_BYTES // 4), np.float16)
-    block[0] = scale
-    return block.ravel()
-
-
-def finish(sums: jax.Array, block: jax.Array) -> Tiles:
-    """HMX sums in a wide accumulator, and rounds to f16 once, after the scale and the bias."""
-    scale, bias = (jnp.tile(half, sums.shape[1] // SIDE) for half in block.reshape(2, -1)[:, :SIDE])
-    return to_tiles(sums * scale + bias)
+def untiled(shape: tuple[int, int, int], tiles: Tiles) -> np.ndarray:
+    """As f32, without the rows that pad the last tile."""
+    return np.asarray(_widened(tiles, shape[2]))[: shape[0] * shape[1]].reshape(shape)
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -4,35 +4,91 @@ A block's rows are some tokens, each with all the heads that share a KV head. Fo
 K and V, HVX puts them into tiles, HMX multiplies out the scores, HVX does the online softmax, and HMX updates the
 output. In the pipelined kernel, HMX updates for one block while HVX prepares the next.
 
-The pull request has the host's solver and the NPU share one layout function (`layouts.hmx_attention`). The solver
-then sees exact sizes in place of an estimate, and some blocks grow. Q now comes by DMA, and each fetch starts earlier.
+The pull request starts each fetch earlier, and brings Q by DMA. Its solver sees the exact sizes of a tighter layout
+(`layouts.attention_after`) in place of an estimate, so some blocks grow.
 """
 
-from collections import deque
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from kernelbook.chips.hexagon import formats, layouts, solvers
-from kernelbook.chips.hexagon.formats import Tiles, finish, from_tiles, product, to_tiles
-from kernelbook.chips.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES, VECTOR, VTCM
-from kernelbook.chips.hexagon.layouts import MASK_SLOTS, Attending, Layout
-from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel
-from kernelbook.chips.hexagon.softmax import FLOOR, LOG2_E, mask_in_f16, reciprocal
+from kernelbook.chips.hexagon import hmx_arithmetic as arithmetic
+from kernelbook.chips.hexagon import layouts, solvers
+from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
+from kernelbook.chips.hexagon.layouts import MASK_SLOTS, Attending, AttentionParts, Layout
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.choices import choice
 from kernelbook.display import Section
 from kernelbook.errors import require_count
-from kernelbook.ops.flash_attn import slopes
-from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, round_up
-from kernelbook.sim.buffers import BYTES, Buffer, Part
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div
+from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
 
 SOFTMAX_ROWS = 64  # that a thread takes at once
-HIDDEN = -16  # a mask value at or below this counts as minus infinity
+
+
+def pipelined_before(npu: "AttentionSteps") -> None:
+    """Q is in tiles, and the first K and V are on their way. The backend fetches one block `ahead`."""
+    for j in npu.blocks_of_keys():
+        npu.fetch_mask(j)
+        npu.wait_for("fetch K", "fetch V")
+        npu.update(j - 1)  # on HMX, while HVX tiles K
+        npu.tile_k(j)
+        npu.scores(j)
+        npu.fetch_kv(j + npu.ahead)  # only now
+        npu.tile_v(j)
+        npu.wait_for("update", "scores", "fetch mask")
+        npu.softmax(j)
+    npu.update(npu.last_block)
+    npu.wait_for("update")
+
+
+def pipelined_after(npu: "AttentionSteps") -> None:
+    for j in npu.blocks_of_keys():
+        npu.fetch_mask(j)
+        npu.fetch_kv(j + npu.ahead)  # before any wait
+        npu.update(j - 1)  # which needs neither K nor V of this block
+        npu.wait_for("fetch K")
+        npu.tile_k(j)
+        npu.scores(j)
+        npu.wait_for("fetch V")  # only once it is needed
+        npu.tile_v(j)
+        npu.wait_for("update", "scores", "fetch mask")
+        npu.softmax(j)
+    npu.update(npu.last_block)
+    npu.wait_for("update")
+
+
+def sequential_before(npu: "AttentionSteps") -> None:
+    """With too few blocks for a pipeline, one thread does the vector work, and waits for each of HMX's jobs."""
+    for j in npu.blocks_of_keys():
+        npu.fetch_mask(j)
+        npu.wait_for("fetch K", "fetch V")
+        npu.tile_k(j)
+        npu.scores(j)
+        npu.fetch_kv(j + npu.ahead)
+        npu.wait_for("scores")
+        npu.tile_v(j)
+        npu.wait_for("fetch mask")
+        npu.softmax(j)
+        npu.update(j)
+        npu.wait_for("update")
+
+
+def sequential_after(npu: "AttentionSteps") -> None:
+    for j in npu.blocks_of_keys():
+        npu.fetch_mask(j)
+        npu.fetch_kv(j + npu.ahead)
+        npu.wait_for("fetch K")
+        npu.tile_k(j)
+        npu.scores(j)
+        npu.wait_for("scores", "fetch V")
+        npu.tile_v(j)
+        npu.wait_for("fetch mask")
+        npu.softmax(j)
+        npu.update(j)
+        npu.wait_for("update")
 
 
 class HmxAttention(HexagonKernel):
@@ -56,6 +112,32 @@ class HmxAttention(HexagonKernel):
     wait_dma: bool = True
     wait_hmx: bool = True
 
+    def body(self, block: Block, q: Operand, k: Operand, v: Operand, mask: Operand, sinks: Operand, y: Operand) -> None:
+        op = self.op
+        npu = AttentionSteps(block, self)
+        if self.PIPELINED:
+            pipeline = pipelined_after if self.early_fetch else pipelined_before
+        else:
+            pipeline = sequential_after if self.early_fetch else sequential_before
+        token_blocks = _cut(op.tokens, self.block_tokens)
+        key_blocks = [self.key_blocks(tokens, mask) for tokens in token_blocks]
+        npu.lock_hmx()
+        npu.set_scales()
+        for sequence in npu.in_turn(op.sequences):
+            for number in npu.in_turn(list(map(_sizes, token_blocks, key_blocks))):
+                tokens = token_blocks[number]
+                for kv_head in npu.in_turn([head == 0 for head in range(op.kv_heads)]):
+                    heads = slice(kv_head * op.group, (kv_head + 1) * op.group)
+                    npu.start_rows(q[sequence, heads, tokens], mask[sequence, heads, tokens], heads, _length(tokens))
+                    npu.start_keys(k[sequence, kv_head], v[sequence, kv_head], key_blocks[number])
+                    npu.tile_q()
+                    pipeline(npu)
+                    npu.finish(sinks[heads], into=y[sequence, tokens, heads])
+
+    def key_blocks(self, tokens: slice, mask: Operand) -> list[slice]:
+        """The blocks of keys that these tokens attend to. The backend takes them all, even those that are masked."""
+        return _cut(self.op.kv, self.block_keys)
+
     def refusal(self) -> str | None:
         is_uneven = self.op.dk % (2 * SIDE) or self.op.dv % (2 * SIDE)
         return super().refusal() or (f"head sizes must be multiples of {2 * SIDE}" if is_uneven else None)
@@ -64,77 +146,6 @@ class HmxAttention(HexagonKernel):
         if self.op.dk <= 128 and self.op.tokens <= FEW_TOKENS:
             return self.refusal() or f"for head sizes up to 128, it is kept for more than {FEW_TOKENS} tokens"
         return super().declines()
-
-    def body(self, block: Block, q: Operand, k: Operand, v: Operand, mask: Operand, sinks: Operand, y: Operand) -> None:
-        op = self.op
-        caller = Caller(block, self)
-        npu = Npu(caller, self)
-        token_blocks = _cut(op.tokens, self.block_tokens)
-        key_blocks = [self.key_blocks(tokens, mask) for tokens in token_blocks]
-        caller.lock()
-        npu.set_scales()
-        for sequence in caller.in_turn(op.sequences):
-            for number in caller.in_turn(list(map(_sizes, token_blocks, key_blocks))):
-                tokens = token_blocks[number]
-                masks_stay = len(key_blocks[number]) <= MASK_SLOTS  # then the first KV head fetches them for all
-                for kv_head in caller.in_turn([head == 0 for head in range(op.kv_heads)]):
-                    heads = slice(kv_head * op.group, (kv_head + 1) * op.group)
-                    npu.start(q[sequence, heads, tokens], mask[sequence, heads, tokens], heads, _length(tokens))
-                    fetches_masks = op.mask and (kv_head == 0 or not masks_stay)
-                    self.attend(
-                        block, npu, k[sequence, kv_head], v[sequence, kv_head], key_blocks[number], fetches_masks
-                    )
-                    npu.finish(sinks[heads], into=y[sequence, tokens, heads])
-
-    def key_blocks(self, tokens: slice, mask: Operand) -> list[slice]:
-        """The blocks of keys that these tokens attend to. The backend takes them all, even those that are masked."""
-        return _cut(self.op.kv, self.block_keys)
-
-    def attend(
-        self, block: Block, npu: "Npu", k: Operand, v: Operand, blocks: list[slice], fetches_masks: bool
-    ) -> None:
-        """One block of tokens against the keys of one KV head.
-
-        The sequential kernel waits for HMX after each of its steps. The pipelined one leaves a block's update pending,
-        and starts it in the next round, so that HVX has work beside it.
-        """
-        caller = npu.caller
-        ahead = self.kv_copies - 1
-
-        def fetch(number: int) -> None:
-            if number < len(blocks):
-                arriving.append(npu.fetch_kv(k, v, blocks[number]))
-
-        arriving: deque[Arriving] = deque()
-        q_fetched = npu.fetch_q()
-        for number in range(ahead):
-            fetch(number)
-        npu.tile_q(q_fetched)
-        pending: Update | None = None
-        kinds = with_neighbours([_length(keys) for keys in blocks], before=1, after=ahead)
-        for number in block.steady(kinds, looks_back=ahead):
-            keys, fetched = blocks[number], arriving.popleft()
-            mask_fetched = npu.fetch_mask(keys) if fetches_masks else None
-            if self.early_fetch:
-                fetch(number + ahead)
-            else:
-                caller.wait(fetched.k_step, fetched.v_step)
-            updating = npu.update(pending) if pending else None
-            caller.wait(fetched.k_step)
-            scoring = npu.scores(npu.tile_k(fetched.k, keys), keys)
-            if not self.early_fetch:
-                fetch(number + ahead)
-            if not self.PIPELINED:
-                caller.wait(scoring)
-            caller.wait(fetched.v_step)
-            v_tiles = npu.tile_v(fetched.v, keys)
-            caller.wait(updating, scoring, mask_fetched)
-            pending = Update(npu.softmax(keys), v_tiles, _length(keys))
-            if not self.PIPELINED:
-                caller.wait(npu.update(pending))
-                pending = None
-        if pending:
-            caller.wait(npu.update(pending))
 
     # The size of a block.
 
@@ -161,15 +172,9 @@ class HmxAttention(HexagonKernel):
         return None if is_overridden else self.excess(self._stock_layout())
 
     def _stock_layout(self) -> Layout:
-        """Raw Q borrows the two O buffers, if it fits in them."""
-        buffers = layouts.stack(
-            layouts.hmx_attention(self.attending(self.PIPELINED), self.block_tokens, self.block_keys)
-        )
-        first_o = buffers[1]
-        raw_q = self.op.group * self.block_tokens * self.op.dk * F32
-        if self.q_by_dma and raw_q <= 2 * first_o.size:
-            return (*buffers, Buffer("raw Q", (raw_q,), BYTES, memory=VTCM, offset=first_o.offset))
-        return buffers
+        sizes = layouts.hmx_attention(self.attending(self.PIPELINED), self.block_tokens, self.block_keys)
+        layout = layouts.stack(sizes)
+        return layouts.with_raw_q(layout, self.op, self.block_tokens) if self.q_by_dma else layout
 
     def layout(self) -> Layout:
         return layouts.placed(self._stock_layout(), self.place)
@@ -204,278 +209,151 @@ def _sizes(tokens: slice, key_blocks: list[slice]) -> tuple[int, ...]:
     return _length(tokens), *map(_length, key_blocks)
 
 
-class Arriving(NamedTuple):
-    """The buffers for a block of K and of V, and the steps that fill them."""
+class AttentionSteps(Npu):
+    """The steps, with what each costs. `j` is the number of a block of keys."""
 
-    k: Buffer
-    v: Buffer
-    k_step: int
-    v_step: int
+    kernel: HmxAttention
 
-
-class Update(NamedTuple):
-    probabilities: Part
-    v_tiles: Part
-    keys: int
-
-
-class Npu:
-    """The steps of the kernel, with what each costs."""
-
-    def __init__(self, caller: Caller, kernel: HmxAttention) -> None:
-        self.caller = caller
-        self.kernel = kernel
+    def __init__(self, block: Block, kernel: HmxAttention) -> None:
+        super().__init__(block, kernel)
         self.op = kernel.op
-        self.buffers = caller.block.buffers
-        self.options = caller.block.softmax
-        self.threads = kernel.threads if kernel.PIPELINED else 1
-        self.scales = self.buffers["scales"].part(0, (2, SCALE_BYTES // F16), "f16")  # for outputs, and for scores
-        self.statistics = self._whole("statistics", 4, "f32", F32)  # the first two rows: maximums, and totals
-        self.slopes = self._whole("slopes", 1, "f16", F16)
-        self.updates = 0  # O moves between its two buffers with each
-
-    def _whole(self, name: str, rows: int, type: str, size: int) -> Part:
-        buffer = self.buffers[name]
-        return buffer.part(0, (rows, buffer.size // rows // size), type)
-
-    def _tiles(self, name: str, height: int, width: int) -> Part:
-        return self.buffers[name].part(0, (round_up(height, SIDE) * round_up(width, SIDE),), "f16")
-
-    def _o(self, ahead: int = 0) -> Part:
-        return self._tiles(f"O tiles {(self.updates + ahead) % 2}", self.rows, self.op.dv)
-
-    def _mask_slot(self, keys: int) -> Part:
-        masks = self.buffers["masks"]
-        start = self.softmaxes % MASK_SLOTS * masks.size // MASK_SLOTS
-        return masks.part(start, (self.tokens, round_up(keys, VECTOR // F16)), "f16")
+        self.attending = kernel.attending(kernel.PIPELINED)
+        self.threads = self.attending.threads
+        self.ahead = kernel.kv_copies - 1
+        self.vtcm = AttentionParts(block.buffers, self.attending, kernel.block_tokens)
+        self.current = 0  # of O's two buffers. Each update moves it to the other
 
     def set_scales(self) -> None:
-        self.caller.work("set scales", does=partial(_scales, self.options.scale), writes=[self.scales])
+        does = partial(arithmetic.scale_blocks, 1, self.block.softmax.scale)
+        self.work("set scales", does=does, writes=[self.vtcm.scales])
 
-    def start(self, q: Operand, mask: Operand, heads: slice, tokens: int) -> None:
-        """Begin a block of rows. `q` and `mask` are (heads, tokens, ...)."""
+    def start_rows(self, q: Operand, mask: Operand, heads: slice, tokens: int) -> None:
+        """Fetch Q, if it has a buffer to arrive in. `q` and `mask` are (heads, tokens, ...)."""
+        if tokens != self.vtcm.tokens:
+            self.vtcm = AttentionParts(self.block.buffers, self.attending, tokens)
         self.q = q
         self.mask = mask
         self.heads = heads
-        self.tokens = tokens
-        self.rows = self.op.group * tokens
-        self.fetches = 0
-        self.softmaxes = 0
-        self.q_tiles = self._tiles("Q tiles", self.rows, self.op.dk)
-        self.diagonal = self._tiles("diagonal", self.rows, SIDE if self.kernel.compact_diagonal else self.rows)
+        self.rows = self.vtcm.rows
+        if raw := self.vtcm.raw_q:
+            self.queue_dma("fetch Q", size=raw.size, rows=self.rows, does=arithmetic.as_rows, reads=[q], writes=[raw])
 
-    def _raw_q(self) -> Part:
-        return self.buffers["raw Q"].part(0, (self.rows, self.op.dk), "f32")
+    def start_keys(self, k: Operand, v: Operand, blocks: list[slice]) -> None:
+        """Fetch the first of K and V. If the slots hold the masks of all blocks, only the first KV head needs them."""
+        self.k = k
+        self.v = v
+        self.blocks = list(blocks)
+        self.fetches_masks = self.op.mask and (self.heads.start == 0 or len(blocks) > MASK_SLOTS)
+        for j in range(self.ahead):
+            self.fetch_kv(j)
 
-    def fetch_q(self) -> int | None:
-        if "raw Q" not in self.buffers:
-            return None
-        raw = self._raw_q()
-        return self.caller.fetch("fetch Q", [self.q], [raw], size=raw.size, rows=self.rows, does=_as_rows)
+    def blocks_of_keys(self) -> Iterator[int]:
+        """Those that timing skips are dropped, so that the rest still take the copies of a buffer in turn."""
+        kinds = with_neighbours(list(map(_length, self.blocks)), before=1, after=self.ahead)
+        for j, number in enumerate(self.block.steady(kinds, looks_back=self.ahead)):
+            del self.blocks[j : number - len(kinds)]
+            yield j
 
-    def tile_q(self, fetched: int | None) -> None:
+    @property
+    def last_block(self) -> int:
+        return len(self.blocks) - 1
+
+    def tile_q(self) -> None:
         """Raw Q lies in the O buffers, so they are cleared only once it is converted."""
-        caller, dk = self.caller, self.op.dk
+        vtcm, dk = self.vtcm, self.op.dk
         vectors = ceil_div(self.rows, self.threads) * dk / SIDE
-        caller.wait(fetched)
-        caller.fork(self.threads)
-        if fetched is None:
-            work = {"load_vector": vectors, "convert_vector": vectors}
-            dram = self.rows * dk * F32
-            caller.work(
-                "tile Q", work, dram=dram, does=lambda q: tiled(_as_rows(q)), reads=[self.q], writes=[self.q_tiles]
-            )
+        work = {"convert_vector": vectors}
+        self.wait_for("fetch Q")
+        self.fork(self.threads)
+        if vtcm.raw_q:
+            self.work("tile Q", work, does=arithmetic.tiled, reads=[vtcm.raw_q], writes=[vtcm.q_tiles])
         else:
-            caller.work("tile Q", {"convert_vector": vectors}, does=tiled, reads=[self._raw_q()], writes=[self.q_tiles])
-        does = partial(self._cleared, self.heads, self.tokens)
-        caller.work("clear", does=does, writes=[self._o(), self.statistics, self.slopes])
+            work, dram = {"load_vector": vectors, **work}, self.rows * dk * F32
+            self.work("tile Q", work, dram=dram, does=arithmetic.tiled_rows, reads=[self.q], writes=[vtcm.q_tiles])
+        max_bias = self.block.softmax.max_bias
+        does = partial(arithmetic.cleared, self.op, max_bias, self.heads, vtcm.tokens, vtcm.slopes.shape[1])
+        self.work("clear", does=does, writes=[vtcm.o_tiles[self.current], vtcm.statistics, vtcm.slopes])
 
-    def _cleared(self, heads: slice, tokens: int) -> tuple[Any, ...]:
-        own = np.tile(slopes(self.op.heads, self.options.max_bias)[heads], tokens)
-        return 0, [[FLOOR], [0], [0], [0]], _padded(own, self.slopes.shape[1])
+    def fetch_kv(self, j: int) -> None:
+        """Past the last block, it does nothing."""
+        if j < len(self.blocks):
+            keys = self.blocks[j]
+            count = _length(keys)
+            raw_k, raw_v = self.vtcm.raw_k(j, count), self.vtcm.raw_v(j, count)
+            self.queue_dma("fetch K", size=raw_k.size, rows=count, reads=[self.k[keys]], writes=[raw_k])
+            self.queue_dma("fetch V", size=raw_v.size, rows=count, reads=[self.v[keys]], writes=[raw_v])
 
-    def fetch_kv(self, k: Operand, v: Operand, keys: slice) -> Arriving:
-        slot = self.fetches % self.kernel.kv_copies
-        self.fetches += 1
-        count = _length(keys)
-        raw_k, raw_v = self.buffers[f"raw K {slot}"], self.buffers[f"raw V {slot}"]
-        steps = []
-        for kind, cache, buffer, size in (("fetch K", k, raw_k, self.op.dk), ("fetch V", v, raw_v, self.op.dv)):
-            raw = buffer.part(0, (count, size), "f16")
-            steps.append(self.caller.fetch(kind, [cache[keys]], [raw], size=count * size * F16, rows=count))
-        return Arriving(raw_k, raw_v, *steps)
+    def fetch_mask(self, j: int) -> None:
+        if self.fetches_masks:
+            tokens, keys = self.vtcm.tokens, _length(self.blocks[j])
+            source, slot = self.mask[0, :, self.blocks[j]], self.vtcm.mask(j, keys)
+            does = partial(arithmetic.mask_in_f16, width=slot.shape[1])
+            size = tokens * keys * F16
+            self.queue_dma("fetch mask", size=size, rows=tokens, does=does, reads=[source], writes=[slot])
 
-    def fetch_mask(self, keys: slice) -> int:
-        slot = self._mask_slot(_length(keys))
-        size = self.tokens * _length(keys) * F16
-        does = partial(mask_in_f16, width=slot.shape[1])
-        return self.caller.fetch("fetch mask", [self.mask[0, :, keys]], [slot], size=size, rows=self.tokens, does=does)
-
-    def tile_k(self, raw: Buffer, keys: slice) -> Part:
+    def tile_k(self, j: int) -> None:
         """K is transposed on its way into tiles."""
-        return self._tile("tile K", "transpose_vector", tiled_transpose, raw, "K tiles", (_length(keys), self.op.dk))
+        keys = _length(self.blocks[j])
+        raw = self.vtcm.raw_k(j, keys)
+        self._tile("tile K", "transpose_vector", arithmetic.tiled_transpose, raw, into=self.vtcm.k_tiles(keys))
 
-    def tile_v(self, raw: Buffer, keys: slice) -> Part:
-        """V only has its rows paired. The pipelined kernel has two buffers, as HMX may still be reading one."""
-        into = f"V tiles {self.softmaxes % 2 if self.kernel.PIPELINED else 0}"
-        return self._tile("tile V", "convert_vector", tiled, raw, into, (_length(keys), self.op.dv))
+    def tile_v(self, j: int) -> None:
+        """V only has its rows paired."""
+        keys = _length(self.blocks[j])
+        raw = self.vtcm.raw_v(j, keys)
+        self._tile("tile V", "convert_vector", arithmetic.tiled, raw, into=self.vtcm.v_tiles(j, keys))
 
-    def _tile(self, kind: str, cost: str, does: Any, raw: Buffer, into: str, shape: tuple[int, int]) -> Part:
-        keys, size = shape
-        tiles = self._tiles(into, keys, size)
+    def _tile(self, kind: str, cost: str, does: Any, raw: Part, into: Part) -> None:
+        keys, size = raw.shape
         work = {cost: ceil_div(keys, self.threads) * size * F16 / VECTOR}
-        self.caller.fork(self.threads)
-        self.caller.work(kind, work, does=does, reads=[raw.part(0, shape, "f16")], writes=[tiles])
-        return tiles
+        self.fork(self.threads)
+        self.work(kind, work, does=does, reads=[raw], writes=[into])
 
-    def _multiply(self, kind: str, columns: int, depth: int, does: Any, reads: list[Part], into: Part) -> int:
+    def _multiply(self, kind: str, columns: int, depth: int, does: Any, reads: list[Part], into: Part) -> None:
         tiles = ceil_div(self.rows, SIDE) * ceil_div(columns, SIDE) * ceil_div(depth, SIDE)
-        pipelined = self.kernel.PIPELINED
-        return self.caller.multiply(
-            kind, tiles, pipelined=pipelined, does=does, reads=[*reads, self.scales], writes=[into]
-        )
+        reads = [*reads, self.vtcm.scales]
+        self.queue_hmx(kind, tiles, pipelined=self.kernel.PIPELINED, does=does, reads=reads, writes=[into])
 
-    def scores(self, k_tiles: Part, keys: slice) -> int:
-        count, dk = _length(keys), self.op.dk
-        into = self._tiles("scores", self.rows, count)
-        return self._multiply("scores", count, dk, partial(scores, dk=dk), [self.q_tiles, k_tiles], into)
+    def scores(self, j: int) -> None:
+        keys, dk = _length(self.blocks[j]), self.op.dk
+        reads = [self.vtcm.q_tiles, self.vtcm.k_tiles(keys)]
+        self._multiply("scores", keys, dk, partial(arithmetic.multiply, k=dk), reads, into=self.vtcm.scores(keys))
 
-    def softmax(self, keys: slice) -> Part:
+    def softmax(self, j: int) -> None:
         """It gives the probabilities, and puts on the diagonal the factor that rescales each row of O."""
-        count = _length(keys)
+        vtcm, options, keys = self.vtcm, self.block.softmax, _length(self.blocks[j])
         tasks = ceil_div(self.rows, SOFTMAX_ROWS)
         own_rows = min(ceil_div(tasks, self.threads) * SOFTMAX_ROWS, self.rows)
-        masks: list[Part | Operand] = [self._mask_slot(count)] if self.op.mask else []
-        if self.options.mask_per_head or not self.op.mask:  # a slot has no room for a mask for each head
-            masks.append(self.mask[:, :, keys])
-        probabilities = self._tiles("probabilities", self.rows, count)
-        self.caller.fork(min(self.threads, tasks))
-        self.caller.work(
+        masks: list[Part | Operand] = [vtcm.mask(j, keys)] if self.op.mask else []
+        if options.mask_per_head or not self.op.mask:  # a slot has no room for a mask for each head
+            masks.append(self.mask[:, :, self.blocks[j]])
+        room = vtcm.row_buffers.shape[1]
+        self.fork(min(self.threads, tasks))
+        self.work(
             "softmax",
-            {"softmax_row": own_rows, "softmax_vector": own_rows * ceil_div(count * F16, VECTOR)},
-            does=partial(self._softmax, self.rows, count),
-            reads=[self._tiles("scores", self.rows, count), self.statistics, self.slopes, *masks],
-            updates=[self.diagonal],
-            writes=[self._whole("row buffers", 1, "f16", F16), probabilities, self.statistics],
+            {"softmax_row": own_rows, "softmax_vector": own_rows * ceil_div(keys * F16, VECTOR)},
+            does=partial(arithmetic.softmax, self.op.group, options.logit_softcap, self.rows, keys, room),
+            reads=[vtcm.scores(keys), vtcm.statistics, vtcm.slopes, *masks],
+            updates=[vtcm.diagonal],
+            writes=[vtcm.row_buffers, vtcm.probabilities(keys), vtcm.statistics],
         )
-        self.softmaxes += 1
-        return probabilities
 
-    def _softmax(self, rows: int, keys: int, scores: Any, statistics: Any, slopes: Any, *rest: Any) -> tuple[Any, ...]:
-        *_, mask, diagonal = rest
-        height, width = round_up(rows, SIDE), round_up(keys, SIDE)
-        mask = mask_in_f16(_as_rows(mask), width) if mask.ndim == 3 else mask.repeat(self.op.group, axis=0)[:, :width]
-        largest, total = statistics[:2, :height].copy()
-        softcap = self.options.logit_softcap
-        p, rescale, largest, total = softmax(scores, _padded(mask, height), slopes[0, :height], largest, total, softcap)
-        statistics[:2, :height] = largest, total
-        passed_through = np.resize(scores, self.buffers["row buffers"].size // F16)
-        return _with_diagonal(diagonal, rescale), passed_through, p, statistics
-
-    def update(self, pending: Update) -> int:
-        """O = diagonal x O + P x V. The diagonal is one more tile along the depth."""
-        dv = self.op.dv
-        reads = [self.diagonal, self._o(), pending.probabilities, pending.v_tiles]
-        step = self._multiply("update", dv, pending.keys + SIDE, partial(update, dv=dv), reads, self._o(1))
-        self.updates += 1
-        return step
+    def update(self, j: int) -> None:
+        """O = diagonal x O + P x V. The diagonal is one more tile along the depth. Before block 0, it does nothing."""
+        if j >= 0:
+            vtcm, dv, keys = self.vtcm, self.op.dv, _length(self.blocks[j])
+            reads = [vtcm.diagonal, vtcm.o_tiles[self.current], vtcm.probabilities(keys), vtcm.v_tiles(j, keys)]
+            self.current = 1 - self.current
+            does = partial(arithmetic.update, dv=dv)
+            self._multiply("update", dv, keys + SIDE, does, reads, into=vtcm.o_tiles[self.current])
 
     def finish(self, sinks: Operand, into: Operand) -> None:
         """Divide each row by its total, which HMX does as one more product with the diagonal, and store it."""
-        caller, dv = self.caller, self.op.dv
-        does = partial(_inverted_sums, self.rows)
-        caller.work("invert sums", does=does, reads=[self.statistics, sinks], updates=[self.diagonal])
-        caller.wait(self._multiply("divide", dv, SIDE, partial(divide, dv=dv), [self.diagonal, self._o()], self._o(1)))
-        caller.fork(self.threads)
-        work = {"store_vector": ceil_div(self.rows, self.threads) * dv / SIDE}
-        does = partial(_results, (self.tokens, self.op.group, dv))
-        caller.work("store", work, dram=self.rows * dv * F32, does=does, reads=[self._o(1)], writes=[into])
-
-
-# The arithmetic, in the device's number formats.
-
-
-def _scales(scale: float) -> np.ndarray:
-    return np.stack([formats.scale_block(1), formats.scale_block(scale)])
-
-
-def _as_rows(by_head: np.ndarray) -> np.ndarray:
-    """(heads, tokens, n) as a block's rows, in which the heads of a token are neighbours."""
-    return by_head.swapaxes(0, 1).reshape(-1, by_head.shape[-1])
-
-
-def _padded(rows: np.ndarray, height: int) -> np.ndarray:
-    """The rows that fill the last tile repeat the last real one."""
-    return rows.take(np.arange(height), axis=0, mode="clip")
-
-
-tiled = jax.jit(to_tiles)
-
-
-@jax.jit
-def tiled_transpose(matrix: jax.Array) -> Tiles:
-    return to_tiles(matrix.T)
-
-
-@partial(jax.jit, static_argnames="dk")
-def scores(q: Tiles, k: Tiles, scales: jax.Array, dk: int) -> Tiles:
-    return finish(product(from_tiles(q, dk), from_tiles(k, len(k) // dk)), scales[1])
-
-
-@partial(jax.jit, static_argnums=5)
-def softmax(
-    scores: Tiles, mask: jax.Array, slope: jax.Array, largest: jax.Array, total: jax.Array, softcap: float
-) -> tuple[Tiles, jax.Array, jax.Array, jax.Array]:
-    """One block, in base 2: its probabilities, the factor for what came before, and the new maximum and sum."""
-    s = from_tiles(scores, len(scores) // len(largest))
-    if softcap:
-        s = softcap * jnp.tanh(s / softcap)
-    s = jnp.where(mask <= HIDDEN, -jnp.inf, (s + slope[:, None].astype(jnp.float32) * mask) * LOG2_E)
-    now = jnp.maximum(largest, s.max(axis=1))
-    p = jnp.exp2(s - now[:, None]).astype(jnp.float16)
-    rescale = jnp.exp2(largest - now).astype(jnp.float16)
-    return to_tiles(p), rescale, now, total * rescale + p.astype(jnp.float32).sum(axis=1)
-
-
-def _used_tiles(diagonal: Any, rows: int) -> Any:
-    """Each band of 32 rows meets only its own tile of the diagonal. A buffer that is not compact has the rest too."""
-    tiles = diagonal.reshape(-1, TILE_BYTES // F16)
-    bands = rows // SIDE
-    return tiles if len(tiles) == bands else tiles[:: bands + 1]
-
-
-@jax.jit
-def _as_diagonal(factors: jax.Array) -> jax.Array:
-    bands = jnp.where(jnp.eye(SIDE, dtype=bool), factors.reshape(-1, SIDE, 1), 0)
-    return to_tiles(bands.reshape(-1, SIDE)).reshape(len(bands), -1)
-
-
-def _with_diagonal(diagonal: np.ndarray, factors: jax.Array) -> np.ndarray:
-    _used_tiles(diagonal, len(factors))[...] = _as_diagonal(factors)
-    return diagonal
-
-
-def _rescaled(diagonal: Tiles, o: Tiles, dv: int) -> jax.Array:
-    factors = from_tiles(_used_tiles(diagonal, len(o) // dv).ravel(), SIDE)
-    return product(factors.reshape(-1, SIDE, SIDE), from_tiles(o, dv).reshape(-1, SIDE, dv)).reshape(-1, dv)
-
-
-@partial(jax.jit, static_argnames="dv")
-def update(diagonal: Tiles, o: Tiles, p: Tiles, v: Tiles, scales: jax.Array, dv: int) -> Tiles:
-    return finish(_rescaled(diagonal, o, dv) + product(from_tiles(p, len(v) // dv), from_tiles(v, dv)), scales[0])
-
-
-def _inverted_sums(rows: int, statistics: np.ndarray, sinks: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
-    height = round_up(rows, SIDE)
-    largest, total = statistics[:2, :height]
-    return _with_diagonal(diagonal, reciprocal(largest, total, _padded(np.resize(sinks, rows), height)))
-
-
-@partial(jax.jit, static_argnames="dv")
-def divide(diagonal: Tiles, o: Tiles, scales: jax.Array, dv: int) -> Tiles:
-    return finish(_rescaled(diagonal, o, dv), scales[0])
-
-
-def _results(shape: tuple[int, int, int], o: Tiles) -> np.ndarray:
-    tokens, heads, dv = shape
-    return np.asarray(formats.widened(o, dv))[: tokens * heads].reshape(shape)
+        vtcm, dv = self.vtcm, self.op.dv
+        sums, divided = vtcm.o_tiles[self.current], vtcm.o_tiles[1 - self.current]
+        does = partial(arithmetic.inverted_sums, self.rows)
+        self.work("invert sums", does=does, reads=[vtcm.statistics, sinks], updates=[vtcm.diagonal])
+        self._multiply("divide", dv, SIDE, partial(arithmetic.divide, dv=dv), [vtcm.diagonal, sums], into=divided)
+        self.wait_for("divide")
+        self.fork(self.threads)
+        self.store_tiles(divided, (vtcm.tokens, self.op.group, dv), into)

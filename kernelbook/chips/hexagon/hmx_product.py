@@ -4,35 +4,87 @@ For each block of tokens, the HVX threads narrow the activations to f16 tiles. T
 chunks of rows: the DMA fetches a chunk, HVX dequantises it, HMX multiplies it, and HVX stores the results. Above 32
 tokens the buffers of a chunk come in two copies, so that these four overlap.
 
-The pull request has the host, which sizes the chunks, and the NPU share one layout function (`layouts.hmx_product`).
-In it the activations' staging buffer overlaps the chunks' buffers, and so can grow. Each fetch also starts earlier.
+The pull request starts each fetch earlier, and has a new layout (`layouts.product_after`).
 """
 
-from collections import deque
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.chips.hexagon import formats, layouts, solvers
-from kernelbook.chips.hexagon.formats import Tiles, from_tiles, to_tiles
-from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, SCALE_BYTES, SIDE, VECTOR, raw_row, tile_in_vtcm
+from kernelbook.chips.hexagon import hmx_arithmetic as arithmetic
+from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, SIDE, VECTOR, raw_row
 from kernelbook.chips.hexagon.jobs import Job, jobs, tokens_of_jobs
-from kernelbook.chips.hexagon.layouts import Chunk, Layout, Product
-from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel, unsupported
+from kernelbook.chips.hexagon.layouts import Chunk, Layout, Product, ProductParts
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu, unsupported
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.choices import choice
 from kernelbook.display import Section
 from kernelbook.errors import InputError
-from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import F16, F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
-from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
 
 _PIPELINED_ABOVE = 32  # tokens
+
+
+def pipelined_before(npu: "ProductSteps") -> None:
+    """For one block of tokens, which is in tiles. `i` is a chunk of the weight's rows."""
+    npu.fetch(0)
+    npu.fetch(1)
+    for i in npu.chunks():
+        npu.wait_for("fetch weights")
+        npu.dequantise(i)
+        if i > 0:
+            npu.fetch(i + 1)  # which the very next round waits for
+        npu.multiply(i)
+        if i > 0:
+            npu.wait_for("multiply")  # of the chunk before, while HMX goes on with this one
+            npu.store(i - 1)
+    npu.wait_for("multiply")
+    npu.store(npu.last_chunk)
+
+
+def pipelined_after(npu: "ProductSteps") -> None:
+    npu.fetch(0)
+    npu.fetch(1)
+    for i in npu.chunks():
+        npu.wait_for("fetch weights")
+        npu.dequantise(i)
+        npu.fetch(i + 2)  # into the raw buffer that has just been emptied
+        npu.multiply(i)
+        if i > 0:
+            npu.wait_for("multiply")
+            npu.store(i - 1)
+    npu.wait_for("multiply")
+    npu.store(npu.last_chunk)
+
+
+def serial_before(npu: "ProductSteps") -> None:
+    """For up to 32 tokens, and for experts. Nothing overlaps."""
+    npu.fetch(0)
+    for i in npu.chunks():
+        npu.wait_for("fetch weights")
+        npu.dequantise(i)
+        npu.multiply(i)
+        npu.wait_for("multiply")
+        npu.store(i)
+        npu.fetch(i + 1)
+
+
+def serial_after(npu: "ProductSteps") -> None:
+    """The next fetch overlaps the multiply and the store. The batched kernel, with two raw buffers, always ran so."""
+    ahead = npu.product.raw_copies
+    for i in range(ahead):
+        npu.fetch(i)
+    for i in npu.chunks():
+        npu.wait_for("fetch weights")
+        npu.dequantise(i)
+        npu.fetch(i + ahead)
+        npu.multiply(i)
+        npu.wait_for("multiply")
+        npu.store(i)
 
 
 class HmxTiled(HexagonKernel):
@@ -57,6 +109,22 @@ class HmxTiled(HexagonKernel):
     product: Product
     chunk: Chunk  # the host's
 
+    def body(self, block: Block, *operands: Operand) -> None:
+        npu = ProductSteps(block, self)
+        if self.pipelined:
+            pipeline = pipelined_after if self.early_fetch else pipelined_before
+        else:
+            pipeline = serial_after if self.early_fetch or self.product.group > 1 else serial_before
+        if isinstance(self.op, MulMat):
+            npu.lock_hmx()
+        for job in jobs(npu, self.op, self.product.group, operands):
+            if isinstance(self.op, MulMatId):
+                npu.lock_hmx()
+            npu.start(job)
+            for tokens in npu.blocks_of_tokens():
+                npu.load_activations(tokens)
+                pipeline(npu)
+
     def declines(self) -> str | None:
         return f"it is kept for more than {FEW_TOKENS} tokens" if self.op.tokens <= FEW_TOKENS else None
 
@@ -76,54 +144,6 @@ class HmxTiled(HexagonKernel):
 
     def why(self) -> str:
         return f"there are more than {FEW_TOKENS} tokens, and a chunk fits"
-
-    def body(self, block: Block, *operands: Operand) -> None:
-        caller = Caller(block, self)
-        if isinstance(self.op, MulMat):
-            caller.lock()
-        for job in jobs(caller, self.op, self.product.group, operands):
-            if isinstance(self.op, MulMatId):
-                caller.lock()
-            npu = Npu(caller, self, job)
-            npu.set_scales()
-            heights = pieces(job.tokens, npu.chunk.tokens)
-            for number in caller.in_turn(heights):
-                first = number * npu.chunk.tokens
-                npu.load_activations(slice(first, first + heights[number]))
-                self.multiply_chunks(block, npu)
-
-    def multiply_chunks(self, block: Block, npu: "Npu") -> None:
-        """Fetch, dequantise, multiply and store each chunk of rows, for one block of tokens.
-
-        Before, the next fetch ran one chunk ahead. Now a raw buffer is refilled as soon as it is dequantised, as the
-        batched kernel's always was.
-        """
-        copies, raw_copies = self.product.copies, self.product.raw_copies
-        widths = pieces(self.product.rows, npu.chunk.rows)
-        is_early = self.early_fetch or self.product.group > 1
-        ahead = raw_copies if is_early else 1  # how far the fetches run before the dequantising
-        refills_at_once = is_early or copies > 1
-
-        def rows(chunk: int) -> slice:
-            return slice(chunk * npu.chunk.rows, chunk * npu.chunk.rows + widths[chunk])
-
-        def refill(chunk: int) -> None:
-            if raw_copies <= chunk + ahead < len(widths):
-                arriving.append(npu.fetch_weights(rows(chunk + ahead)))
-
-        arriving = deque(npu.fetch_weights(rows(chunk)) for chunk in range(min(raw_copies, len(widths))))
-        multiplying: deque[Pending] = deque()
-        for chunk in block.steady(with_neighbours(widths, before=1, after=2), looks_back=raw_copies):
-            weights = npu.dequantise(arriving.popleft(), rows(chunk))
-            if refills_at_once:
-                refill(chunk)
-            multiplying.append(npu.multiply(weights, rows(chunk)))
-            if len(multiplying) == copies:  # if pipelined, store the previous chunk while HMX multiplies this one
-                npu.store(multiplying.popleft())
-            if not refills_at_once:
-                refill(chunk)
-        while multiplying:
-            npu.store(multiplying.popleft())
 
     # The size of a chunk.
 
@@ -191,9 +211,7 @@ class HmxTiled(HexagonKernel):
         if isinstance(self.op, MulMat):
             return self.chunk, self.buffers
         product = self.product._replace(tokens=round_up(tokens, SIDE), new=False)
-        ranked = solvers.ranked_chunks(product, self.vtcm_size, 0)
-        solved = next((chunk for chunk in ranked if solvers.fits(product, chunk, self.vtcm_size)), Chunk(SIDE, SIDE, 0))
-        chunk = self._overridden(product, solved)
+        chunk = self._overridden(product, solvers.solve_expert(product, self.vtcm_size))
         return chunk, layouts.placed(layouts.hmx_product(product, chunk), self.place)
 
     @property
@@ -213,43 +231,39 @@ class HmxTiled(HexagonKernel):
         return [("Experts", text)]
 
 
-class Pending(NamedTuple):
-    """A buffer for a chunk of rows, and the step that fills it."""
+class ProductSteps(Npu):
+    """The steps, with what each costs. `i` is the number of a chunk of the weight's rows."""
 
-    step: int
-    buffer: Buffer
-    rows: slice
+    kernel: HmxTiled
 
-
-class Npu:
-    """The steps of one job, with what each costs."""
-
-    def __init__(self, caller: Caller, kernel: HmxTiled, job: Job) -> None:
-        self.caller = caller
+    def start(self, job: Job) -> None:
         self.job = job
-        self.product = kernel.product
-        self.threads = kernel.threads
-        self.weight_type = kernel.op.weight_type
-        self.has_second_chunk_bug = kernel.second_chunk_bug and kernel.product.group > 1
-        self.chunk, layout = kernel.tiling(job.tokens)
-        self.buffers = {buffer.name: buffer for buffer in layout}
-        self.scales = self.buffers["scales"].part(0, (SCALE_BYTES // F16,), "f16")
+        self.product = self.kernel.product
+        self.chunk, layout = self.kernel.tiling(job.tokens)
+        self.vtcm = ProductParts(layout, self.product)
+        self.widths = pieces(self.product.rows, self.chunk.rows)
+        self.last_chunk = len(self.widths) - 1
+        self.work("set scales", does=partial(arithmetic.scale_blocks, 1), writes=[self.vtcm.scales])
 
-    def _next(self, name: str, copies: int) -> Buffer:
-        """The copies of a buffer are used in turn, from the first for each block of tokens."""
-        self.uses[name] = self.uses.get(name, -1) + 1
-        return self.buffers[f"{name} {self.uses[name] % copies}"]
+    def blocks_of_tokens(self) -> Iterator[slice]:
+        heights = pieces(self.job.tokens, self.chunk.tokens)
+        for number in self.in_turn(heights):
+            yield slice(number * self.chunk.tokens, number * self.chunk.tokens + heights[number])
 
-    def set_scales(self) -> None:
-        self.caller.work("set scales", does=partial(formats.scale_block, 1), writes=[self.scales])
+    def chunks(self) -> Iterator[int]:
+        return self.block.steady(with_neighbours(self.widths, before=1, after=2), looks_back=self.product.raw_copies)
+
+    def _rows(self, i: int) -> slice:
+        return slice(i * self.chunk.rows, i * self.chunk.rows + self.widths[i])
+
+    def _weight_tiles(self, i: int) -> int:
+        return self.widths[i] * self.product.k // SIDE**2
 
     def load_activations(self, tokens: slice) -> None:
         """Start a block of tokens: narrow its activations into f16 tiles."""
-        self.tokens = tokens
-        self.count = tokens.stop - tokens.start
-        self.height = round_up(self.product.group * self.count, SIDE)
-        self.uses: dict[str, int] = {}
-        self.activations = self.buffers["activations"].part(0, (self.height * self.product.k,), "f16")
+        self.tokens = tokens.stop - tokens.start
+        self.activations = self.vtcm.activations(self.tokens)
+        self.results = self.job.results(tokens)
         if self.chunk.threads:
             self._stage(self.job.activations(tokens)[0].masked())
         else:
@@ -257,124 +271,71 @@ class Npu:
 
     def _stage(self, x: Operand) -> None:
         """Each preparing thread streams f32 rows through its share of the staging buffer, 32 rows to a task."""
-        caller, threads, k = self.caller, self.chunk.threads, self.product.k
-        staging = self.buffers["staging"]
-        request_rows = 4 if staging.size >= 2 * layouts.least_staging(k, threads) else 2
-        rings = staging.part(0, (threads, 2, request_rows, k), "f32")
-        slots = [rings[:, 0], rings[:, 1]]
+        slots = self.vtcm.staging(self.chunk.threads)
+        threads, request_rows, k = slots[0].shape
         offsets = SIDE * np.arange(threads)  # of each thread's rows from those of thread 0
-        first_rows = [row for row in range(0, self.count, request_rows) if row // SIDE % threads == 0]  # of thread 0
-        rows_left = self.count - np.add.outer(first_rows, offsets)  # by request and thread
+        first_rows = [row for row in range(0, self.tokens, request_rows) if row // SIDE % threads == 0]  # of thread 0
+        rows_left = self.tokens - np.add.outer(first_rows, offsets)  # by request and thread
         real_rows = rows_left.clip(0, request_rows).sum(axis=1).tolist()  # in each request, of all threads
 
-        def fetch(request: int, slot: int) -> int:
+        def fetch(request: int) -> None:
             first = first_rows[request] + offsets
-            rows = x[first : first + request_rows]
-            size = real_rows[request] * k * F32
-            return caller.fetch("fetch activations", [rows], [slots[slot]], size=size, rows=request_rows)
+            rows, size = x[first : first + request_rows], real_rows[request] * k * F32
+            self.queue_dma("fetch activations", size=size, rows=request_rows, reads=[rows], writes=[slots[request % 2]])
 
-        caller.fork(min(threads, ceil_div(self.count, SIDE)))
+        self.fork(min(threads, ceil_div(self.tokens, SIDE)))
         work = {"convert_vector": request_rows * k * F32 / VECTOR}
-        for request, slot in caller.stream(real_rows, 2, fetch):
-            does = partial(_tile_staged_rows, first_rows[request], self.count)
-            caller.work("convert", work, does=does, reads=[slots[slot]], updates=[self.activations])
+        for request in self.stream("fetch activations", real_rows, 2, fetch):
+            does = partial(arithmetic.put_rows, first_rows[request], SIDE, self.tokens)
+            self.work("convert", work, does=does, reads=[slots[request % 2]], updates=[self.activations])
 
     def _gather(self, x: Operand) -> None:
         """Without staging, the threads read their rows straight from DRAM, in pairs."""
-        rows, row = self.product.group * self.count, self.product.k * F32
+        rows, row = self.product.group * self.tokens, self.product.k * F32
         own_rows = min(2 * ceil_div(rows, 2 * self.threads), rows)
         work = dict.fromkeys(["load_vector", "convert_vector"], own_rows * row / VECTOR)
-        self.caller.fork(min(self.threads, ceil_div(rows, 2)))
-        self.caller.work("gather", work, dram=rows * row, does=_tile_rows, reads=[x], updates=[self.activations])
+        does = partial(arithmetic.put_rows, 0, self.tokens, rows)
+        self.fork(min(self.threads, ceil_div(rows, 2)))
+        self.work("gather", work, dram=rows * row, does=does, reads=[x], updates=[self.activations])
 
-    def fetch_weights(self, rows: slice) -> Pending:
-        width, k = rows.stop - rows.start, self.product.k
-        buffer = self._next("raw weights", self.product.raw_copies)
-        is_misplaced = self.has_second_chunk_bug and rows.start == self.chunk.rows
-        step = self.caller.fetch(
+    def fetch(self, i: int) -> None:
+        """Past the last chunk, it does nothing."""
+        if i > self.last_chunk:
+            return
+        width, weight_type = self.widths[i], self.kernel.op.weight_type
+        is_misplaced = self.kernel.second_chunk_bug and self.product.group > 1 and i == 1
+        self.queue_dma(
             "fetch weights",
-            [self.job.w[slice(1, 1 + width) if is_misplaced else rows].masked()],
-            [buffer.part(0, (width * self.product.raw_row,))],
-            size=width * row_bytes(self.weight_type, k),
-            rows=width * k // SIDE**2 if self.weight_type in QUANTISED else width,  # a quantised tile is a row
-            does=partial(formats.as_delivered, weight_type=self.weight_type),
+            size=width * row_bytes(weight_type, self.product.k),
+            rows=self._weight_tiles(i) if weight_type in QUANTISED else width,
+            does=partial(formats.as_delivered, weight_type=weight_type),
+            reads=[self.job.w[slice(1, 1 + width) if is_misplaced else self._rows(i)].masked()],
+            writes=[self.vtcm.raw_weights(i, width)],
         )
-        return Pending(step, buffer, rows)
 
-    def dequantise(self, fetched: Pending, rows: slice) -> Part:
-        width, k = rows.stop - rows.start, self.product.k
-        raw = fetched.buffer.part(0, (width * self.product.raw_row,))
-        weights = self._next("f16 weights", self.product.copies).part(0, (width * k,), "f16")
-        tiles = ceil_div(width * k // SIDE**2, self.threads)
+    def dequantise(self, i: int) -> None:
+        width, weight_type = self.widths[i], self.kernel.op.weight_type
+        tiles = ceil_div(self._weight_tiles(i), self.threads)
         work: Work = {"dequantise_tile": tiles}
-        if self.weight_type in FLOATS:  # a tile is 16 vectors of f16, or 32 of f32
-            work = {"transpose_vector": 16 * tiles, "convert_vector": 32 * tiles if self.weight_type == "f32" else 0}
-        self.caller.wait(fetched.step)
-        self.caller.fork(self.threads)
-        does = partial(dequantise, weight_type=self.weight_type, k=k)
-        self.caller.work("dequantise", work, does=does, reads=[raw], writes=[weights])
-        return weights
+        if weight_type in FLOATS:  # a tile is 16 vectors of f16, or 32 of f32
+            work = {"transpose_vector": 16 * tiles, "convert_vector": 32 * tiles if weight_type == "f32" else 0}
+        does = partial(arithmetic.dequantise, weight_type=weight_type, k=self.product.k)
+        raw, weights = self.vtcm.raw_weights(i, width), self.vtcm.weights(i, width)
+        self.fork(self.threads)
+        self.work("dequantise", work, does=does, reads=[raw], writes=[weights])
 
-    def multiply(self, weights: Part, rows: slice) -> Pending:
-        width, k = rows.stop - rows.start, self.product.k
-        output = self._next("output", self.product.copies)
-        step = self.caller.multiply(
+    def multiply(self, i: int) -> None:
+        self.queue_hmx(
             "multiply",
-            tiles=self.product.group * ceil_div(self.count, SIDE) * width * k // SIDE**2,
+            tiles=self.product.group * ceil_div(self.tokens, SIDE) * self._weight_tiles(i),
             pipelined=self.product.copies > 1,
-            does=partial(multiply, k=k),
-            reads=[self.activations, weights, self.scales],
-            writes=[output.part(0, (self.height * width,), "f16")],
-        )
-        return Pending(step, output, rows)
-
-    def store(self, multiplied: Pending) -> None:
-        """Widen to f32, and write to DRAM with ordinary vector stores."""
-        width = multiplied.rows.stop - multiplied.rows.start
-        tokens = self.product.group * self.count
-        self.caller.wait(multiplied.step)
-        self.caller.fork(min(self.threads, tokens))
-        self.caller.work(
-            "store",
-            {"store_vector": ceil_div(tokens, self.threads) * width / SIDE},
-            dram=tokens * width * F32,
-            does=partial(_results, (self.product.group, self.count, width)),
-            reads=[multiplied.buffer.part(0, (self.height * width,), "f16")],
-            writes=[self.job.results(self.tokens)[:, :, multiplied.rows].masked()],
+            does=partial(arithmetic.multiply, k=self.product.k),
+            reads=[self.activations, self.vtcm.weights(i, self.widths[i]), self.vtcm.scales],
+            writes=[self.vtcm.output(i, self.widths[i], self.tokens)],
         )
 
-
-def _tile_staged_rows(first: int, count: int, staged: np.ndarray, tiles: np.ndarray) -> np.ndarray:
-    threads, each, _ = staged.shape
-    rows = first + SIDE * np.arange(threads)[:, None] + np.arange(each)
-    formats.put_rows(tiles, rows[rows < count], staged[rows < count])
-    return tiles
-
-
-def _tile_rows(x: np.ndarray, tiles: np.ndarray) -> np.ndarray:
-    rows = x.reshape(-1, x.shape[-1])
-    formats.put_rows(tiles, np.arange(len(rows)), rows)
-    return tiles
-
-
-@partial(jax.jit, static_argnames=("weight_type", "k"))
-def dequantise(raw: jax.Array, weight_type: str, k: int) -> Tiles:
-    """A chunk of the weight as it arrived, to f16 tiles of its transpose."""
-    if weight_type not in QUANTISED:
-        return to_tiles(raw.view(DTYPES[weight_type]).reshape(-1, k).T)
-    values, scale, offset = formats.unpack(raw.reshape(-1, k // SIDE, tile_in_vtcm(weight_type)), weight_type)
-    if weight_type == "mxfp4":  # f16 cannot hold every exponent
-        scale = jnp.where(scale < -14, 0, jnp.ldexp(0.5, jnp.minimum(scale, 15)))
-    weights = values * scale[..., None].astype(jnp.float32) + jnp.asarray(offset)[..., None]
-    return to_tiles(weights.swapaxes(1, 2).reshape(-1, k).T)
-
-
-@partial(jax.jit, static_argnames="k")
-def multiply(activations: Tiles, weights: Tiles, scales: jax.Array, k: int) -> Tiles:
-    sums = formats.product(from_tiles(activations, k), from_tiles(weights, len(weights) // k))
-    return formats.finish(sums, scales)
-
-
-def _results(shape: tuple[int, int, int], output: Tiles) -> np.ndarray:
-    slices, tokens, width = shape
-    return np.asarray(formats.widened(output, width))[: slices * tokens].reshape(shape)
+    def store(self, i: int) -> None:
+        group, width = self.product.group, self.widths[i]
+        results = self.results[:, :, self._rows(i)].masked()
+        self.fork(min(self.threads, group * self.tokens))
+        self.store_tiles(self.vtcm.output(i, width, self.tokens), (group, self.tokens, width), into=results)

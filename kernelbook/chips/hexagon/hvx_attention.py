@@ -5,6 +5,7 @@ two blocks, and keeps an online softmax. Heads that share a KV head do not share
 request of notebook 02, only `workers_poll` alters its time.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,13 +15,13 @@ import numpy as np
 
 from kernelbook.chips.hexagon import layouts
 from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
-from kernelbook.chips.hexagon.npu import Caller, HexagonKernel
-from kernelbook.chips.hexagon.softmax import FLOOR, LOG2_E, mask_in_f16, reciprocal
+from kernelbook.chips.hexagon.hmx_arithmetic import FLOOR, LOG2_E, mask_in_f16, reciprocal
+from kernelbook.chips.hexagon.npu import HexagonKernel, Npu, shared_out
 from kernelbook.design.block import Block
 from kernelbook.design.choices import choice
 from kernelbook.ops.flash_attn import slopes
-from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces, round_up
-from kernelbook.sim.buffers import Buffer, Memory, Part
+from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces
+from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.operands import Operand
 
 REGISTERS = "registers"
@@ -53,27 +54,23 @@ class RowAttention(HexagonKernel):
 
     def body(self, block: Block, q: Operand, k: Operand, v: Operand, mask: Operand, sinks: Operand, y: Operand) -> None:
         op = self.op
-        caller = Caller(block, self)
-        threads = Threads(caller, self)
+        npu = RowSteps(block, self)
         rows = op.sequences * op.tokens * op.heads
-        share = ceil_div(rows, self.threads)  # thread t takes the rows from t * share up to (t + 1) * share
-        active = [ceil_div(rows - turn, share) for turn in range(share)]
-        lengths = pieces(op.kv, self.KEYS)
-        caller.fork(active[0])
-        for turn in caller.in_turn(active):
-            row = block.index * share + turn
+        active = shared_out(rows, self.threads)
+        npu.fork(active[0])
+        for turn in npu.in_turn(active):
+            row = block.index * len(active) + turn
             exists = row < rows
             position, head = divmod(row, op.heads)
             sequence, token = divmod(position, op.tokens)
             own = [k[sequence, head // op.group], v[sequence, head // op.group], mask[sequence, head, token]]
-            fetch_keys = partial(threads.fetch_keys, [one.where(exists) for one in own], lengths, active[turn])
-            q_fetched = threads.fetch_q(q[sequence, head, token].where(exists), active[turn])
-            arrivals = caller.stream(lengths, 2, fetch_keys)
-            caller.wait(q_fetched)
-            threads.clear()
-            for number, slot in arrivals:
-                threads.attend(slot, lengths[number], head)
-            threads.store(sinks[head], active[turn], into=y[sequence, token, head].where(exists))
+            npu.fetch_q(q[sequence, head, token].where(exists), active[turn])
+            arrivals = npu.start_fetching([one.where(exists) for one in own], active[turn])
+            npu.wait_for("fetch Q")
+            npu.clear()
+            for j in arrivals:
+                npu.attend(j, head)
+            npu.store(sinks[head], active[turn], into=y[sequence, token, head].where(exists))
 
     def vector_ops(self, keys: int) -> float:
         """For one row and one block of keys."""
@@ -121,54 +118,50 @@ class HvxAttention(RowAttention):
         return attend(keys, running, scale, softcap)
 
 
-class Threads:
-    """The steps that all threads take together, with what each costs. Each has its own share of every buffer."""
+class RowSteps(Npu):
+    """The steps that all threads take together, with what each costs. So many of them are `active`."""
 
-    def __init__(self, caller: Caller, kernel: RowAttention) -> None:
-        self.caller = caller
-        self.kernel = kernel
+    kernel: RowAttention
+
+    def __init__(self, block: Block, kernel: RowAttention) -> None:
+        super().__init__(block, kernel)
         self.op = op = kernel.op
-        self.options = caller.block.softmax
-        buffers = caller.block.buffers
-        self.q = buffers["Q rows"].shares(kernel.threads, 0, (op.dk,), "f32")
-        self.sums = buffers["sums"].shares(kernel.threads, 0, (op.dv,), "f32")
+        self.lengths = pieces(op.kv, kernel.KEYS)
+        self.q = block.buffers["Q rows"].shares(self.threads, 0, (op.dk,), "f32")
+        self.sums = block.buffers["sums"].shares(self.threads, 0, (op.dv,), "f32")
         self.running = RUNNING.whole()
-        # A key's row of K or V is padded to whole vectors.
-        widths = {"K blocks": round_up(op.dk * F16, VECTOR), "V blocks": round_up(op.dv * F16, VECTOR)}
-        if op.mask:
-            widths["masks"] = F16
-        sizes = {name: kernel.KEYS * width for name, width in widths.items()}
-        self.slots: list[list[Part]] = [
-            [buffers[name].shares(kernel.threads, slot * size, (size,)) for name, size in sizes.items()]
-            for slot in range(2)
-        ]
+        self.slots = layouts.key_slots(block.buffers, op, self.threads, kernel.KEYS)
 
-    def fetch_q(self, q: Operand, active: int) -> int:
-        return self.caller.fetch("fetch Q", [q], [self.q], size=active * self.op.dk * F32, rows=1)
+    def fetch_q(self, q: Operand, active: int) -> None:
+        self.queue_dma("fetch Q", size=active * self.op.dk * F32, rows=1, reads=[q], writes=[self.q])
 
-    def fetch_keys(self, sources: list[Operand], lengths: list[int], active: int, number: int, slot: int) -> int:
-        """Block `number` of K, of V, and of the mask if there is one."""
-        op, count = self.op, lengths[number]
-        keys = slice(number * self.kernel.KEYS, number * self.kernel.KEYS + count)
-        windows = [source[keys] for source in sources[: len(self.slots[slot])]]
-        size = active * count * (op.dk + op.dv + op.mask) * F16
-        rows = 2 * count + op.mask
-        return self.caller.fetch("fetch keys", windows, self.slots[slot], size=size, rows=rows, does=_as_delivered)
+    def start_fetching(self, sources: list[Operand], active: int) -> Iterator[int]:
+        """Blocks of K, of V, and of the mask if there is one. Their numbers come as they arrive."""
+        op = self.op
+
+        def fetch(j: int) -> None:
+            first, count, slot = j * self.kernel.KEYS, self.lengths[j], self.slots[j % 2]
+            windows = [source[first : first + count] for source in sources[: len(slot)]]
+            size = active * count * (op.dk + op.dv + op.mask) * F16
+            rows = 2 * count + op.mask
+            self.queue_dma("fetch keys", size=size, rows=rows, does=_as_delivered, reads=windows, writes=slot)
+
+        return self.stream("fetch keys", self.lengths, 2, fetch)
 
     def clear(self) -> None:
-        self.caller.work("clear", does=lambda: (0, [FLOOR, 0]), writes=[self.sums, self.running])
+        self.work("clear", does=lambda: (0, [FLOOR, 0]), writes=[self.sums, self.running])
 
-    def attend(self, slot: int, keys: int, head: Any) -> None:
-        self.caller.work(
+    def attend(self, j: int, head: Any) -> None:
+        self.work(
             "attend",
-            {"attention_op": self.kernel.vector_ops(keys)},
-            does=partial(self._attend, keys, head),
-            reads=[self.q, self.sums, self.running, *self.slots[slot]],
+            {"attention_op": self.kernel.vector_ops(self.lengths[j])},
+            does=partial(self._attend, self.lengths[j], head),
+            reads=[self.q, self.sums, self.running, *self.slots[j % 2]],
             writes=[self.sums, self.running],
         )
 
     def _attend(self, keys: int, head: Any, q: Any, sums: Any, running: Any, *raw: np.ndarray) -> tuple[Any, Any]:
-        op, options = self.op, self.options
+        op, options = self.op, self.block.softmax
         k, v, *masks = (one.view(np.float16).reshape(len(q), self.kernel.KEYS, -1)[:, :keys] for one in raw)
         mask = masks[0][..., 0] if masks else np.zeros((len(q), keys), np.float16)
         with np.errstate(invalid="ignore"):  # a wrong plan's mask may hold anything
@@ -181,7 +174,7 @@ class Threads:
     def store(self, sinks: Operand, active: int, into: Operand) -> None:
         work = {"store_vector": ceil_div(self.op.dv, SIDE)}
         reads = [self.sums, self.running, sinks]
-        self.caller.work("store", work, dram=active * self.op.dv * F32, does=_divided, reads=reads, writes=[into])
+        self.work("store", work, dram=active * self.op.dv * F32, does=_divided, reads=reads, writes=[into])
 
 
 def _as_delivered(k: np.ndarray, v: np.ndarray, *masks: np.ndarray) -> tuple[np.ndarray, ...]:

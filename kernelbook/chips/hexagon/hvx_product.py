@@ -17,75 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.chips.hexagon import formats, layouts
-from kernelbook.chips.hexagon.hardware import QUANTISED, SIDE, VECTOR, raw_row
+from kernelbook.chips.hexagon.hardware import QUANTISED, SIDE, VECTOR
 from kernelbook.chips.hexagon.jobs import Job, jobs
-from kernelbook.chips.hexagon.layouts import Layout
-from kernelbook.chips.hexagon.npu import FEW_TOKENS, Caller, HexagonKernel, joins
+from kernelbook.chips.hexagon.layouts import Layout, Shape
+from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu, joins, shared_out
 from kernelbook.design.block import Block
 from kernelbook.design.choices import choice
 from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
+from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, row_bytes
 from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
-
-
-class Shape(NamedTuple):
-    """How the kernel sees a product."""
-
-    op: MulMat | MulMatId
-    tiled: bool  # for float weights: whether the activations are kept in VTCM
-
-    @property
-    def quantised(self) -> bool:
-        return self.op.weight_type in QUANTISED
-
-    @property
-    def staged(self) -> bool:
-        return self.quantised or self.tiled
-
-    @property
-    def parts(self) -> tuple[int, ...]:
-        """The rows of each weight, if several products are fused."""
-        return self.op.parts if isinstance(self.op, MulMat) and self.op.parts else (self.op.rows,)
-
-    @property
-    def inputs(self) -> int:
-        """The rows of the activation."""
-        return self.op.inputs if isinstance(self.op, MulMatId) else self.op.tokens * self.op.slices
-
-    @property
-    def group(self) -> int:
-        """The slices of the activation in one job. Those that are kept in VTCM all meet each row of the weight."""
-        return self.op.slices if isinstance(self.op, MulMat) and self.staged else 1
-
-    @property
-    def unit_rows(self) -> int:
-        return SIDE if self.quantised else 1
-
-    @property
-    def unit_bytes(self) -> int:
-        size = self.unit_rows * raw_row(self.op.weight_type, self.op.k)
-        return round_up(size, VECTOR) if self.staged else size
-
-    @property
-    def input_bytes(self) -> int:
-        if self.quantised:
-            return layouts.int8_row(self.op.k, self.op.weight_type, self.tiled)
-        return self.unit_bytes if self.tiled else row_bytes(self.op.activation_type, self.op.k)
-
-    @property
-    def collects(self) -> bool:
-        """Whether the results gather in scratch, and not in DRAM."""
-        return isinstance(self.op, MulMat) and self.inputs == len(self.parts) == 1
-
-    def layout(self, threads: int, depth: int) -> Layout:
-        results = round_up(round_up(self.op.rows, self.unit_rows) * F32, VECTOR) if self.collects else 0
-        row_to_quantise = round_up(self.op.k * F32, 512) if self.quantised else 0
-        # Without staging, each thread still reserves a ring for activations, and reads them from DRAM.
-        kept = self.inputs * self.input_bytes if self.staged else threads * round_up(depth * self.input_bytes, 256)
-        scratch = max(results, row_to_quantise)
-        return layouts.hvx_product(kept, depth * self.unit_bytes, scratch, threads, len(self.parts))
 
 
 class HvxProduct(HexagonKernel):
@@ -99,6 +41,23 @@ class HvxProduct(HexagonKernel):
     wait_dma: bool = True
 
     shape: Shape
+
+    def body(self, block: Block, *operands: Operand) -> None:
+        shape = self.shape
+        npu = DotSteps(block, self)
+        x = operands[1].reshape(shape.inputs, self.op.k)
+        npu.fork(self.threads)
+        if isinstance(self.op, MulMatId):
+            npu.prepare(x)
+        for job in jobs(npu, self.op, shape.group, operands):
+            streams = [npu.start_fetching(job, part) for part in range(len(shape.parts))]
+            if isinstance(self.op, MulMat) and shape.staged:
+                npu.prepare(x)  # while the first weights arrive
+            for stream in streams:
+                for unit in stream:
+                    npu.dot(job, unit)
+            if shape.collects:
+                npu.store(job)
 
     def declines(self) -> str | None:
         is_left_apart = isinstance(self.op, MulMat) and self.op.parts and not joins(self.op)
@@ -115,7 +74,7 @@ class HvxProduct(HexagonKernel):
         else:
             depths = [2] if len(self.shape.parts) > 1 else [16]
         for depth in depths:
-            excess = self.excess(self.shape.layout(self.threads, depth))
+            excess = self.excess(layouts.hvx_product(self.shape, self.threads, depth))
             if not excess:
                 self.depth = depth
                 return None
@@ -126,28 +85,10 @@ class HvxProduct(HexagonKernel):
         return f"it fits with the activations {form}, and weights fetched {self.depth} ahead"
 
     def layout(self) -> Layout:
-        return layouts.placed(self.shape.layout(self.threads, self.depth), self.place)
+        return layouts.placed(layouts.hvx_product(self.shape, self.threads, self.depth), self.place)
 
     def blocks(self) -> int:
         return self.threads
-
-    def body(self, block: Block, *operands: Operand) -> None:
-        shape = self.shape
-        caller = Caller(block, self)
-        threads = Threads(caller, self)
-        x = operands[1].reshape(shape.inputs, self.op.k)
-        caller.fork(self.threads)
-        if isinstance(self.op, MulMatId):
-            threads.prepare(x)
-        for job in jobs(caller, self.op, shape.group, operands):
-            streams = [threads.start_fetching(job, part) for part in range(len(shape.parts))]
-            if isinstance(self.op, MulMat) and shape.staged:
-                threads.prepare(x)  # while the first weights arrive
-            for stream in streams:
-                for unit in stream:
-                    threads.dot(job, unit)
-            if shape.collects:
-                threads.store(job)
 
 
 class HvxTiled(HvxProduct):
@@ -175,40 +116,35 @@ class Unit(NamedTuple):
     threads: int  # that still have a unit
 
 
-class Threads:
+class DotSteps(Npu):
     """The steps that all threads take together, with what each costs."""
 
-    def __init__(self, caller: Caller, kernel: HvxProduct) -> None:
-        self.caller = caller
-        self.buffers = caller.block.buffers
-        self.thread = caller.block.index
-        self.count = kernel.threads
+    def __init__(self, block: Block, kernel: HvxProduct) -> None:
+        super().__init__(block, kernel)
         self.depth = kernel.depth
         self.shape = shape = kernel.shape
         self.op = kernel.op
-        self.inputs = self.buffers["activations"].part(0, (shape.inputs, shape.input_bytes))
+        self.inputs = block.buffers["activations"].part(0, (shape.inputs, shape.input_bytes))
         if shape.collects:
-            rows = self._share(self.op.rows) * shape.unit_rows
-            self.collected = self.buffers["scratch"].shares(self.count, 0, (rows,), "f32")
+            self.collected = self._scratch(ceil_div(self.op.rows, self.threads * shape.unit_rows) * shape.unit_rows)
 
-    def _share(self, rows: int) -> int:
-        """Thread t takes the units from t * share up to (t + 1) * share."""
-        return ceil_div(ceil_div(rows, self.shape.unit_rows), self.count)
+    def _scratch(self, values: int) -> Part:
+        return self.block.buffers["scratch"].shares(self.threads, 0, (values,), "f32")
 
     def prepare(self, x: Operand) -> None:
         """The threads share out the activations, and quantise them through scratch or narrow them."""
         k = self.op.k
-        counts = pieces(self.shape.inputs, self.count)
+        counts = pieces(self.shape.inputs, self.threads)
         kind = "quantise" if self.shape.quantised else "convert"
-        scratch = [self.buffers["scratch"].shares(self.count, 0, (k,), "f32")] if self.shape.quantised else []
-        for round in self.caller.in_turn(counts):
-            rows = slice(round * self.count, round * self.count + counts[round])
-            vectors = ceil_div(counts[round] * k, SIDE * self.count)
-            self.caller.work(
+        scratch = [self._scratch(k)] if self.shape.quantised else []
+        for round in self.in_turn(counts):
+            rows = slice(round * self.threads, round * self.threads + counts[round])
+            vectors = ceil_div(counts[round] * k, SIDE * self.threads)
+            self.work(
                 kind,
                 {"load_vector": vectors, f"{kind}_vector": vectors},
                 dram=counts[round] * k * F32,
-                does=partial(_prepared, self.shape, rows, self.count),
+                does=partial(_prepared, self.shape, rows, self.threads),
                 reads=[x[rows]],
                 updates=[self.inputs],
                 writes=scratch,
@@ -220,27 +156,26 @@ class Threads:
         edges = [0, *accumulate(shape.parts)]
         own = slice(edges[part], edges[part + 1])
         w = job.w[own].masked()
-        share = self._share(shape.parts[part])
-        units = ceil_div(shape.parts[part], shape.unit_rows)
-        active = [ceil_div(units - unit, share) for unit in range(share)]
-        ring, size = self.buffers[f"weight ring {part}"], shape.unit_bytes
-        slots = [ring.shares(self.count, slot * size, (size,)) for slot in range(min(self.depth, share))]
+        active = shared_out(ceil_div(shape.parts[part], shape.unit_rows), self.threads)
+        ring = f"weight ring {part}"
+        slots = layouts.slots(self.block.buffers[ring], self.threads, min(self.depth, len(active)), shape.unit_bytes)
         unit_in_dram = shape.unit_rows * row_bytes(op.weight_type, op.k)
-        descriptor_rows = op.k // SIDE if shape.quantised else 1
+        height = op.k // SIDE if shape.quantised else 1  # a descriptor has a row for each tile
         does = partial(formats.as_delivered, weight_type=op.weight_type)
 
         def rows(unit: int) -> slice:
-            first = (self.thread * share + unit) * shape.unit_rows
+            first = (self.block.index * len(active) + unit) * shape.unit_rows
             return slice(first, first + shape.unit_rows)
 
-        def fetch(unit: int, slot: int) -> int:
+        def fetch(unit: int) -> None:
             size = active[unit] * unit_in_dram
-            return self.caller.fetch(
-                "fetch weights", [w[rows(unit)]], [slots[slot]], size=size, rows=descriptor_rows, does=does
+            source, slot = w[rows(unit)], slots[unit % self.depth]
+            self.queue_dma(
+                "fetch weights", size=size, rows=height, queue=ring, does=does, reads=[source], writes=[slot]
             )
 
-        arrivals = self.caller.stream(active, self.depth, fetch)
-        return (Unit(unit, slots[slot], own, rows(unit), active[unit]) for unit, slot in arrivals)
+        arrivals = self.stream(ring, active, self.depth, fetch)
+        return (Unit(unit, slots[unit % self.depth], own, rows(unit), active[unit]) for unit in arrivals)
 
     def dot(self, job: Job, unit: Unit) -> None:
         shape = self.shape
@@ -252,10 +187,10 @@ class Threads:
         reads = [unit.weights, self.inputs if shape.staged else job.activations(every_token)]
         if shape.collects:
             does = partial(_collected, shape, unit.number)
-            self.caller.work("dot", work, does=does, reads=reads, updates=[self.collected])
+            self.work("dot", work, does=does, reads=reads, updates=[self.collected])
             return
         stored = tokens * shape.unit_rows * F32
-        self.caller.work(
+        self.work(
             "dot",
             {**work, "store_vector": stored / VECTOR},
             dram=stored * unit.threads,
@@ -266,9 +201,9 @@ class Threads:
 
     def store(self, job: Job) -> None:
         rows = self.collected.shape[1]
-        results = job.y[0, 0, self.thread * rows : (self.thread + 1) * rows].masked()
+        results = job.y[0, 0, self.block.index * rows : (self.block.index + 1) * rows].masked()
         work = {"store_vector": ceil_div(rows, SIDE)}
-        self.caller.work("store", work, dram=self.op.rows * F32, reads=[self.collected], writes=[results])
+        self.work("store", work, dram=self.op.rows * F32, reads=[self.collected], writes=[results])
 
 
 def _prepared(shape: Shape, rows: slice, threads: int, x: np.ndarray, inputs: np.ndarray) -> Any:
@@ -283,7 +218,8 @@ def _prepared(shape: Shape, rows: slice, threads: int, x: np.ndarray, inputs: np
 def _results(shape: Shape, rows: np.ndarray | None, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     """(threads, slices, tokens, rows of a unit). `rows` are those of the staged activations that an expert takes."""
     inputs = inputs.reshape(-1, inputs.shape[-1])
-    sums = np.asarray(dot(weights, inputs if rows is None else inputs[rows], shape))
+    inputs = inputs if rows is None else inputs[rows]
+    sums = np.asarray(dot(weights, inputs, shape.op.weight_type, shape.op.k, shape.tiled))
     return sums.swapaxes(0, 1).reshape(len(weights), shape.group, -1, shape.unit_rows)
 
 
@@ -292,16 +228,15 @@ def _collected(shape: Shape, unit: int, weights: np.ndarray, inputs: np.ndarray,
     return results
 
 
-@partial(jax.jit, static_argnums=2)
-def dot(raw: jax.Array, inputs: jax.Array, shape: Shape) -> jax.Array:
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def dot(raw: jax.Array, inputs: jax.Array, kind: str, k: int, tiled: bool) -> jax.Array:
     """Each thread's unit of the weight times each activation: (tokens, threads, rows of a unit)."""
-    kind, k = shape.op.weight_type, shape.op.k
-    if not shape.quantised:
-        x = inputs.view(DTYPES[kind])[:, :k] if shape.tiled else inputs.astype(DTYPES[kind])
+    if kind not in QUANTISED:
+        x = inputs.view(DTYPES[kind])[:, :k] if tiled else inputs.astype(DTYPES[kind])
         return formats.product(x.astype(jnp.float32), raw.view(DTYPES[kind])[:, :k].astype(jnp.float32).T)[..., None]
     values, scale, offset = formats.unpack(raw.reshape(len(raw), k // SIDE, -1), kind)
     scale = jnp.ldexp(0.5, scale) if kind == "mxfp4" else scale
-    codes, factors = formats.quantised(inputs, k, kind, shape.tiled)
+    codes, factors = formats.quantised(inputs, k, kind, tiled)
     # A lane is an output row. Each tile gives it an exact int32, and the tiles are summed in f32.
     exact = (values.astype(jnp.int32) * codes[:, None]).sum(axis=-1)
     return (exact * factors[:, None, ..., 0] * scale + factors[:, None, ..., -1] * offset).sum(axis=2)

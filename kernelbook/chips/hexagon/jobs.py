@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.chips.hexagon.npu import Caller
+from kernelbook.chips.hexagon.npu import Npu
 from kernelbook.design.operands import typical_routing
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat, MulMatId
@@ -38,18 +38,18 @@ def tokens_of_jobs(op: MulMat | MulMatId, group: int) -> tuple[int, ...]:
     return typical_routing(op) if isinstance(op, MulMatId) else (op.tokens,) * count
 
 
-def jobs(caller: Caller, op: MulMat | MulMatId, group: int, operands: Any) -> Iterator[Job]:
+def jobs(npu: Npu, op: MulMat | MulMatId, group: int, operands: Any) -> Iterator[Job]:
     """Those that have tokens, in turn."""
-    return _experts(caller, op, *operands) if isinstance(op, MulMatId) else _slices(caller, op, group, *operands)
+    return _experts(npu, op, *operands) if isinstance(op, MulMatId) else _slices(npu, op, group, *operands)
 
 
-def _slices(caller: Caller, op: MulMat, group: int, w: Operand, x: Operand, y: Operand) -> Iterator[Job]:
-    for job in caller.in_turn(tokens_of_jobs(op, group)):
+def _slices(npu: Npu, op: MulMat, group: int, w: Operand, x: Operand, y: Operand) -> Iterator[Job]:
+    for job in npu.in_turn(tokens_of_jobs(op, group)):
         slices = slice(job * group, (job + 1) * group)
         yield Job(op.tokens, w[op.weight_of(slices.start)], x[slices], y[slices])
 
 
-def _experts(caller: Caller, op: MulMatId, w: Operand, x: Operand, ids: Operand, y: Operand) -> Iterator[Job]:
+def _experts(npu: Npu, op: MulMatId, w: Operand, x: Operand, ids: Operand, y: Operand) -> Iterator[Job]:
     """A pair is a token with one of its experts. Experts with like loads are neighbours, for timing to skip."""
     routing = np.ravel(np.asarray(ids.known))
     counts = np.bincount(routing, minlength=op.experts)
@@ -58,7 +58,7 @@ def _experts(caller: Caller, op: MulMatId, w: Operand, x: Operand, ids: Operand,
     ends = np.cumsum(counts)
     x = x.reshape(1, op.inputs, op.k)
     y = y.reshape(1, len(pairs), op.rows)
-    for turn in caller.in_turn(counts[busiest_first].tolist()):
+    for turn in npu.in_turn(counts[busiest_first].tolist()):
         expert = busiest_first[turn]
         if counts[expert]:
             own = pairs[ends[expert] - counts[expert] : ends[expert]]

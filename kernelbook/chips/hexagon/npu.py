@@ -1,18 +1,20 @@
 """What the Hexagon kernels share: the ops that they take, the pull request's changes, and the thread that runs them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from kernelbook.chips.hexagon import layouts
-from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, TILE_FLOPS, VTCM, from_dram
+from kernelbook.chips.hexagon.formats import untiled
+from kernelbook.chips.hexagon.hardware import FLOATS, QUANTISED, SIDE, TILE_FLOPS, VTCM, from_dram
 from kernelbook.chips.hexagon.layouts import Layout
 from kernelbook.design.block import Block
 from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import Kernel
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, ceil_div
 from kernelbook.sim.buffers import Memory, Part
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import NO_WORK, Work
@@ -66,7 +68,7 @@ class HexagonKernel(Kernel):
     MAY_OVERFLOW = True
     batched = True
 
-    # `Caller` reads these. A kernel makes a choice of each one that matters to it.
+    # `Npu` reads these. A kernel makes a choice of each one that matters to it.
     hold_lock = False
     workers_poll = False
     hmx_polls = False
@@ -111,31 +113,32 @@ class HexagonKernel(Kernel):
         return f"it needs {needed:,} B, and VTCM holds {self.vtcm_size:,}" if needed > self.vtcm_size else None
 
 
-class Caller(Engine):
-    """The thread that runs an op. It is one of the HVX threads, queues the DMA, and hands jobs to HMX.
+def shared_out(units: int, threads: int) -> list[int]:
+    """For each round, the threads that still have a unit. In round r, thread t takes unit t * rounds + r."""
+    rounds = ceil_div(units, threads)
+    return [ceil_div(units - round, rounds) for round in range(rounds)]
 
-    Whatever it starts comes after all that it has done or waited for, and after nothing else.
+
+class Npu(Engine):
+    """The NPU as the thread that runs an op sees it. A kernel's steps are the methods of a subclass.
+
+    That thread is one of the HVX threads, and queues requests for the DMA and jobs for HMX. Whatever it starts comes
+    after all that it has done or waited for, and after nothing else.
     """
 
     def __init__(self, block: Block, kernel: HexagonKernel) -> None:
         super().__init__(block, "HVX")
         self.kernel = kernel
+        self.threads = kernel.threads
         self.dma = Engine(block, "DMA")
         self.hmx = Engine(block, "HMX")
         self.hmx_thread = Engine(block, "HMX thread")
+        self.queues: defaultdict[str, deque[int]] = defaultdict(deque)  # the steps that it has yet to wait for
         self.seen: dict[str, int] = {}  # the latest step on each engine that it knows to have ended
-
-    def wait(self, *steps: int | None) -> None:
-        for step in steps:
-            if step is None:
-                continue
-            engine = self.block.pipeline.steps[step].engine
-            if self.kernel.wait_dma if engine == "DMA" else self.kernel.wait_hmx:
-                self.seen[engine] = max(step, self.seen.get(engine, step))
 
     def work(self, kind: str, work: Work = NO_WORK, *, dram: float = 0, **step: Any) -> None:
         """Vector work. `work` is the busiest thread's, and `dram` the bytes that all of them move."""
-        super().wait(*self.seen.values())
+        self.wait(*self.seen.values())
         self.seen = {"HVX": self.step(kind, work, traffic=from_dram(dram) if dram else NO_WORK, **step)}
 
     def fork(self, threads: int) -> None:
@@ -143,57 +146,59 @@ class Caller(Engine):
         if threads > 1:
             self.work("wake", {"poll" if self.kernel.workers_poll else "wake": 1})
 
-    def lock(self) -> None:
+    def lock_hmx(self) -> None:
         if not self.kernel.hold_lock:
             self.work("lock HMX", {"hmx_lock": 1})
 
-    def fetch(
-        self,
-        kind: str,
-        sources: Sequence[Operand],
-        into: Sequence[Part],
-        *,
-        size: float,
-        rows: int,
-        does: Callable[..., Any] | None = None,
-        queued: int = 1,
-    ) -> int:
-        """Queue a request of `rows` descriptor rows. `size` is the bytes that all the threads' queues move.
+    def queue_dma(self, kind: str, *, size: float, rows: int, together: int = 1, queue: str = "", **step: Any) -> None:
+        """A request of `rows` descriptor rows. `size` is the bytes that all the threads' requests move.
 
-        Requests that are `queued` together wait for their first bytes together.
+        So many requests wait `together` for their first bytes. Each kind has a `queue`, unless another is named.
         """
-        work = {"dma_request": 1 / queued, "dma_row": rows}
+        work = {"dma_request": 1 / together, "dma_row": rows}
         self.dma.wait(*self.seen.values())
-        return self.dma.step(kind, work, traffic=from_dram(size), does=does, reads=sources, writes=into)
+        self.queues[queue or kind].append(self.dma.step(kind, work, traffic=from_dram(size), **step))
 
-    def multiply(self, kind: str, tiles: int, *, pipelined: bool, **step: Any) -> int:
-        """Start `tiles` tile products. Only the old, unpipelined kernels drive HMX from this thread."""
+    def queue_hmx(self, kind: str, tiles: int, *, pipelined: bool, **step: Any) -> None:
+        """A job of so many tile products. Only the old, unpipelined kernels drive HMX from this thread."""
         if pipelined or self.kernel.hold_lock:
             self.hmx_thread.wait(*self.seen.values())
             self.hmx.wait(self.hmx_thread.step("wake", {"poll" if self.kernel.hmx_polls else "wake": 1}))
         else:
             self.hmx.wait(*self.seen.values())
-        return self.hmx.step(kind, {"peak_rate": tiles * TILE_FLOPS}, **step)
+        self.queues[kind].append(self.hmx.step(kind, {"peak_rate": tiles * TILE_FLOPS}, **step))
+
+    def wait_for(self, *queues: str) -> None:
+        """The oldest request or job in each of these queues, if it has any."""
+        for queue in queues:
+            if self.queues[queue]:
+                step = self.queues[queue].popleft()
+                engine = self.block.pipeline.steps[step].engine
+                if self.kernel.wait_dma if engine == "DMA" else self.kernel.wait_hmx:
+                    self.seen[engine] = max(step, self.seen.get(engine, step))
+
+    def store_tiles(self, tiles: Part, shape: tuple[int, int, int], into: Operand) -> None:
+        """Widen HMX's results to f32, and write them to DRAM with ordinary vector stores."""
+        rows, width = shape[0] * shape[1], shape[2]
+        work = {"store_vector": ceil_div(rows, self.threads) * width / SIDE}
+        self.work("store", work, dram=rows * width * F32, does=partial(untiled, shape), reads=[tiles], writes=[into])
 
     def in_turn(self, kinds: int | Sequence[Hashable]) -> Iterator[int]:
         """The rounds of a loop in which each waits for all that it starts, unless an override takes a wait away."""
         is_waited_for = self.kernel.wait_dma and self.kernel.wait_hmx
         return self.block.steady(kinds, looks_back=0 if is_waited_for else 1)
 
-    def stream(
-        self, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int, int], int]
-    ) -> Iterator[tuple[int, int]]:
-        """Fill a ring now with `fetch(item, slot)`. Then give each (item, slot) as it arrives, and refill it after."""
-        ring = deque((slot, fetch(slot, slot)) for slot in range(min(depth, len(kinds))))
-        ahead = [None, *kinds[depth:], *[None] * depth]  # what each round fetches into the last round's slot
+    def stream(self, queue: str, kinds: Sequence[Hashable], depth: int, fetch: Callable[[int], None]) -> Iterator[int]:
+        """Fetch the first `depth` items now. Then give each as it arrives, and once it is used, refill its slot."""
+        for item in range(min(depth, len(kinds))):
+            fetch(item)
+        refills = [None, *kinds[depth:], *[None] * depth]  # what each round fetches into the last round's slot
 
-        def arrivals() -> Iterator[tuple[int, int]]:
-            slot = 0
-            for item in self.block.steady(list(zip(kinds, ahead, strict=False)), looks_back=depth):
+        def arrivals() -> Iterator[int]:
+            for item in self.block.steady(list(zip(kinds, refills, strict=False)), looks_back=depth):
                 if 0 < item <= len(kinds) - depth:
-                    ring.append((slot, fetch(item - 1 + depth, slot)))
-                slot, step = ring.popleft()
-                self.wait(step)
-                yield item, slot
+                    fetch(item - 1 + depth)
+                self.wait_for(queue)
+                yield item
 
         return arrivals()

@@ -1,18 +1,18 @@
 """The backend's two solvers. Each minimises a hand-made cost over the sizes that fit."""
 
+from functools import lru_cache
 from math import isqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelbook.chips.hexagon import layouts
-from kernelbook.chips.hexagon.hardware import SCALE_BYTES, SIDE, TILE_BYTES
+from kernelbook.chips.hexagon.hardware import SIDE
 from kernelbook.chips.hexagon.layouts import Attending, Chunk, Product
 from kernelbook.shapes import F16, ceil_div, round_up
 
 KEY_STEP = 2 * SIDE
 LEAST_BLOCKS = 3  # of keys, for attention to be pipelined
-_OLD_RESERVE = 53760  # what the old estimate set aside for rounding and the small buffers
 
 
 def chunk_cost(p: Product, tokens: Any, rows: Any) -> Any:
@@ -22,10 +22,8 @@ def chunk_cost(p: Product, tokens: Any, rows: Any) -> Any:
 
 def ranked_chunks(p: Product, vtcm: int, threads: int) -> list[Chunk]:
     """For each number of rows, the most tokens that an estimate allows. The cheapest is first."""
-    free = vtcm - SCALE_BYTES - round_up(layouts.least_staging(p.k, threads), TILE_BYTES)
-    per_row = p.raw_copies * p.raw_row + p.copies * p.k * F16
-    rows = np.arange(SIDE, min(p.rows, free // per_row) + 1, SIDE)
-    tokens = (free - rows * per_row) // (F16 * (p.group * p.k + p.copies * rows)) // SIDE * SIDE
+    rows = np.arange(SIDE, min(p.rows, vtcm // p.k) + 1, SIDE)
+    tokens = layouts.estimated_tokens(p, rows, threads, vtcm)
     rows, tokens = rows[tokens > 0], np.minimum(tokens[tokens > 0], round_up(p.tokens, SIDE))
     order = np.lexsort((-rows, -tokens * rows, chunk_cost(p, tokens, rows)))
     return [Chunk(*pair, threads) for pair in zip(tokens[order].tolist(), rows[order].tolist(), strict=True)]
@@ -40,6 +38,12 @@ def solve_chunk(p: Product, vtcm: int, threads: int) -> Chunk | None:
     counts = [threads >> halvings for halvings in range(threads.bit_length())] or [0]
     winners = [chunk for count in counts for chunk in ranked_chunks(p, vtcm, count)[:1] if fits(p, chunk, vtcm)]
     return min(winners, key=lambda chunk: ceil_div(p.tokens, chunk.tokens), default=None)
+
+
+@lru_cache(maxsize=256)  # most of an op's experts have the same tokens, once those are padded
+def solve_expert(p: Product, vtcm: int) -> Chunk:
+    """As the NPU does. Unlike the host, it goes on to the next chunk if the cheapest does not fit."""
+    return next((chunk for chunk in ranked_chunks(p, vtcm, 0) if fits(p, chunk, vtcm)), Chunk(SIDE, SIDE, 0))
 
 
 class Block(NamedTuple):
@@ -71,10 +75,7 @@ def search_blocks(a: Attending, vtcm: int) -> BlockSearch:
     fit: Any = sum(size for _, size in layouts.hmx_attention(a, tokens, keys)) <= vtcm
     allowed = fit & (keys * LEAST_BLOCKS <= op.kv if a.pipelined else True)
     if not a.new:
-        rows = round_up(op.group * tokens, SIDE)
-        fixed = _OLD_RESERVE + rows * (2 * op.dk + 4 * op.dv + 16) + 2 * rows * rows
-        per_key = 6 * op.dk + (8 if a.pipelined else 6) * op.dv + 4 * a.threads + 4 * rows + 8 * tokens
-        allowed &= fixed + keys * per_key <= vtcm
+        allowed &= layouts.old_estimate(a, tokens, keys) <= vtcm
     cost = ceil_div(op.tokens, tokens) * (1400 + 200 * ceil_div(op.kv, keys))
     return BlockSearch(tokens[:, 0], keys, fit, allowed, cost)
 

@@ -17,7 +17,7 @@ import numpy as np
 from kernelbook.chips.hexagon import layouts
 from kernelbook.chips.hexagon.formats import MXFP4_DOUBLED
 from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
-from kernelbook.chips.hexagon.npu import Caller
+from kernelbook.chips.hexagon.npu import Npu, shared_out
 from kernelbook.chips.hexagon_rx2.backend import LAUNCH, TYPES, Rx2Kernel
 from kernelbook.chips.hexagon_rx2.dots import Version, tail
 from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
@@ -54,61 +54,51 @@ class RowPairs(Rx2Kernel):
         return self.threads
 
     def body(self, block: Block, w: Operand, x: Operand, y: Operand) -> None:
-        op = self.op
         block.launched_with({LAUNCH: 1})
-        threads = Threads(Caller(block, self), self)
-        pairs = ceil_div(op.rows, 2)
-        share = ceil_div(pairs, self.threads)  # thread t takes the pairs from t * share up to (t + 1) * share
-        active = [ceil_div(pairs - pair, share) for pair in range(share)]
-
-        def rows(pair: int) -> slice:
-            first = 2 * (block.index * share + pair)
-            return slice(first, first + 2)
-
-        def fetch(pair: int, slot: int) -> int:
-            return threads.fetch(w[0, rows(pair)].masked(), slot, active[pair])
-
-        threads.caller.fork(self.threads)
-        threads.quantise(x[0])
-        for pair, slot in threads.caller.stream(active, DEPTH, fetch):
-            threads.dot(slot, active[pair], into=y[0, :, rows(pair)].masked())
+        npu = PairSteps(block, self)
+        npu.fork(self.threads)
+        npu.quantise(x[0])
+        for pair in npu.stream("fetch weights", npu.active, DEPTH, partial(npu.fetch, w[0])):
+            npu.dot(pair, y[0])
 
 
-class Threads:
+class PairSteps(Npu):
     """The steps that all threads take together, with what each costs."""
 
-    def __init__(self, caller: Caller, kernel: RowPairs) -> None:
-        self.caller = caller
+    def __init__(self, block: Block, kernel: RowPairs) -> None:
+        super().__init__(block, kernel)
         self.op = op = kernel.op
-        self.count = kernel.threads
-        buffers = caller.block.buffers
-        self.inputs = buffers["activations"].part(0, (op.tokens, vtcm_row("q8_0", op.k)))
-        row = vtcm_row(op.weight_type, op.k)
-        self.slots = [buffers["weight ring"].shares(self.count, slot * 2 * row, (2, row)) for slot in range(DEPTH)]
+        self.active = shared_out(ceil_div(op.rows, 2), self.threads)
+        self.inputs = block.buffers["activations"].part(0, (op.tokens, vtcm_row("q8_0", op.k)))
+        pair_bytes = 2 * vtcm_row(op.weight_type, op.k)
+        self.slots = layouts.slots(block.buffers["weight ring"], self.threads, DEPTH, pair_bytes)
         self.code = (op.weight_type, op.k, kernel.device.size("arch"), kernel.products)
         self.dot_work = {"vector_op": op.tokens * kernel.total(counted(*self.code))}
 
     def quantise(self, x: Operand) -> None:
-        vectors = ceil_div(self.op.tokens, self.count) * self.op.k / SIDE
+        vectors = ceil_div(self.op.tokens, self.threads) * self.op.k / SIDE
         work = {"load_vector": vectors, "quantise_vector": vectors}
         dram = self.op.activation_bytes
-        self.caller.work("quantise", work, dram=dram, does=_quantised, reads=[x], writes=[self.inputs])
+        self.work("quantise", work, dram=dram, does=_quantised, reads=[x], writes=[self.inputs])
 
-    def fetch(self, rows: Operand, slot: int, active: int) -> int:
-        size = active * 2 * row_bytes(self.op.weight_type, self.op.k)
+    def _rows(self, pair: int) -> slice:
+        first = 2 * (self.block.index * len(self.active) + pair)
+        return slice(first, first + 2)
+
+    def fetch(self, w: Operand, pair: int) -> None:
+        size = self.active[pair] * 2 * row_bytes(self.op.weight_type, self.op.k)
         does = partial(_repacked, self.op.weight_type, self.op.k)
-        return self.caller.fetch(
-            "fetch weights", [rows], [self.slots[slot]], size=size, rows=2, does=does, queued=DEPTH
-        )
+        rows, slot = w[self._rows(pair)].masked(), self.slots[pair % DEPTH]
+        self.queue_dma("fetch weights", size=size, rows=2, together=DEPTH, does=does, reads=[rows], writes=[slot])
 
-    def dot(self, slot: int, active: int, into: Operand) -> None:
-        dram = active * 2 * self.op.tokens * F32
-        reads = [self.slots[slot], self.inputs]
-        self.caller.work("dot", self.dot_work, dram=dram, does=self._dot, reads=reads, writes=[into])
+    def dot(self, pair: int, y: Operand) -> None:
+        dram = self.active[pair] * 2 * self.op.tokens * F32
+        reads, results = [self.slots[pair % DEPTH], self.inputs], y[:, self._rows(pair)].masked()
+        self.work("dot", self.dot_work, dram=dram, does=self._dot, reads=reads, writes=[results])
 
     def _dot(self, pairs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         with jax.enable_x64(True):  # qf32 is modelled in float64
-            return np.asarray(_compiled(pairs, inputs, *self.code)).swapaxes(0, 1)
+            return np.asarray(_compiled(pairs.reshape(self.threads, 2, -1), inputs, *self.code)).swapaxes(0, 1)
 
 
 def two_rows(hvx: Hvx, codes: Any, scales: Any, x: Any, x_scales: Any, type: str, version: Version) -> Any:
