@@ -36,7 +36,11 @@ def fits(p: Product, chunk: Chunk, vtcm: int) -> bool:
 def solve_chunk(p: Product, vtcm: int, threads: int) -> Chunk | None:
     """Fewer preparing threads need less staging, so halve them for as long as that saves a block of tokens."""
     counts = [threads >> halvings for halvings in range(threads.bit_length())] or [0]
-    winners = [chunk for count in counts for chunk in ranked_chunks(p, vtcm, count)[:1] if fits(p, chunk, vtcm)]
+    winners: list[Chunk] = []
+    for count in counts:
+        winners += [chunk for chunk in ranked_chunks(p, vtcm, count)[:1] if fits(p, chunk, vtcm)]
+        if winners and winners[-1].tokens >= p.tokens:  # one block is the fewest
+            break
     return min(winners, key=lambda chunk: ceil_div(p.tokens, chunk.tokens), default=None)
 
 
@@ -80,6 +84,7 @@ def search_blocks(a: Attending, vtcm: int) -> BlockSearch:
     return BlockSearch(tokens[:, 0], keys, fit, allowed, cost)
 
 
+@lru_cache(maxsize=64)  # a search solves the same op for each of its candidates
 def solve_block(a: Attending, vtcm: int) -> Block | None:
     """Ties go to the larger area, and then to more tokens."""
     search = search_blocks(a, vtcm)
