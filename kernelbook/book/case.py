@@ -12,8 +12,8 @@ import pandas as pd
 
 from kernelbook.catalogue import DeviceLike, design_of, load_device, plan
 from kernelbook.design.plan import VARIANTS, Plan, seconds_of, work_of
-from kernelbook.errors import require_count
-from kernelbook.models import builds
+from kernelbook.device import builds
+from kernelbook.errors import InputError, require_count
 from kernelbook.models.gguf_file import load_weight
 from kernelbook.models.matrix import Matrix
 from kernelbook.models.options import BATCH, Options
@@ -29,7 +29,6 @@ class BaseCase(ABC):
     """A notebook's parameters, checked and loaded. Each pull request's `Case` gives names to the model's ops."""
 
     DESIGN: ClassVar[str]
-    BUILD: ClassVar[int]  # of llama.cpp, at about the time of the pull request
 
     def __init__(
         self,
@@ -53,7 +52,7 @@ class BaseCase(ABC):
         self.rounds = rounds
         self.ubatch = min(ubatch, BATCH)
         self.tokens = min(tokens, self.ubatch)
-        self.options = Options(self.ubatch, build=self.BUILD, habits=design_of(self.device, self.DESIGN).habits)
+        self.options = Options(self.ubatch).on(builds.in_build(self.device, builds.OF_THE_PULL_REQUESTS), self.DESIGN)
 
     @abstractmethod
     def op(self, name: str, tokens: int) -> Op:
@@ -71,8 +70,13 @@ class BaseCase(ABC):
         return prompt_ops(self.model, tokens, self.options, depth=depth)
 
     def workload(self, tokens: int, variant: str, depth: int = 0, /, **overrides: Any) -> Workload:
-        own = self._overrides(variant, overrides)
-        return workload(price(self.ops(tokens, depth), self.device, variant, self.DESIGN, **own))
+        """An experiment on a design: every op that the design models must take the overrides."""
+        own = tuple(self._overrides(variant, overrides).items())
+        ops = price(self.ops(tokens, depth), self.device, self.DESIGN, variant, own)
+        for one in ops:
+            if one.refusal and not one.plan.is_fallback():
+                raise InputError(one.refusal)
+        return workload(ops)
 
     def values(self, matrix: Matrix) -> Weight:
         """The weight, in the type of `matrix`. It is the file's own, or random numbers if the model has no file."""

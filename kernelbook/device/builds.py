@@ -1,7 +1,98 @@
-"""The periods of llama.cpp's Hexagon backend, around the pull request that the book follows (about build 9900)."""
+"""What changed in llama.cpp, and at which build. A device's `build` says which one runs, and `in_build` settles it.
 
-# Earlier builds are taken as the backend of Qualcomm's runs in June 2026. Those predate the reworks of products
-# (24954) and of attention (25085).
+A number that is named after a change is the first build that is taken to have it.
+"""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from kernelbook.errors import require_count
+
+if TYPE_CHECKING:  # reading a log needs the numbers, and no device
+    from kernelbook.device.device import Device
+
+NEWEST = 12_000  # f5e6915c2, of 23 November 2026
+OF_THE_PULL_REQUESTS = 9900  # about: their chips' parameters are fitted to its graph
+AUTO_FLASH_ATTN = 9437  # llama-bench has flash attention by default (pull request 23714)
+ANY_BUILD = "any-build"  # starts the names of a fit's errors that allow for not knowing the build
+
+
+def in_build(device: "Device", build: int | None = None) -> "Device":
+    """The device as it runs a model: in this build, or else in that of its calibration, or else in the newest."""
+    if build is None:
+        return _settled(device, device.build)
+    require_count("build", build)
+    return _settled(device, int(build))  # NumPy's integers do not go into JSON
+
+
+@lru_cache(maxsize=256)
+def _settled(device: "Device", stated: int | None) -> "Device":
+    if stated is None:
+        return device.model_copy(update={"build": NEWEST})
+    errors = {kind: error for kind, error in device.fit.errors.items() if not kind.startswith(ANY_BUILD)}
+    return device.model_copy(update={"build": stated, "fit": device.fit.model_copy(update={"errors": errors})})
+
+
+def build_of(device: "Device") -> int:
+    return device.build or NEWEST
+
+
+class Change(NamedTuple):
+    """To a model's graph. Each was looked for in conda-forge's builds, and in llama-cpp-python's releases.
+
+    Those have a date and no number, so theirs is reckoned from the dates of published runs, at 14.5 builds a day
+    after the last.
+    """
+
+    last_without: int
+    since: int  # about half way
+    first_with: int
+    effect: str  # what a build that has it does
+
+    def is_in(self, build: int) -> bool:
+        return build >= self.since
+
+    def is_unsure_in(self, build: int) -> bool:
+        return self.last_without < build < self.first_with
+
+
+SHORT_WINDOW_CACHE = Change(5300, 5475, 5649, "keeps a short cache for a sliding window")
+EQUAL_PADDING = Change(6191, 6596, 6999, "pads unfused attention to 256 positions, and not 32")
+RESTORED_DEPTH = Change(6191, 6596, 6999, "restores llama-bench's depth from a saved state")
+FUSED_DELTA_NET = Change(8224, 8350, 8470, "runs a delta net as one op")
+ROTATED_CACHE = Change(8606, 8627, 8646, "rotates keys and values for a quantised cache")
+DROPPED_TOKENS = Change(
+    11_100, 11_551, NEWEST, "drops the tokens that need no logits before the layers that share a cache"
+)
+CHANGES = (SHORT_WINDOW_CACHE, EQUAL_PADDING, RESTORED_DEPTH, FUSED_DELTA_NET, ROTATED_CACHE, DROPPED_TOKENS)
+
+# The builds at which a GPU backend's published rates step. The fit gives the builds before each their own speeds.
+GENERATIONS = {
+    "cuda": (3200, 7000),
+    "rocm": (5000, 6400, 7150, 7600, 8400, 9500),
+    "vulkan": (6400, 7150, 7800, 8700, 9500),
+    "metal": (5000,),
+}
+
+# The GPUs' kernels.
+MMQ_ON_TENSOR_CORES = 3200
+CUDA_PACKS_HEADS = 4800  # they share one reading of their keys and values
+FLOAT_VECTORS_FOR_A_FEW_TOKENS = 5701
+SKIPPED_MASKED_TILES = 6001
+FUSED_GATE_AND_UP = 6851
+EXPERT_VECTORS_FOR_A_FEW_TOKENS = 7900
+
+# ROCm's.
+ROCM_TILED_ATTENTION = 6701
+ROCM_PACKS_HEADS = 6750
+MMQ_ON_MATRIX_UNITS = {"cdna2": 6000, "cdna3": 6000, "rdna4": 7150}
+MMQ_ON_RDNA3 = 7290
+HIPBLAS_FOR_LONG_K_QUANTS = 7600  # long batches of Q2_K and Q6_K
+WMMA_ATTENTION_ON_RDNA4 = 7701
+WMMA_ATTENTION = 9301
+
+# Hexagon's periods. Earlier builds are taken as the backend of Qualcomm's runs in June 2026. Those predate the reworks
+# of products (24954) and of attention (25085).
 REWORKED = 9880
 # About here, pull requests 25762 and 26049 changed its pipelines again.
 AFTER_THE_PULL_REQUEST = 10_000

@@ -6,29 +6,25 @@ The thresholds are those of llama.cpp f5e6915c2, unless a build is named.
 from functools import lru_cache
 from typing import ClassVar, Literal
 
+from kernelbook.device import builds
 from kernelbook.device.device import Device
 from kernelbook.formulas.roofline import FEW_TOKENS
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, is_quantised
 
 DP4A_TOKENS = 64  # without integer matrix units, MMQ wins only below this
-# The builds from which MMQ uses the matrix units.
-_MMQ_FROM = {"cdna2": 6000, "cdna3": 6000, "rdna4": 7150}
-_ON_RDNA3 = 7290
 _MANY_EXPERTS = 64  # a call of hipBLAS for each would then cost more than MMQ loses
 Product = MulMat | MulMatId
 ProductKernel = Literal["vector", "tile", "library"]
 
 
 class Rules:
-    # The builds at which its published rates step. The fit gives the builds before each their own speeds.
-    GENERATIONS: ClassVar[tuple[int, ...]]
     TILE_TOKENS: ClassVar[int]
     LEAST_TILE_TOKENS: ClassVar[int] = 16
     FEW_ATTENDING: ClassVar[int] = 2  # up to so many tokens, attention has a vector kernel
     CONVERTS: ClassVar[bool] = False  # kernels of their own quantise activations, and dequantise a cache for prefill
 
     def __init__(self, device: Device) -> None:
-        self.build = device.build or float("inf")
+        self.build = builds.build_of(device)
         self.architecture = device.chip.architecture if device.chip else ""
 
     def kernel_for(self, op: Product) -> ProductKernel:
@@ -45,7 +41,7 @@ class Rules:
         return False
 
     def skips_masked_tiles(self) -> bool:
-        return self.build > 6000
+        return self.build >= builds.SKIPPED_MASKED_TILES
 
     def attention_rate(self, op: FlashAttn) -> str:
         """The parameter of the kernel for many tokens."""
@@ -59,10 +55,9 @@ class Rules:
 class Cuda(Rules):
     """MMVQ and MMVF for a few tokens, then MMQ's integer tiles for quantised weights, or else cuBLAS."""
 
-    GENERATIONS: ClassVar[tuple[int, ...]] = (3200, 7000)
     TILE_TOKENS = 128
     CONVERTS = True
-    PACKS_HEADS_FROM = 4800
+    PACKS_HEADS_FROM = builds.CUDA_PACKS_HEADS
 
     def kernel_for(self, op: Product) -> ProductKernel:
         if op.tokens <= self._most_for_the_vector_kernel(op):
@@ -71,18 +66,19 @@ class Cuda(Rules):
 
     def _most_for_the_vector_kernel(self, op: Product) -> int:
         if isinstance(op, MulMatId):
-            return FEW_TOKENS if self.build >= 7900 else 1
-        return FEW_TOKENS if is_quantised(op.weight_type) or self.build > 5700 else 1
+            return FEW_TOKENS if self.build >= builds.EXPERT_VECTORS_FOR_A_FEW_TOKENS else 1
+        takes_a_few = is_quantised(op.weight_type) or self.build >= builds.FLOAT_VECTORS_FOR_A_FEW_TOKENS
+        return FEW_TOKENS if takes_a_few else 1
 
     def uses_mmq(self, op: Product) -> bool:
-        if self.build < 3200:  # it did not use the tensor cores yet
+        if self.build < builds.MMQ_ON_TENSOR_CORES:
             return op.tokens <= 32
         if self.architecture in ("pascal", "volta"):
             return op.tokens < DP4A_TOKENS or isinstance(op, MulMatId)
         return True
 
     def fuses_gate_and_up(self) -> bool:
-        return self.build > 6850
+        return self.build >= builds.FUSED_GATE_AND_UP
 
     def heads_in_a_block(self, op: FlashAttn) -> int:
         if is_quantised(op.key_type) or self.build < self.PACKS_HEADS_FROM:
@@ -94,12 +90,11 @@ class Cuda(Rules):
 class Rocm(Cuda):
     """ROCm's dispatch. It has CUDA's kernels, which came to use AMD's matrix units much later."""
 
-    GENERATIONS = (5000, 6400, 7150, 7600, 8400, 9500)
     TILE_TOKENS = 64
-    PACKS_HEADS_FROM = 6750
+    PACKS_HEADS_FROM = builds.ROCM_PACKS_HEADS
 
     def uses_mmq(self, op: Product) -> bool:
-        if self.build < _MMQ_FROM.get(self.architecture, _ON_RDNA3):
+        if self.build < builds.MMQ_ON_MATRIX_UNITS.get(self.architecture, builds.MMQ_ON_RDNA3):
             return op.tokens < DP4A_TOKENS
         has_many_experts = isinstance(op, MulMatId) and op.experts >= _MANY_EXPERTS
         if has_many_experts or self.architecture in ("cdna3", "rdna4"):
@@ -107,19 +102,18 @@ class Rocm(Cuda):
         if self.architecture == "cdna2":
             return op.tokens <= 128 or op.weight_type in ("q4_0", "q4_1", "q5_0", "q5_1")
         most_tokens = {"q2_k": 128, "q6_k": 256}.get(op.weight_type, op.tokens)
-        return op.tokens <= most_tokens or self.build < 7600
+        return op.tokens <= most_tokens or self.build < builds.HIPBLAS_FOR_LONG_K_QUANTS
 
     def attention_rate(self, op: FlashAttn) -> str:
-        first_with_wmma = 7700 if self.architecture == "rdna4" else 9300
-        if self.architecture.startswith("cdna") or (self.build > first_with_wmma and op.dk <= 256):
+        first_with_wmma = builds.WMMA_ATTENTION_ON_RDNA4 if self.architecture == "rdna4" else builds.WMMA_ATTENTION
+        if self.architecture.startswith("cdna") or (self.build >= first_with_wmma and op.dk <= 256):
             return "attention_rate"
-        return "tiled_attention_rate" if self.build > 6700 else "early_attention_rate"
+        return "tiled_attention_rate" if self.build >= builds.ROCM_TILED_ATTENTION else "early_attention_rate"
 
 
 class Vulkan(Rules):
     """Vulkan's dispatch, on Mesa's RADV. It has no library: one shader's tiles take every type."""
 
-    GENERATIONS = (6400, 7150, 7800, 8700, 9500)
     TILE_TOKENS = 64
     LEAST_TILE_TOKENS = 32
 
@@ -141,7 +135,6 @@ class Vulkan(Rules):
 class Metal(Rules):
     """Metal's dispatch. It has no library, and its matrices run on the same units as its vectors."""
 
-    GENERATIONS = (5000,)
     TILE_TOKENS = 32
     FEW_ATTENDING = 19
 

@@ -11,6 +11,7 @@ from kernelbook.design.dispatch import Chain, Formula, Habits
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import Request
 from kernelbook.device.backends import common
+from kernelbook.device.builds import FUSED_DELTA_NET
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, GENERIC
 from kernelbook.formulas.rules import Product, Rules, rules_of
@@ -32,7 +33,6 @@ from kernelbook.shapes import (
 Costs = dict[str, float]  # amounts of work, by parameter
 _LIBRARY_TILE = 64
 _EXPERT_LIBRARY_TILE = 16
-_FUSED_DELTA_NET = 8350
 _CHUNK = 64  # tokens
 
 
@@ -220,7 +220,7 @@ def tile_attention(op: FlashAttn, gpu: Gpu) -> Costs:
 def scan(op: Recurrence, gpu: Gpu) -> Costs:
     """A state space, or a delta net. That was at first a graph of small ops, with some for each chunk of tokens."""
     costs: Costs = {"small_op_bandwidth": op.bytes, "recurrence_rate": op.flops}
-    if not op.corrects or gpu.rules.build >= _FUSED_DELTA_NET:
+    if not op.corrects or FUSED_DELTA_NET.is_in(gpu.rules.build):
         return costs
     ops = 15 if op.tokens == 1 else 25 + 10 * ceil_div(op.tokens, _CHUNK)
     return _added(costs, _launches(ops), {"small_op_bandwidth": 6 * op.bytes})

@@ -3,21 +3,18 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs import naming
 from kernelbook.logs.rows import Call, Row, one_of_each
 from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
-from kernelbook.models.pricing import Priced, planned
 from kernelbook.models.quants import QUANTS, is_dynamic
 from kernelbook.models.sizing import size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import Op
 from kernelbook.spelling import kind_of, parse_op
 
 _ROUNDING = 0.01  # of a file's size: a smaller difference is not made up for
@@ -143,14 +140,3 @@ def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, in
 def beyond_context(rows: Sequence[Row], model: Model) -> list[str]:
     prompts = prompts_in(rows)
     return past_context(model, {str(row.test): sum(counts_of(row, prompts) or ()) for row in rows})
-
-
-def priced_op(op: Op, device: Device, design: str | None, variant: str) -> list[Priced]:
-    """A product that this design would not fuse is costed as one plain product."""
-    try:
-        plan, packed = planned(op, device, design, variant, ())
-    except InputError:
-        if not (isinstance(op, MulMat) and op.parts):
-            raise
-        plan, packed = planned(replace(op, parts=()), device, design, variant, ())
-    return [Priced(plan, packed, calls=1)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelbook.catalogue import DeviceLike, design_of, load_device
+from kernelbook.device.builds import NEWEST, in_build
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.logs.changes import Change
@@ -77,7 +78,7 @@ class _Run:
 
     def __init__(self, rows: Sequence[Row], device: Device, model: ModelLike, quant: str | None) -> None:
         loaded, notes = model_for(rows, model, quant)
-        self.setup = Setup(loaded, device)
+        self.setup = Setup(loaded, in_build(device))
         require_modelled(rows, self.setup)
         self.notes = notes + beyond_context(rows, loaded) + about_builds(rows, self.setup)
         self._prompts = prompts_in(rows)
@@ -116,8 +117,9 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
         by_tokens.setdefault(change.tokens or 0, []).append((change, _plain(op)))
     counts: dict[int, float] = {}
     totals = []
+    newest = in_build(setup.device, NEWEST)
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
-        own = replace(setup, options=Options(ubatch=tokens, batch=max(tokens, BATCH)), variant="before")
+        own = Setup(setup.model, newest, variant="before", options=Options(ubatch=tokens, batch=max(tokens, BATCH)))
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
         measured = {op for _, op in by_tokens[tokens]}
         ops = [(one, *_as_measured(one, measured)) for one in own.ops(*test)]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
+from kernelbook.device.builds import AUTO_FLASH_ATTN
 from kernelbook.errors import InputError, choose
 from kernelbook.logs import repeats
 from kernelbook.logs.pasted.columns import setting_name
 from kernelbook.logs.pasted.labels import says_another_run
 from kernelbook.logs.pasted.sides import polarity
-from kernelbook.logs.rows import AUTO_FLASH_ATTN, Call, Log, Row, Settings, Test, names_in
+from kernelbook.logs.rows import Call, Log, Row, Settings, Test, names_in
 from kernelbook.logs.setting_names import AUTO, HIDDEN_AT
 
 # A row that lacks one of these has llama-bench's default.

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from kernelbook.device.builds import AUTO_FLASH_ATTN
 from kernelbook.text import Document, Table
 
 Settings = Mapping[str, str | int]
 
 BENCH_FORMATS = ("json", "csv", "sql", "table")  # llama-bench's, the most exact first
-AUTO_FLASH_ATTN = 9437  # the first build whose llama-bench has flash attention by default (pull request 23714)
+
 _BUILD_NUMBER = re.compile(r"\((\d{4,9})\)|\bb(\d{4,5})\b|^(\d{4,5})$")  # a shallow clone counts only its few commits
 # A heading that is only a release, or has it in brackets. "b2048" is a batch size.
 _RELEASE = re.compile(r"(?:^|, |\()(?:b|build )(?!1024|2048|4096|8192|16384)(\d{4,5})(?:$|, |\))", re.IGNORECASE)

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelbook.device import builds
 from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.device.hardware import RESERVE
 from kernelbook.errors import InputError
 from kernelbook.logs.machines import backends_of_row, gpus_of_row
 from kernelbook.logs.naming import QUANT_COLUMNS
 from kernelbook.logs.pairing import DEFAULTS
-from kernelbook.logs.rows import AUTO_FLASH_ATTN, BENCH_FORMATS, Row, Settings, names_in, one_of_each
-from kernelbook.models import builds
+from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings, names_in, one_of_each
 from kernelbook.models.model import Model
 from kernelbook.models.notes import about_the_build
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
@@ -124,27 +124,25 @@ def setup_for(row: Row, setup: Setup) -> Setup:
         cache=cache,
         flash_attn=not is_off or is_quantised(cache.value),  # llama.cpp cannot run such a cache without it
         parallel=1 if one_at_a_time else int(own.get("sequences", 1)),
-        build=row.build_number or builds.default_for(setup.device),
         restores_depth=row.format in BENCH_FORMATS,  # only llama-bench does
     )
-    return replace(setup, options=options)
+    return replace(setup, device=builds.in_build(setup.device, row.build_number), options=options)
 
 
 def about_builds(rows: Sequence[Row], setup: Setup) -> list[str]:
     rates = [row for row in rows if row.level == "model"]
     by_build = {row.build_number: row for row in rates}
-    notes = [note for row in by_build.values() for note in about_the_build(setup.model, setup_for(row, setup).options)]
-    assumed = builds.default_for(setup.device)
-    could_differ = setup.model.sharing_layers and builds.DROPPED_TOKENS.is_in(assumed)
+    notes = [note for row in by_build.values() for note in about_the_build(setup_for(row, setup))]
+    could_differ = setup.model.sharing_layers and builds.DROPPED_TOKENS.is_in(setup.build)
     if could_differ and None in by_build:
         notes.append(
-            f"The log names no build, so it is taken as {assumed}, which {builds.DROPPED_TOKENS.effect}. "
+            f"The log names no build, so it is taken as {setup.build}, which {builds.DROPPED_TOKENS.effect}. "
             "An older one does far more in prefill: keep llama-bench's line 'build: COMMIT (NUMBER)' in the log."
         )
     if any(not setup_for(row, setup).options.flash_attn for row in one_of_each(rates)):
         notes.append(
             "A run is costed without flash attention, as an estimate is with -fa 0. "
-            f"That was llama-bench's default before build {AUTO_FLASH_ATTN}."
+            f"That was llama-bench's default before build {builds.AUTO_FLASH_ATTN}."
         )
     return list(dict.fromkeys(notes))
 

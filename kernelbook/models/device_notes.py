@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from kernelbook.device import builds as hexagon
+from kernelbook.device import builds
 from kernelbook.device.backends import GPU_BACKENDS, shipped
 from kernelbook.device.device import Chip, Device
 from kernelbook.device.hardware import FALLBACK
-from kernelbook.models import builds
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.rates import Rate
 from kernelbook.models.setup import Setup
@@ -51,23 +50,23 @@ def unvalidated_options(options: Options, device: Device) -> list[str]:
 def about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
     if setup.device.backend != "hexagon":
         return []
-    build = setup.options.build
+    build = setup.build
     ops = [op for rate in rates for op in rate.ops]
-    moved = ", ".join(sorted({op["op"] for op in ops if hexagon.MOVED in op["kernel"]}))
+    moved = ", ".join(sorted({op["op"] for op in ops if builds.MOVED in op["kernel"]}))
     left = ", ".join(sorted({op["op"] for op in ops if "cpu" in op["kernel"]}))
     notes = []
     if moved:
         notes.append(
             f"Since August 2026, llama.cpp has moved {moved} to the NPU. They are costed there by the kernels of "
             "July's pull request, and no measurement validates that. "
-            f"Build {hexagon.LAST_NARROW} leaves them to the CPU."
+            f"Build {builds.LAST_NARROW} leaves them to the CPU."
         )
-    elif left and build < hexagon.WIDENED:
+    elif left and build < builds.WIDENED:
         notes.append(f"Build {build} leaves {left} to the CPU. By build {builds.NEWEST}, the NPU takes more.")
-    if hexagon.LAST_NARROW < build < builds.NEWEST:
-        side = "after" if build >= hexagon.WIDENED else "before"
+    if builds.LAST_NARROW < build < builds.NEWEST:
+        side = "after" if build >= builds.WIDENED else "before"
         notes.append(f"When the NPU came to take more is not known, and build {build} is taken to come {side} that.")
-    if build < hexagon.REWORKED and setup.variant == "after":
+    if build < builds.REWORKED and setup.variant == "after":
         notes.append(
             f"Build {build} predates the design's pull request, so its variant is 'before' unless it is patched."
         )

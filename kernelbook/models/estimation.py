@@ -1,7 +1,7 @@
 """`kb.estimate`: a whole model's rates on a device, what limits them, and what would raise them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from math import inf
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 from kernelbook.catalogue import DesignLike, DeviceLike, design_of, load_devices
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
+from kernelbook.device.builds import in_build
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, choose, require_count
-from kernelbook.models import builds, estimate_text
+from kernelbook.models import estimate_text
 from kernelbook.models.device_notes import about_a_missing_backend, about_hexagon, about_the_chip, unvalidated_options
 from kernelbook.models.estimate_text import Run
 from kernelbook.models.notes import about_the_build, idle_choices, past_context
@@ -44,7 +45,7 @@ def _notes(run: Run) -> list[str]:
     notes += about_a_missing_backend(run.setup.device)
     notes += unvalidated_options(options, run.setup.device)
     notes += about_hexagon(run.setup, run.rates)
-    notes += about_the_build(model, options)
+    notes += about_the_build(run.setup)
     notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in run.rates})
     if options.ubatch > options.batch and any(rate.n_prompt > options.batch for rate in run.rates):
         notes.append(f"ubatch={options.ubatch} is cut to {options.batch:,}, the size of llama-bench's batch.")
@@ -220,7 +221,7 @@ def estimate(
         raise InputError("size is that of one file, so it needs one quant")
     variant = choose("variant", variant, VARIANTS)
     kv_type = choose("cache type", kv_type, KV_TYPES)
-    devices = load_devices(device, design, backend)
+    devices = [in_build(one, build) for one in load_devices(device, design, backend)]
     options = Options(
         ubatch=ubatch,
         cache=CacheTypes(kv_type, kv_type),
@@ -229,10 +230,6 @@ def estimate(
         restores_depth=parallel == 1,  # llama-bench runs one sequence
     )
     models = [load_model(model, one, size) for one in quants]
-    setups = []
-    for one in devices:
-        own = replace(options, build=builds.default_for(one) if build is None else build)
-        is_stated = build is not None or one.build is not None
-        setups += [Setup(loaded, one, design, variant, own, is_build_stated=is_stated) for loaded in models]
+    setups = [Setup(loaded, one, design, variant, options) for one in devices for loaded in models]
     runs, notes = zip(*(_run(setup, tests) for setup in setups), strict=True)
     return Estimate(runs, _of_each(runs, notes))

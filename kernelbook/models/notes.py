@@ -5,12 +5,13 @@ from math import isclose
 
 from kernelbook.catalogue import DesignLike, design_of, is_bundled
 from kernelbook.design.plan import seconds_of
+from kernelbook.device import builds
 from kernelbook.device.hardware import FALLBACK
-from kernelbook.models import builds
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model
 from kernelbook.models.options import Options
-from kernelbook.models.pricing import Priced, planned
+from kernelbook.models.pricing import Overrides, Priced, price
+from kernelbook.models.setup import Setup
 from kernelbook.shapes import BIG_OPS, is_quantised
 
 _LISTED = 5  # tests that a note names
@@ -40,30 +41,28 @@ def _changes_for(model: Model, options: Options) -> list[builds.Change]:
     return [change for change, is_touched in touches.items() if is_touched]
 
 
-def about_the_build(model: Model, options: Options) -> list[str]:
+def about_the_build(setup: Setup) -> list[str]:
     notes = []
-    build = options.build
+    build = setup.build
     if build > builds.NEWEST:
         notes.append(f"Build {build} is taken as {builds.NEWEST}, the newest that is modelled.")
-    for change in _changes_for(model, options):
+    for change in _changes_for(setup.model, setup.options):
         if change.is_unsure_in(build):
             since = f"Since some build between {change.last_without} and {change.first_with}"
-            side = "after" if options.has(change) else "before"
+            side = "after" if change.is_in(build) else "before"
             notes.append(f"{since}, llama.cpp {change.effect}. Build {build} is taken to come {side} that.")
-    has_a_delta_net = any(isinstance(mixer, DeltaNet) for layer in model.layers for mixer in layer.mixers)
+    has_a_delta_net = any(isinstance(mixer, DeltaNet) for layer in setup.model.layers for mixer in layer.mixers)
     if has_a_delta_net and build < builds.FUSED_DELTA_NET.first_with:
         notes.append(f"Build {build} may run a delta net as many small ops, which is slower than modelled here.")
     return notes
 
 
-def _is_as_fast_after(one: Priced, design: DesignLike, overrides: tuple[tuple[str, object], ...]) -> bool:
-    after, _ = planned(one.plan.op, one.plan.device, design, "after", overrides)
-    return isclose(seconds_of(one.plan), seconds_of(after))
+def _is_as_fast_after(one: Priced, design: DesignLike, overrides: Overrides) -> bool:
+    (after,) = price({one.plan.op: 1}, one.plan.device, design, "after", overrides)
+    return isclose(seconds_of(one.plan), seconds_of(after.plan))
 
 
-def idle_choices(
-    ops: list[Priced], design: DesignLike, variant: str, overrides: tuple[tuple[str, object], ...] = ()
-) -> list[str]:
+def idle_choices(ops: list[Priced], design: DesignLike, variant: str, overrides: Overrides = ()) -> list[str]:
     """Of a design, a variant and overrides that were asked for, those that none of these ops can show."""
     notes = []
     names_a_design = design and is_bundled(design) and design_of(ops[0].plan.device, design).name != FALLBACK

@@ -1,11 +1,13 @@
 """How llama.cpp is told to run a model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from kernelbook.catalogue import DesignLike, design_of
 from kernelbook.design.dispatch import Habits
+from kernelbook.device import builds
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count
-from kernelbook.models import builds
 from kernelbook.shapes import is_quantised
 
 BATCH = 2048  # llama.cpp cuts a prompt into batches of this first, and each of those into micro-batches
@@ -25,12 +27,13 @@ class Options:
     cache: CacheTypes = field(default_factory=CacheTypes)
     flash_attn: bool = True
     parallel: int = 1  # sequences, which advance together and each have a cache of their own
-    build: int = builds.NEWEST
     restores_depth: bool = False  # the cached tokens come from a saved state, as in llama-bench
-    habits: Habits = field(default_factory=Habits)  # of the backend
+    # What the device makes of the graph. `on` sets these.
+    habits: Habits = field(default_factory=Habits)
+    lacks: tuple[builds.Change, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("ubatch", "batch", "parallel", "build"):
+        for name in ("ubatch", "batch", "parallel"):
             require_count(name, getattr(self, name))
             object.__setattr__(self, name, int(getattr(self, name)))  # NumPy's integers do not go into JSON
         most = min(MOST_SEQUENCES, self.micro_batch)
@@ -45,4 +48,9 @@ class Options:
         return min(self.ubatch, self.batch)
 
     def has(self, change: builds.Change) -> bool:
-        return change.is_in(self.build)
+        return change not in self.lacks
+
+    def on(self, device: Device, design: DesignLike = None) -> "Options":
+        """With the graph that the device's backend makes in its build."""
+        lacks = tuple(change for change in builds.CHANGES if not change.is_in(builds.build_of(device)))
+        return replace(self, habits=design_of(device, design).habits, lacks=lacks)

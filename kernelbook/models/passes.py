@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from kernelbook.device import builds
 from kernelbook.errors import require_count
-from kernelbook.models import builds
 from kernelbook.models.layers.attention import PADDING
 from kernelbook.models.layers.block import MicroBatch, Node, product, small
 from kernelbook.models.model import Model

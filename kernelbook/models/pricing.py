@@ -1,4 +1,4 @@
-"""The one road from ops to seconds: each op is planned, and the `Priced` calls make a `Workload` that is timed."""
+"""The one road from ops to seconds: `price` plans the calls, and their `workload` is timed."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,25 +8,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.catalogue import DesignLike, design_of, is_bundled, plan_with
+from kernelbook.catalogue import DesignLike, design_of, load_device
+from kernelbook.design.dispatch import Chain, Overlay, planned
 from kernelbook.design.origin import KernelError
-from kernelbook.design.plan import Plan, packed
+from kernelbook.design.plan import VARIANTS, Plan, packed
 from kernelbook.device.device import Device
-from kernelbook.errors import InputError
-from kernelbook.shapes import BIG_OPS, Op
+from kernelbook.errors import InputError, choose
+from kernelbook.models.layers.block import Node
+from kernelbook.shapes import BIG_OPS, HostWork, MulMat, Op
 from kernelbook.sim.packing import Packed
 from kernelbook.sim.workload import Workload
+
+Overrides = tuple[tuple[str, Any], ...]  # of two with one name, an op gets the last that it takes
 
 
 class Priced(NamedTuple):
     """The calls of one op in one role."""
 
     plan: Plan
-    packed: Packed
     calls: float
     role: str = ""
     share: float = 1  # of each call: a fused product has several roles
     faster: float = 1  # than the plan, in a what-if
+    is_captured: bool = False  # in a graph, and so not launched by itself
+    refusal: str = ""  # why it goes without some of the overrides
+
+    @property
+    def packed(self) -> Packed:
+        steps = packed(self.plan)
+        return _without_its_launch(steps, self.plan.device) if self.is_captured else steps
 
     @property
     def is_rough(self) -> bool:
@@ -39,72 +49,76 @@ class Priced(NamedTuple):
         return self.calls * self.share
 
 
-def _taken(op: Op, device: Device, design: DesignLike, variant: str, overrides: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Each override in turn is kept if the op takes it beside those before it."""
-    taken: tuple[Any, ...] = ()
-    for override in overrides:
-        with suppress(InputError):
-            plan_with(op, device, design, variant, dict([*taken, override]))
-            taken += (override,)
-    return taken
+def price(
+    calls: Mapping[Op, float] | Mapping[Node, float],
+    device: Device,
+    design: DesignLike = None,
+    variant: str = "after",
+    overrides: Overrides = (),
+) -> list[Priced]:
+    """Plan the calls of some ops, or of a model's nodes, in the device's build.
 
-
-def planned(
-    op: Op, device: Device, design: DesignLike, variant: str, overrides: tuple[Any, ...]
-) -> tuple[Plan, Packed]:
-    """For a user's model, which must get an answer: an op does without the overrides that it refuses.
-
-    A user's own design is planned anew each time, since its code may have changed.
+    - An op goes without the overrides that it refuses, and says why.
+    - An op that no kernel takes gets the design's fallback. Without one, a fused product is costed as a plain one.
+    - A whole pass pays the host for the gaps between its ops. If the backend captures it, they pay for no launch.
     """
-    return (_remembered if is_bundled(design) else _planned)(op, device, design, variant, overrides)
+    variant = choose("variant", variant, VARIANTS)
+    device = load_device(device, design)
+    chain = design_of(device, design)
+    plan_of = _planned if isinstance(chain, Overlay) else _remembered  # a user's code may have changed
+    ops = [call.op if isinstance(call, Node) else call for call in calls]
+    is_captured = chain.habits.captures and any(isinstance(op, HostWork) for op in ops)
+    priced = []
+    for op, (call, count) in zip(ops, calls.items(), strict=True):
+        plan, refusal = plan_of(op, device, chain, variant, overrides)
+        shares = call.shares() if isinstance(call, Node) else {"": 1.0}
+        for role, share in shares.items():
+            priced.append(Priced(plan, count, role, share, is_captured=is_captured, refusal=refusal))
+    return priced
 
 
-def _planned(
-    op: Op, device: Device, design: DesignLike, variant: str, overrides: tuple[Any, ...]
-) -> tuple[Plan, Packed]:
+def _planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Overrides) -> tuple[Plan, str]:
+    """With the reason for which it refuses the overrides, if it does."""
     try:
-        plan = plan_with(op, device, design, variant, dict(overrides))
+        return planned(op, device, chain, variant, dict(overrides)), ""
     except KernelError:
         raise
     except InputError as error:
         if overrides:  # some are meant for other ops
-            return planned(op, device, design, variant, _taken(op, device, design, variant, overrides))
-        backend = design_of(device, design)
-        if not backend.hardware.falls_back:
-            raise
-        plan = backend.fallback(op, device, variant, str(error))
-    return plan, packed(plan)
+            plan, _ = _planned(op, device, chain, variant, _taken(op, device, chain, variant, overrides))
+            return plan, str(error)
+        if chain.hardware.falls_back:
+            return chain.fallback(op, device, variant, str(error)), ""
+        if isinstance(op, MulMat) and op.parts:
+            return _planned(replace(op, parts=()), device, chain, variant, ())
+        raise
 
 
 _remembered = lru_cache(maxsize=2048)(_planned)
 
 
+def _taken(op: Op, device: Device, chain: Chain, variant: str, overrides: Overrides) -> Overrides:
+    """Each override in turn is kept if the op takes it beside those before it."""
+    taken: Overrides = ()
+    for override in overrides:
+        with suppress(InputError):
+            planned(op, device, chain, variant, dict([*taken, override]))
+            taken += (override,)
+    return taken
+
+
 @lru_cache(maxsize=2048)
-def without_its_launch(steps: Packed, device: Device) -> Packed:
+def _without_its_launch(steps: Packed, device: Device) -> Packed:
     launch = np.equal(device.timed, "launch")
     return replace(steps, overhead=np.maximum(steps.overhead - launch, 0))
-
-
-def price(
-    calls: Mapping[Op, float], device: Device, variant: str, design: DesignLike = None, **overrides: Any
-) -> list[Priced]:
-    """For an experiment on a design: every op that the design models must take the overrides, or this raises."""
-    ops = []
-    for op, count in calls.items():
-        own = dict(overrides)
-        if "kernel" in own and plan_with(op, device, design, variant, {}).is_fallback():
-            del own["kernel"]  # it would be refused for an op that the design does not model
-        plan = plan_with(op, device, design, variant, own)
-        steps = without_its_launch(packed(plan), device) if design_of(device, design).habits.captures else packed(plan)
-        ops.append(Priced(plan, steps, count))
-    return ops
 
 
 def workload(ops: Iterable[Priced]) -> Workload:
     """The calls, one after another."""
     calls: dict[Packed, float] = {}
     for one in ops:
-        calls[one.packed] = calls.get(one.packed, 0) + one.whole_calls / one.faster
+        steps = one.packed
+        calls[steps] = calls.get(steps, 0) + one.whole_calls / one.faster
     return Workload(list(calls.items()))
 
 

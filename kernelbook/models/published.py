@@ -8,10 +8,10 @@ from math import log
 from typing import NamedTuple, TypedDict
 
 from kernelbook import files
+from kernelbook.device import builds
 from kernelbook.device.backends import backend_of
 from kernelbook.device.datasheets import datasheets
 from kernelbook.device.device import Device
-from kernelbook.models import builds
 from kernelbook.models.options import BATCH, CacheTypes, Options
 from kernelbook.models.setup import Setup
 
@@ -33,6 +33,7 @@ class Published(NamedTuple):
     tokens: int
     depth: int
     options: Options
+    build: int
     has_a_build: bool  # or a date, from which its build is reckoned
     tokens_per_s: float
     measured_by: str
@@ -71,7 +72,6 @@ def _published(rows: list[dict[str, str]]) -> Iterator[Published]:
             batch=int(row["batch"] or BATCH),
             cache=CacheTypes(cache_type, cache_type),
             flash_attn=row["flash_attn"] != "0",
-            build=build,
             restores_depth=True,
         )
         yield Published(
@@ -85,6 +85,7 @@ def _published(rows: list[dict[str, str]]) -> Iterator[Published]:
             tokens=int(row["tokens"]),
             depth=int(row["depth"]),
             options=options,
+            build=build,
             has_a_build=bool(row["build"] or row["date"]),
             tokens_per_s=float(row["tokens_per_s"]),
             measured_by=sources[row["source"]]["measured_by"],
@@ -130,7 +131,7 @@ def nearest(setup: Setup, kind: str, tokens: int, depth: int) -> Nearest | None:
         of_size = round(abs(log(rate.billions * 1e9 / model.parameters)), 1)
         of_test = abs(log(rate.tokens / tokens)) + abs(log((rate.depth + 512) / (depth + 512)))
         of_settings = (rate.options.flash_attn != options.flash_attn) + (rate.options.cache != options.cache)
-        of_build = abs(log(rate.options.build / options.build))
+        of_build = abs(log(rate.build / setup.build))
         return of_size + (rate.model != model.name) / 100, rate.quant != model.quant, of_test + of_settings + of_build
 
     rate = min((one for one in _of_the_nearest_chip(setup.device) if one.kind == kind), key=distance, default=None)
@@ -141,7 +142,7 @@ def nearest(setup: Setup, kind: str, tokens: int, depth: int) -> Nearest | None:
         model=rate.model,
         quant=rate.quant,
         test=rate.test,
-        build=rate.options.build if rate.has_a_build else None,
+        build=rate.build if rate.has_a_build else None,
         tokens_per_s=rate.tokens_per_s,
         measured_by=rate.measured_by,
         source=rate.source,

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelbook.catalogue import design_of
 from kernelbook.device.backends import backend_of
+from kernelbook.device.builds import ANY_BUILD
 from kernelbook.device.device import Device
 from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
@@ -52,10 +53,8 @@ def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
     for one in ops:
         if isinstance(one.plan.op, MulMat | MulMatId):
             flops[one.plan.is_fallback()] += one.whole_calls * one.plan.op.flops
-    kinds = [f"unseen {phase}"]
-    if not setup.is_build_stated:
-        kinds.insert(0, f"any-build {phase}")
-    if any(generation.has(setup.options.build) for generation in setup.device.generations or ()):
+    kinds = [f"{ANY_BUILD} {phase}", f"unseen {phase}"]
+    if any(generation.has(setup.build) for generation in setup.device.generations or ()):
         kinds.insert(0, f"other-build {phase}")
     if flops[True] > flops[False]:
         kinds.insert(0, f"fallback {phase}")
@@ -126,7 +125,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         largest_context=memory.largest_context(setup.model, device, options),
         quant=setup.model.quant,
         backend=backend_of(device),
-        build=options.build,
+        build=setup.build,
         flash_attn=options.flash_attn,
         parallel=options.parallel,
         nearest=nearest(setup, kind, n_prompt + n_gen, depth),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.catalogue import design_of, plan_with
+from kernelbook.catalogue import design_of
 from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
@@ -83,19 +83,12 @@ def _about_factors(factors: Mapping[str, float], kinds: Mapping[str, str]) -> li
     return notes
 
 
-def _about_overrides(setup: Setup, ops: list[Priced]) -> list[str]:
-    refusals = {}
-    for one in ops:
-        if isinstance(one.plan.op, BIG_OPS):
-            try:
-                plan_with(one.plan.op, setup.device, setup.design, setup.variant, dict(setup.overrides))
-            except InputError as error:
-                refusals[one.role] = str(error).rstrip(".")
-    notes = []
-    if refusals:
-        role, reason = next(iter(refusals.items()))
-        notes.append(f"These refuse the change, and go without it: {', '.join(refusals)}. For {role}: {reason}.")
-    return notes
+def _about_refusals(ops: list[Priced]) -> list[str]:
+    refusals = {one.role: one.refusal.rstrip(".") for one in ops if one.refusal and isinstance(one.plan.op, BIG_OPS)}
+    if not refusals:
+        return []
+    role, reason = next(iter(refusals.items()))
+    return [f"These refuse the change, and go without it: {', '.join(refusals)}. For {role}: {reason}."]
 
 
 def _as_shared_experts(faster: Mapping[str, Any], roles: Iterable[str]) -> dict[str, Any]:
@@ -134,8 +127,7 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
         notes.append(
             "A count changes the design's own plans only. The peaks, and the ops that fall back, stay as they are."
         )
-    if changed.overrides:
-        notes += _about_overrides(changed, ops)
+    notes += _about_refusals(ops)
     notes += idle_choices(ops, changed.design, changed.variant, changed.overrides)
     said = [f"{name}={value}" for name, value in changes.items()]
     said += [f"{name} {factor:g}x as fast" for name, factor in factors.items()]

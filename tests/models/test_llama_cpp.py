@@ -9,6 +9,8 @@ import oracle
 import pytest
 from architectures import Errors, verdict
 
+from kernelbook.catalogue import load_device
+from kernelbook.device.builds import in_build
 from kernelbook.models.families import families, model_types
 from kernelbook.models.mixes import MIXES
 from kernelbook.models.options import Options
@@ -80,7 +82,8 @@ def test_a_preset_has_the_published_parameters(name):
 
 
 def test_gemma_4_drops_tokens_before_its_shared_layers_in_new_builds():
-    old, new = (prompt_ops(load_model("gemma-4-e2b"), 512, Options(build=build)) for build in (9222, 12_000))
+    devices = (in_build(load_device("et-soc-1"), build) for build in (9222, 12_000))
+    old, new = (prompt_ops(load_model("gemma-4-e2b"), 512, Options().on(device)) for device in devices)
     in_llama_cpps_graph = 594_901_204_992
     assert sum(op.flops * calls for op, calls in new.items() if isinstance(op, MulMat)) == in_llama_cpps_graph
     assert sum(op.flops * calls for op, calls in old.items()) == pytest.approx(1954e9, rel=0.005)

@@ -17,8 +17,8 @@ def estimated(rate, **options):
     """Through the public interface, as a user would ask for it."""
     n_prompt, n_gen, depth = rate.counts
     own = rate.options
-    settings = {"kv_type": own.cache.key, "flash_attn": own.flash_attn, "size": rate.size, "build": own.build}
-    variant = "after" if rate.backend == "hexagon" and own.build > 9900 else "before"
+    settings = {"kv_type": own.cache.key, "flash_attn": own.flash_attn, "size": rate.size, "build": rate.build}
+    variant = "after" if rate.backend == "hexagon" and rate.build > 9900 else "before"
     arguments = rate.model, rate.device, rate.quant, n_prompt, n_gen, depth, own.ubatch, None, variant
     (found,) = kb.estimate(*arguments, backend=rate.backend, **settings | options)
     return found

@@ -20,7 +20,6 @@ class Case(BaseCase):
     """The defaults are the pull request's own case. The design is for f32, so every weight becomes f32."""
 
     DESIGN = "et"
-    BUILD = published.BUILD
 
     def __init__(
         self,

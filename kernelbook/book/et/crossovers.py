@@ -24,7 +24,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
 def _workloads(case: Case, shapes: Counter[tuple[int, int]]) -> dict[str, list[Workload]]:
     batches: list[dict[Op, int]] = [{MulMat(*shape, tokens): n for shape, n in shapes.items()} for tokens in TOKENS]
     return {
-        kernel: [workload(price(calls, case.device, "after", **overrides)) for calls in batches]
+        kernel: [workload(price(calls, case.device, overrides=tuple(overrides.items()))) for calls in batches]
         for kernel, overrides in _KERNELS.items()
     }
 

@@ -21,7 +21,6 @@ class Case(BaseCase):
     """The defaults are one of the pull request's cases. With `quant="auto"`, other types than its four become Q4_0."""
 
     DESIGN = "hexagon-vtcm"
-    BUILD = published.BUILD
     TYPES: tuple[str, ...] = (
         "q4_0",
         "q4_1",

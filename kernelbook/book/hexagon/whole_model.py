@@ -71,7 +71,7 @@ def causes(case: Case, tokens: int, depth: int = 0) -> pd.DataFrame:
     rows: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_CAUSES, 0.0))
     calls = case.ops(tokens, depth)
     for variant in VARIANTS:
-        for one in price(calls, case.device, variant, case.DESIGN):
+        for one in price(calls, case.device, case.DESIGN, variant):
             rows[variant][_cause(one.plan)] += workload([one]).seconds(case.device)
     return pd.DataFrame.from_dict(rows, "index").rename_axis("variant")
 
@@ -115,7 +115,7 @@ def speculation(case: Case, acceptance: float, drafts: Iterable[int]) -> pd.Data
 
     def seconds(model: Model, tokens: int, variant: str) -> float:
         calls = prompt_ops(model, tokens, case.options, depth=case.tokens, all_logits=True)
-        return workload(price(calls, case.device, variant)).seconds(case.device)
+        return workload(price(calls, case.device, variant=variant)).seconds(case.device)
 
     if isinstance(acceptance, bool) or not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
         raise InputError(f"acceptance must be a number from 0 to 1, not {acceptance!r}")

@@ -21,7 +21,6 @@ class Case(BaseCase):
     """The defaults are the pull request's own case. Its shape is always among the ops, as `TALL`."""
 
     DESIGN = "rdna"
-    BUILD = 9900  # about that of the pull request
 
     def __init__(
         self,

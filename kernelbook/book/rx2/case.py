@@ -13,7 +13,6 @@ class Case(case.Case):
     """The defaults are the pull request's own case, with llama.cpp's usual prompt and micro-batch."""
 
     DESIGN = "hexagon-rx2"
-    BUILD = published.BUILD
     TYPES = TYPES
 
     def __init__(

@@ -9,11 +9,11 @@ from kernelbook.catalogue import DesignLike
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
 from kernelbook.logs import repeats
-from kernelbook.logs.costing import counts_of, op_of, priced_op, prompts_in
+from kernelbook.logs.costing import counts_of, op_of, prompts_in
 from kernelbook.logs.pairing import attribute, choose_setting
 from kernelbook.logs.rows import Call, Log, Row, Test, names_in
 from kernelbook.logs.settings import USED, setup_for, used
-from kernelbook.models.pricing import Priced
+from kernelbook.models.pricing import Priced, price
 from kernelbook.models.rates import PHASES
 from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import ceil_div
@@ -100,7 +100,7 @@ def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: Desig
         if isinstance(case.test, Call):
             op = op_of(case.test)
             if op and case.unit == "us":
-                cells.append(Cell(name, same, "op", priced_op(op, device, design, variant), mean / 1e6))
+                cells.append(Cell(name, same, "op", price({op: 1}, device, design, variant), mean / 1e6))
         elif setup and case.counts:
             phase = PHASES.get(case.test.kind, "mixed")
             own = setup_for(same[0], setup)

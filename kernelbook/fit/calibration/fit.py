@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelbook.catalogue import DesignLike, DeviceLike, is_bundled
 from kernelbook.design.plan import VARIANTS
+from kernelbook.device import builds
 from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.device.device import UNITS, Device, Figure, Fit
 from kernelbook.device.hardware import FALLBACK, FALLBACK_RATES
@@ -23,7 +24,6 @@ from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
 from kernelbook.logs.settings import about_builds, ignored_settings, require_modelled
 from kernelbook.logs.source import Source
-from kernelbook.models import builds
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import roofline_seconds, workload
 from kernelbook.models.setup import Setup
@@ -246,7 +246,7 @@ def calibrate(
     setup = None
     if model is not None:
         loaded, said = model_for(rows, model, quant)
-        setup = Setup(loaded, device, design, variant)
+        setup = Setup(loaded, builds.in_build(device), design, variant)
         require_modelled(rows, setup)
         notes += said + beyond_context(rows, loaded) + about_builds(rows, setup)
         ignored += ignored_settings(rows)
@@ -280,7 +280,7 @@ def calibrate(
         title=(device.title or device.name).removesuffix(", calibrated") + ", calibrated",
         calibrated=True,
         fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
-        build=(rows[0].build_number if setup else None) or builds.default_for(device),
+        build=(rows[0].build_number if setup else None) or builds.build_of(device),
         design=design if design and is_bundled(design) else device.design,
     )
     table = [

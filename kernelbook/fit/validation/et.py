@@ -1,6 +1,5 @@
 """The ET cost model against the published prefill and decode rates of Llama-3.2-1B in f32."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
@@ -8,21 +7,20 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.catalogue import load_device
+from kernelbook.device.builds import OF_THE_PULL_REQUESTS, in_build
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.fit import fitting
 from kernelbook.fit.validation.scoring import KINDS, Validation, best_rule, left_out_line, measurements
 from kernelbook.models.model import Model
 from kernelbook.models.options import Options
-from kernelbook.models.passes import micro_batches, prompt_ops
-from kernelbook.models.pricing import price, workload
-from kernelbook.models.setup import covers
+from kernelbook.models.passes import micro_batches, ops_of
+from kernelbook.models.pricing import workload
+from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import load_model
-from kernelbook.shapes import Op
 
 DEVICE = "et-soc-1"
 MODEL = "llama-3.2-1b"
-BUILD = 9900  # about that of the pull request
 UBATCH = 512  # llama-bench's default; the pull request mentions no other
 DECODE_DEPTH = 32
 FITTED = (
@@ -43,8 +41,13 @@ def cells() -> pd.DataFrame:
     return table.assign(published=table["tokens"] / table["tokens_per_s"])
 
 
-def ops_of(model: Model, test: str, tokens: int, ubatch: int = UBATCH) -> Counter[Op]:
-    return prompt_ops(model, tokens, Options(ubatch, build=BUILD), depth=DECODE_DEPTH if test == "tg" else 0)
+def setup_of(model: Model, device: Device, variant: str = "after") -> Setup:
+    return Setup(model, in_build(device, OF_THE_PULL_REQUESTS), variant=variant, options=Options(UBATCH))
+
+
+def _counts(test: str, tokens: int) -> tuple[int, int, int]:
+    """A step of decode is a prompt of one token."""
+    return tokens, 0, DECODE_DEPTH if test == "tg" else 0
 
 
 def observations(device: Device) -> list[fitting.Observation]:
@@ -52,7 +55,7 @@ def observations(device: Device) -> list[fitting.Observation]:
     model = load_model(MODEL)
     found = []
     for test, tokens, variant, seconds in cells()[["test", "tokens", "variant", "published"]].to_numpy():
-        work = workload(price(ops_of(model, test, tokens), device, variant))
+        work = workload(setup_of(model, device, variant).ops(*_counts(test, tokens)))
         kind = KINDS[test]
         found.append(
             fitting.Observation(
@@ -93,7 +96,10 @@ def validate() -> Validation:
     model = load_model(MODEL)
     fitted = fitting.fit([device], observations(device), only=FITTED)
     table = _with_naive(cells())
-    passes = [ops_of(model, test, tokens) for test, tokens in zip(table["test"], table["tokens"], strict=True)]
+    setup = setup_of(model, device)
+    passes = [
+        ops_of(setup.nodes(*_counts(test, tokens))) for test, tokens in zip(table["test"], table["tokens"], strict=True)
+    ]
     table = table.assign(
         study=np.where(table["test"] == "pp", "et", "et-decode"),
         left_out=fitted.left_out,

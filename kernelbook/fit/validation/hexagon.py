@@ -1,14 +1,15 @@
 """The Hexagon cost model against the pull request's whole-model rates, and a few published op timings."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
+from typing import Any
 
 import pandas as pd
 
 from kernelbook.catalogue import load_device
-from kernelbook.chips.hexagon.design import DESIGN
 from kernelbook.design.plan import VARIANTS
+from kernelbook.device.builds import OF_THE_PULL_REQUESTS, in_build
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import base_figures
 from kernelbook.device.roofline import Roofline
@@ -17,9 +18,9 @@ from kernelbook.fit.validation.scoring import KINDS, Validation, best_rule, meas
 from kernelbook.models.layers.block import row_wise
 from kernelbook.models.model import Model
 from kernelbook.models.options import Options
-from kernelbook.models.passes import generation_ops, prompt_ops
+from kernelbook.models.passes import ops_of
 from kernelbook.models.pricing import price, workload
-from kernelbook.models.setup import covers
+from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import load_model
 from kernelbook.shapes import Op
 from kernelbook.sim.workload import Workload
@@ -27,7 +28,6 @@ from kernelbook.spelling import parse_op
 
 FAMILY = "hexagon"
 DEVICES = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
-BUILD = 9900  # about that of the pull request
 UBATCH = 1024  # the pull request does not say; this takes each prompt in one pass
 PAIR = ["device", "model"]
 # The profile's small ops are means over 34 passes of one token and one of 35.
@@ -38,9 +38,14 @@ _SMALL_OPS: dict[str, Callable[[int], Op]] = {
 }
 
 
-def ops_of(model: Model, test: str, tokens: int, depth: int, ubatch: int = UBATCH) -> Counter[Op]:
-    count = prompt_ops if test == "pp" else generation_ops
-    return count(model, tokens, Options(ubatch, build=BUILD, habits=DESIGN.habits), depth=depth)
+def setup_of(model: Model, device: Device) -> Setup:
+    return Setup(model, in_build(device, OF_THE_PULL_REQUESTS), options=Options(UBATCH))
+
+
+def _calls(row: Mapping[Hashable, Any]) -> Counter[Op]:
+    setup = setup_of(load_model(row["model"]), load_device(row["device"]))
+    n_prompt, n_gen = (row["tokens"], 0) if row["test"] == "pp" else (0, row["tokens"])
+    return ops_of(setup.nodes(n_prompt, n_gen, int(row["depth"])))
 
 
 def _profiled(name: str) -> dict[Op, float]:
@@ -54,8 +59,7 @@ def _profiled(name: str) -> dict[Op, float]:
 def cells() -> pd.DataFrame:
     """Every fitted row, with its ops (`calls`) and its `published` seconds."""
     rates = measurements(FAMILY).query("use == 'fit'").astype({"tokens": int})
-    models = {name: load_model(name) for name in rates["model"].unique()}
-    rates["calls"] = [ops_of(models[r["model"]], r["test"], r["tokens"], r["depth"]) for r in rates.to_dict("records")]
+    rates["calls"] = [_calls(row) for row in rates.to_dict("records")]
     rates["published"] = rates["tokens"] / rates["tokens_per_s"]
     ops = measurements(f"{FAMILY}-ops").query("use == 'fit'").rename(columns={"op": "model"})
     ops = ops.assign(test="op", calls=ops["model"].map(_profiled), published=ops["us"] / 1e6)
@@ -66,7 +70,7 @@ def _workload(calls: dict[Op, float], device: Device, variant: str) -> Workload:
     """A build that may be on either side of the pull request counts as half of each."""
     sides = [variant] if variant in VARIANTS else VARIANTS
     halves = {op: count / len(sides) for op, count in calls.items()}
-    return workload(one for side in sides for one in price(halves, device, side))
+    return workload(one for side in sides for one in price(halves, device, variant=side))
 
 
 def observations(devices: list[Device]) -> list[fitting.Observation]:

@@ -13,7 +13,6 @@ from kernelbook.device.device_files import base_figures
 from kernelbook.fit import fitting
 from kernelbook.fit.validation import et, hexagon
 from kernelbook.fit.validation.scoring import KINDS, Validation, measurements, scaled_roofline
-from kernelbook.models.options import Options
 from kernelbook.models.pricing import roofline_seconds, workload
 from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import load_model
@@ -71,8 +70,7 @@ def on_et() -> Validation:
     """There is one model, so a weight type and length is left out at a time."""
     (device,) = et.validate().devices
     table = measurements(et.DEVICE).query("use == 'fallback'").reset_index(drop=True)
-    options = Options(build=et.BUILD)
-    setups = [Setup(load_model(et.MODEL, weight_type), device, options=options) for weight_type in table["weight_type"]]
+    setups = [et.setup_of(load_model(et.MODEL, weight_type), device) for weight_type in table["weight_type"]]
     return _fit_fallback("et-fallback", device, table, setups, ["weight_type", "tokens"], _OF_ET)
 
 
@@ -118,7 +116,7 @@ def lfm2() -> Validation:
     table = measurements("hexagon-lfm2")
     device = on_hexagon().devices[hexagon.DEVICES.index(table["device"][0])]
     setups = [
-        Setup(load_model(name, quant), device, options=Options(hexagon.UBATCH, build=hexagon.BUILD))
+        hexagon.setup_of(load_model(name, quant), device)
         for name, quant in zip(table["model"], table["quant"], strict=True)
     ]
     observed = _observed(table, setups, ["quant"], "unseen ")

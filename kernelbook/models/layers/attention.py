@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelbook.device import builds
 from kernelbook.errors import InputError
-from kernelbook.models import builds
 from kernelbook.models.layers.block import SMALL_OPS, Block, MicroBatch, Node, small
 from kernelbook.models.options import Options
 from kernelbook.shapes import BLOCKS, F16, F32, FlashAttn, MulMat, SmallOp, is_quantised, round_up, row_bytes

@@ -1,7 +1,6 @@
 """How well `kb.calibrate` predicts the rest of a published run from five of its rates."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ def runs(rates: Iterable[Published]) -> list[list[Published]]:
     """The rates of one file, build and set of options that have more than `GIVEN` tests, in both phases."""
     by_run: dict[tuple[object, ...], dict[str, Published]] = {}
     for rate in rates:
-        run = rate.device, rate.backend, rate.model, rate.quant, rate.size, rate.options, rate.source
+        run = rate.device, rate.backend, rate.model, rate.quant, rate.size, rate.options, rate.build, rate.source
         by_run.setdefault(run, {})[rate.test] = rate
     found = [list(tests.values()) for tests in by_run.values()]
     return [run for run in found if len(run) > GIVEN and len({rate.kind for rate in run}) == 2]
@@ -52,11 +51,11 @@ def _as_a_log(rates: Sequence[Published]) -> str:
     for rate in rates:
         lines.append([*columns.values(), rate.test, rate.tokens_per_s])
     table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-    return f"{table}\nbuild: 0000000 ({options.build})\n"
+    return f"{table}\nbuild: 0000000 ({rates[0].build})\n"
 
 
 def _modelled(rate: Published, device: Device) -> Rate:
-    setup = replace(setup_of(rate, device), is_build_stated=True)
+    setup = setup_of(rate, device)
     return rate_of(setup, *rate.counts, setup.ops(*rate.counts))
 
 
@@ -64,8 +63,9 @@ def predictions(rates: Iterable[Published], device_for: Callable[[Published], De
     """`device_for` gives the device to start from, whose fit has not seen the run's model."""
     for run in runs(rates):
         given = given_of(run)
-        setup = setup_of(run[0], device_for(run[0]))
-        device = calibrate(_as_a_log(given), setup.model, setup.device, variant=setup.variant).device
+        uncalibrated = device_for(run[0])
+        setup = setup_of(run[0], uncalibrated)
+        device = calibrate(_as_a_log(given), setup.model, uncalibrated, variant=setup.variant).device
         modelled = {rate: _modelled(rate, device) for rate in run}
         for rate in (rate for rate in run if rate not in given):
             alike = [one for one in given if one.kind == rate.kind]

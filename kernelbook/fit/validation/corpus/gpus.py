@@ -1,5 +1,6 @@
 """The fit of all the GPU backends at once."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from math import exp
@@ -8,18 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelbook.catalogue import HARDWARE, plan_with
-from kernelbook.design.plan import Cost, seconds_of
+from kernelbook.catalogue import HARDWARE
+from kernelbook.design.plan import Cost
 from kernelbook.device.backends import GPU_BACKENDS, PARAMETERS, BackendFit, Slower, common, fitted_as, unit_of, whole
+from kernelbook.device.builds import GENERATIONS
 from kernelbook.device.device import UNITS, Device
 from kernelbook.device.device_files import device_file, read_device
 from kernelbook.device.resolving import resolve
 from kernelbook.fit.validation.corpus.hierarchy import Hierarchy, Noise, Term, as_factors
 from kernelbook.fit.validation.corpus.work import Work, about, covered_by, setup_of
-from kernelbook.formulas.rules import RULES
-from kernelbook.models.passes import ops_of
+from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.published import Published, corpus
-from kernelbook.shapes import BIG_OPS, Op
 
 # How far each kind of term may stray, as a share of the doubt about its parameter's guess.
 _OF_A_PARAMETER = {"all": 1.0, "backend": 0.7, "generation": 0.4, "architecture": 0.15, "chip": 0.07}
@@ -47,30 +47,28 @@ def _guessed_costs(device: Device) -> dict[str, float]:
     return costs
 
 
-@lru_cache(maxsize=1 << 16)
-def _seconds(op: Op, device: Device, variant: str) -> np.ndarray:
-    """Of one call, by parameter at its guess. Then come the seconds that no parameter moves, and the roofline."""
-    plan = plan_with(op, device, None, variant, {})
-    roofline = plan.roofline.seconds(op) if isinstance(op, BIG_OPS) else 0
-    if not (plan.is_fallback() and isinstance(plan.made_by, Cost)):
-        return np.array([0] * len(PARAMETERS) + [seconds_of(plan) - device.cost("launch"), roofline])
-    work = plan.made_by.work
-    return np.array([*(work.get(name, 0) * cost for name, cost in _guessed_costs(device).items()), 0, roofline])
+def _by_parameter(ops: list[Priced], device: Device) -> list[float]:
+    """The seconds of the stock kernels' ops, with each parameter at its guess."""
+    work: defaultdict[str, float] = defaultdict(float)
+    for one in ops:
+        assert isinstance(one.plan.made_by, Cost)
+        for name, amount in one.plan.made_by.work.items():
+            work[name] += one.whole_calls * amount
+    return [work[name] * cost for name, cost in _guessed_costs(device).items()]
 
 
 def _work() -> Work:
-    guessed = cache(lambda name, backend: device_for(name, backend, _GUESSES))
-    rows, seconds = [], []
+    devices = cache(lambda name, backend: device_for(name, backend, _GUESSES))
+    rows, guessed, fixed = [], [], []
     for rate in rates():
-        setup = setup_of(rate, guessed(rate.device, rate.backend))
-        device = setup.device_in_its_build()
+        device = devices(rate.device, rate.backend)
         assert device.chip
-        calls = ops_of(setup.nodes(*rate.counts))
-        seconds.append(np.sum([count * _seconds(op, device, setup.variant) for op, count in calls.items()], axis=0))
-        rows.append(about(rate) | {"architecture": fitted_as(device.chip), "covers": covered_by(rate)})
-    matrix = np.array(seconds)
-    table = pd.DataFrame(rows).assign(roofline=matrix[:, -1])
-    return Work(table, tuple(PARAMETERS), guessed=matrix[:, :-2], fixed=matrix[:, -2])
+        ops = setup_of(rate, device).ops(*rate.counts)
+        guessed.append(_by_parameter([one for one in ops if one.plan.is_fallback()], device))
+        fixed.append(workload(one for one in ops if not one.plan.is_fallback()).seconds(device))
+        row = about(rate) | {"architecture": fitted_as(device.chip), "covers": covered_by(rate)}
+        rows.append(row | {"roofline": roofline_seconds(ops)})
+    return Work(pd.DataFrame(rows), tuple(PARAMETERS), np.array(guessed), np.array(fixed))
 
 
 class _Setting(NamedTuple):
@@ -108,7 +106,7 @@ def hierarchy() -> Hierarchy:
     work = _work()
     settings = []
     for backend, architecture, chip, build in work.table[["backend", "architecture", "device", "build"]].to_numpy():
-        later = tuple(first for first in RULES[backend].GENERATIONS if build < first)
+        later = tuple(first for first in GENERATIONS[backend] if build < first)
         settings.append(_Setting(backend, architecture, chip, later))
     return Hierarchy(work, settings, _terms, _NOISE)
 
@@ -134,7 +132,7 @@ def fit_of(backend: str, unknowns: np.ndarray, used: np.ndarray) -> BackendFit:
     able = seen[[backend in common().architectures[name].backends for name in seen["architecture"]]]
     return BackendFit(
         shares=shares,
-        generations={f"-{build}": before(build) for build in RULES[backend].GENERATIONS},
+        generations={f"-{build}": before(build) for build in GENERATIONS[backend]},
         architectures={name: slower("architecture", name) for name in sorted(set(able["architecture"]))},
         chips={name: slower("chip", name) for name in sorted(set(able["device"]))},
         covers={str(name): sorted(frozenset().union(*rates["covers"])) for name, rates in own.groupby("device")},

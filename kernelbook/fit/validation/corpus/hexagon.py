@@ -77,7 +77,7 @@ def _terms(setting: _Setting, name: str) -> Iterator[Term]:
 
 def hierarchy(devices: Mapping[str, Device]) -> Hierarchy:
     work = _work(devices)
-    settings = [_Setting(rate.device, _EARLY if rate.options.build < REWORKED else _LATE) for rate in rates()]
+    settings = [_Setting(rate.device, _EARLY if rate.build < REWORKED else _LATE) for rate in rates()]
     return Hierarchy(work, settings, _terms, _NOISE)
 
 

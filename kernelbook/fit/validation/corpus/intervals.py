@@ -1,7 +1,6 @@
 """How wide an estimate's interval must be, from how far the left-out predictions miss."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from math import hypot, log
 from statistics import NormalDist
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.device.backends import GPU_BACKENDS
+from kernelbook.device.builds import ANY_BUILD
 from kernelbook.models.published import corpus
 from kernelbook.models.rates import PHASES
 
@@ -64,10 +64,10 @@ def between_builds(phase: str) -> float:
     """As `error`, for the GPUs' published rates in recent builds, each against the newest build of its test."""
     tests: dict[tuple[object, ...], dict[int, float]] = {}
     for rate in corpus():
-        is_recent = rate.has_a_build and rate.options.build >= _RECENT
+        is_recent = rate.has_a_build and rate.build >= _RECENT
         if is_recent and rate.backend in GPU_BACKENDS and PHASES[rate.kind] == phase:
-            test = rate.device, rate.backend, rate.model, rate.quant, rate.test, replace(rate.options, build=1)
-            tests.setdefault(test, {})[rate.options.build] = rate.tokens_per_s
+            test = rate.device, rate.backend, rate.model, rate.quant, rate.test, rate.options
+            tests.setdefault(test, {})[rate.build] = rate.tokens_per_s
     changes = [log(own[build] / own[max(own)]) for own in tests.values() for build in own if build < max(own)]
     return float(np.quantile(np.abs(changes), HELD)) / EDGE
 
@@ -78,7 +78,7 @@ def of_a_gpu_backend(table: pd.DataFrame, backend: str) -> dict[str, dict[str, f
     for phase in PHASES.values():
         for level, own in zip(LEVELS, errors_by_level(table, backend, phase), strict=True):
             errors[level][f"unseen {phase}"] = round(own, 4)
-            errors[level][f"any-build {phase}"] = round(hypot(own, between_builds(phase)), 4)
+            errors[level][f"{ANY_BUILD} {phase}"] = round(hypot(own, between_builds(phase)), 4)
     return errors
 
 

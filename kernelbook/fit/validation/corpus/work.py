@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelbook.device.builds import REWORKED
+from kernelbook.device.builds import REWORKED, in_build
 from kernelbook.device.device import Device
 from kernelbook.models.published import Published
 from kernelbook.models.rates import PHASES
@@ -26,10 +26,10 @@ class Work:
 
 def setup_of(rate: Published, device: Device) -> Setup:
     """No published build has the RDNA pull request, which is in a fork."""
-    is_after = rate.backend == "hexagon" and rate.options.build >= REWORKED
+    is_after = rate.backend == "hexagon" and rate.build >= REWORKED
     model = load_model(rate.model, rate.quant, rate.size)
     variant = "after" if is_after else "before"
-    return Setup(model, device, variant=variant, options=rate.options, is_build_stated=rate.has_a_build)
+    return Setup(model, in_build(device, rate.build), variant=variant, options=rate.options)
 
 
 def shape_of(model: str) -> str:
@@ -40,7 +40,7 @@ def shape_of(model: str) -> str:
 def about(rate: Published) -> dict[str, Any]:
     """The columns that every table of rates has."""
     row = {name: getattr(rate, name) for name in ("device", "backend", "model", "quant", "tokens", "has_a_build")}
-    row |= {"test": rate.kind, "phase": PHASES[rate.kind], "shape": shape_of(rate.model), "build": rate.options.build}
+    row |= {"test": rate.kind, "phase": PHASES[rate.kind], "shape": shape_of(rate.model), "build": rate.build}
     return row | {"depth": rate.depth, "published": rate.tokens / rate.tokens_per_s}
 
 
