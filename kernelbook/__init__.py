@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kernelbook.design.plan import speedup
     from kernelbook.design.running import run
     from kernelbook.fit.calibration.fit import calibrate
-    from kernelbook.logs.entry import compare
+    from kernelbook.logs.comparison import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
     from kernelbook.models.gguf_file import load_weight
@@ -43,7 +43,7 @@ __all__ = [
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
     "calibrate": "kernelbook.fit.calibration.fit",
-    "compare": "kernelbook.logs.entry",
+    "compare": "kernelbook.logs.comparison",
     "dequantize": "kernelbook.ops.weights",
     "estimate": "kernelbook.models.estimation",
     "explain": "kernelbook.design.explanation",

@@ -1,11 +1,12 @@
-"""Writing a user's words into Markdown, HTML and CSV, so that they stay words."""
+"""Notes, tables and documents, written into Markdown, HTML and CSV so that a user's words stay words."""
 
 import csv
 import html
 import io
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple, Self
 
 from kernelbook.errors import naming_parameters
 
@@ -23,6 +24,43 @@ _SHOWN = 200  # rows in a notebook
 
 class Link(str):
     """An address from the package's own data. Unlike a user's text, it may work as one."""
+
+
+class Kind(Enum):
+    """Of a note. It decides where the note is shown."""
+
+    WARNING = auto()  # above the table, which must not be read without it
+    FINDING = auto()  # below the table. It is a result in words, which a field holds too
+    REMARK = auto()  # below the table
+    CAVEAT = auto()  # below the table, and folded away in one that is meant for a pull request
+    IGNORED = auto()  # a caveat on a setting that is not modelled, which also goes into a calibrated device's file
+    METHOD = auto()  # folded away, in one paragraph
+
+
+class Note(str):
+    """A sentence or two that go with a result. To a user it is plain text."""
+
+    kind: Kind
+
+    def __new__(cls, text: str, kind: Kind = Kind.REMARK) -> Self:
+        note = super().__new__(cls, text)
+        note.kind = kind
+        return note
+
+
+def noted(kind: Kind, texts: Iterable[str]) -> list[Note]:
+    return [Note(text, kind) for text in texts]
+
+
+def of_kind(notes: Iterable[Note], *kinds: Kind) -> list[Note]:
+    return [note for note in notes if note.kind in kinds]
+
+
+def listed(items: Iterable[object], most: int, between: str = ", ", before_the_rest: str = " and ") -> str:
+    """The first few, and a count of the rest."""
+    texts = list(map(str, items))
+    shown = between.join(texts[:most])
+    return shown if len(texts) <= most else f"{shown}{before_the_rest}{len(texts) - most:,} more"
 
 
 def plain(text: str) -> str:

@@ -10,6 +10,7 @@ import kernelbook as kb
 from kernelbook.cli import options
 from kernelbook.cli.printing import print_rows, progress
 from kernelbook.logs.rows import in_bulk
+from kernelbook.text import Kind, of_kind
 
 
 @click.command(cls=options.Command)
@@ -52,8 +53,9 @@ def compare(fail_on_regression: bool, as_json: bool, as_csv: bool, **arguments: 
             print_rows(json.dumps(change.as_dict()) for change in result)
         else:
             print(result.as_csv() if as_csv else f"{result}\n", end="")
-    for remark in [*result.remarks(), *result.method] if as_json or as_csv else ():
-        progress(f"note: {remark}")
+    if as_json or as_csv:
+        for note in [*of_kind(result.all_notes, Kind.FINDING), *result.notes, *of_kind(result.all_notes, Kind.METHOD)]:
+            progress(f"note: {note}")
     if fail_on_regression and (regressions := result.regressions):
         progress(f"{len(regressions):,} regression(s): {some(regressions)}")
         sys.exit(1)

@@ -1,10 +1,10 @@
-"""The speedups between two runs, with their uncertainty, as a table fit for a pull request."""
+"""`kb.compare`: the speedups between two runs, with their uncertainty, as a table fit for a pull request."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelbook.errors import InputError, require_count
 from kernelbook.logs import pairing, statistics
@@ -14,7 +14,11 @@ from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
 from kernelbook.logs.statistics import Mean
-from kernelbook.text import Document, Folded, Table
+from kernelbook.text import Document, Folded, Kind, Note, Table, listed, noted, of_kind
+
+if TYPE_CHECKING:
+    from kernelbook.catalogue import DeviceLike
+    from kernelbook.models.sources import ModelLike
 
 _LISTED = 20  # rows that a note names
 _PHASES = {"pp": "in prefill", "tg": "in decode", "pp+tg": "in both together", None: "in single ops"}
@@ -27,22 +31,26 @@ def _figure(value: float) -> str:
 
 
 def some(items: Sequence[str]) -> str:
-    listed = "; ".join(items[:_LISTED])
-    return listed if len(items) <= _LISTED else f"{listed}; and {len(items) - _LISTED:,} more"
+    return listed(items, _LISTED, "; ", "; and ")
 
 
 class Comparison(Document, list[Change]):
     """A change for each test that both runs have."""
 
-    def __init__(self, changes: list[Change], labels: tuple[str, str], unpaired: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, changes: list[Change], labels: tuple[str, str], unpaired: list[dict[str, Any]], notes: list[Note]
+    ) -> None:
         super().__init__(changes)
         self.labels, self.unpaired = labels, unpaired
         self.crossovers: list[Crossover] = crossovers(changes)
-        self.notes: list[str] = []
-        self.alerts: list[str] = []  # those of the notes that change what the table means
-        self.method: list[str] = []  # what was assumed
+        self.all_notes = self._findings() + notes
         self.ranking: list[dict[str, Any]] = []
         self.tolerance = 5.0  # percent: a greater loss is a regression, even with no spread to judge it by
+
+    @property
+    def notes(self) -> list[Note]:
+        """Without the findings and the method."""
+        return of_kind(self.all_notes, Kind.REMARK, Kind.CAVEAT, Kind.IGNORED)
 
     @property
     def summary(self) -> str:
@@ -131,17 +139,17 @@ class Comparison(Document, list[Change]):
         ]
         return Table(header, rows)
 
-    def remarks(self) -> list[str]:
+    def _findings(self) -> list[Note]:
         lone = {side: [row["test"] for row in self.unpaired if row["side"] == side] for side in ("before", "after")}
         found = [f"No partner, {side} only: {some(tests)}." for side, tests in lone.items() if tests]
-        return [*map(str, self.crossovers[:_LISTED]), *found, *self.notes]
+        return noted(Kind.FINDING, [*map(str, self.crossovers[:_LISTED]), *found])
 
     def parts(self) -> list[str | Table | Folded]:
         ranking = [self._ranking_table()] if self.ranking else []
-        caveats = [note for note in self.notes if note not in self.alerts]
-        findings = [remark for remark in self.remarks() if remark not in caveats]
+        caveats = of_kind(self.all_notes, Kind.CAVEAT, Kind.IGNORED)
+        findings = of_kind(self.all_notes, Kind.FINDING, Kind.REMARK)
         title = f"Method, and {len(caveats):,} caveat(s)" if caveats else "Method"
-        folded = Folded(title, [*caveats, " ".join(self.method)])
+        folded = Folded(title, [*caveats, " ".join(of_kind(self.all_notes, Kind.METHOD))])
         return [*self._context(), self.as_table(), self.summary, *ranking, *findings, folded]
 
 
@@ -202,7 +210,7 @@ def _ratio(pair: Pair, before: Mean, after: Mean) -> float:
 
 
 @in_bulk()
-def speedups(
+def _speedups(
     before: Source | Log,
     after: Source | Log | None,
     repetitions: int,
@@ -218,7 +226,7 @@ def speedups(
         raise InputError("sides names two of the runs in one log")
     logs = [read(log) for log in (before, after) if log is not None]
     old, new = pairing.split(logs[0], by, sides) if after is None else map(pairing.whole, logs, ("before", "after"))
-    pairs, notes = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]), join)
+    pairs, remarks = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]), join)
     unpaired = [_lone(pair) for pair in pairs if not pair.is_whole]
     if not (pairs := [pair for pair in pairs if pair.is_whole]):
         each = (some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
@@ -238,14 +246,40 @@ def speedups(
             change.verdict = "unknown"  # a spread that is only assumed cannot excuse a loss greater than itself
             change.repetitions_needed = None
         changes.append(change)
-    result = Comparison(changes, (old.label, new.label), unpaired)
+    caveats = _odd_samples(changes)
     left_out = len(logs[0]) - len(old.rows) - len(new.rows) if after is None else 0
-    result.notes = [f"{log.name}, {note}." for log in logs for note in log.notes] + notes + _odd_samples(changes)
-    result.alerts = notes
-    result.tolerance = noise or result.tolerance
     if left_out:
-        result.notes.append(f"{left_out:,} row(s) belong to neither run, and are left out.")
+        caveats.append(f"{left_out:,} row(s) belong to neither run, and are left out.")
     if rounded := sum(map(bool, printed)):
-        result.notes.append(f"{rounded:,} speedup(s) are the table's own, since its figures have too few digits.")
-    result.method = _method(changes, {mean.basis for mean in olds + news}, repetitions, noise)
+        caveats.append(f"{rounded:,} speedup(s) are the table's own, since its figures have too few digits.")
+    unread = [Note(f"{log.name}, {note}.", note.kind) for log in logs for note in log.notes]
+    method = _method(changes, {mean.basis for mean in olds + news}, repetitions, noise)
+    notes = unread + remarks + noted(Kind.CAVEAT, caveats) + noted(Kind.METHOD, method)
+    result = Comparison(changes, (old.label, new.label), unpaired, notes)
+    result.tolerance = noise or result.tolerance
+    return result
+
+
+def compare(
+    before: Source | Log,
+    after: Source | Log | None = None,
+    device: "DeviceLike | None" = None,
+    model: "ModelLike | None" = None,
+    *,
+    quant: str | None = None,
+    repetitions: int = 5,
+    noise: float | None = None,
+    by: str | None = None,
+    sides: Sequence[str] | None = None,
+    join: bool = False,
+) -> Comparison:
+    """The speedup of each test, from two logs or from two runs in one. `docs/logs.md` has the options."""
+    if (model is not None and device is None) or (quant is not None and model is None):
+        raise InputError("--model needs --device, and --quant needs --model")
+    result = _speedups(before, after, repetitions, noise, by, sides, join)
+    if device is not None:
+        from kernelbook.logs.limits import add_limits  # needs JAX, which the speedups do not
+
+        result.ranking, notes = add_limits(result, device, model, quant)
+        result.all_notes += notes
     return result

@@ -6,16 +6,22 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from kernelbook.catalogue import DesignLike
+from kernelbook.device.builds import in_build
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs import naming
 from kernelbook.logs.rows import Call, Row, one_of_each
+from kernelbook.logs.settings import about_builds, require_modelled
 from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
 from kernelbook.models.quants import QUANTS, is_dynamic
+from kernelbook.models.setup import Setup
 from kernelbook.models.sizing import size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.shapes import Op
 from kernelbook.spelling import kind_of, parse_op
+from kernelbook.text import Kind, Note, noted
 
 _ROUNDING = 0.01  # of a file's size: a smaller difference is not made up for
 _SAME_SIZE = 0.1
@@ -61,7 +67,7 @@ def _at_the_logged_size(rows: Sequence[Row], name: ModelLike, model: Model) -> M
     return model
 
 
-def model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
+def _model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple[Model, list[str]]:
     """The model, in the log's quantisation unless it is a GGUF file or `quant` says. With notes on that."""
     model = load_model(name, quant)
     naming.require_one_model(rows)
@@ -110,14 +116,14 @@ def op_of(call: Call) -> Op | None:
     return _parsed(call).op
 
 
-def ignored_parameters(rows: Sequence[Row]) -> list[str]:
+def ignored_parameters(rows: Sequence[Row]) -> list[Note]:
     """A note for each parameter of an op, such as a permutation, that is costed as if it were not there."""
     first_lines: dict[str, int] = {}
     for row in rows:
         if isinstance(row.test, Call):
             for sentence in _parsed(row.test).left_out:
                 first_lines.setdefault(sentence, row.line)
-    return [f"From line {line}, {sentence}." for sentence, line in first_lines.items()]
+    return [Note(f"From line {line}, {sentence}.", Kind.IGNORED) for sentence, line in first_lines.items()]
 
 
 def prompts_in(log: Sequence[Row]) -> dict[int, int | None]:
@@ -137,6 +143,18 @@ def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, in
     return row.n_prompt, row.n_gen, depth or 0
 
 
-def beyond_context(rows: Sequence[Row], model: Model) -> list[str]:
+def setup_of_the_log(
+    rows: Sequence[Row],
+    name: ModelLike,
+    quant: str | None,
+    device: Device,
+    design: DesignLike = None,
+    variant: str = "after",
+) -> tuple[Setup, list[Note]]:
+    """With notes on what is assumed. Settings that are not modelled are refused, and `setup_for` adds the others."""
+    model, notes = _model_for(rows, name, quant)
+    setup = Setup(model, in_build(device), design, variant)
+    require_modelled(rows, setup)
     prompts = prompts_in(rows)
-    return past_context(model, {str(row.test): sum(counts_of(row, prompts) or ()) for row in rows})
+    notes += past_context(model, {str(row.test): sum(counts_of(row, prompts) or ()) for row in rows})
+    return setup, noted(Kind.CAVEAT, notes + about_builds(rows, setup))

@@ -6,6 +6,7 @@ from itertools import pairwise
 from kernelbook.logs.pasted.labels import Label, Labels, Sections
 from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings, amend
 from kernelbook.logs.values import Unreadable
+from kernelbook.text import Kind, Note, listed
 
 _MOST_CAUSES = 12
 _LISTED = 5  # lines that a note names
@@ -102,12 +103,10 @@ class Found:
         self.causes.setdefault(cause, []).append(line or self.line)
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         notes = []
         for cause, repeated in self.causes.items():
             lines = list(dict.fromkeys(repeated))
-            listed = ", ".join(map(str, lines[:_LISTED]))
-            if len(lines) > _LISTED:
-                listed += f" and {len(lines) - _LISTED:,} more"
-            notes.append(f"{self.place}s {listed}: {cause}" if len(lines) > 1 else f"{self.place} {listed}: {cause}")
+            places = f"{self.place}s" if len(lines) > 1 else self.place
+            notes.append(Note(f"{places} {listed(lines, _LISTED)}: {cause}", Kind.CAVEAT))
         return notes

@@ -10,18 +10,18 @@ from kernelbook.device.builds import NEWEST, in_build
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.logs.changes import Change
-from kernelbook.logs.comparison import Comparison
-from kernelbook.logs.costing import beyond_context, counts_of, ignored_parameters, model_for, op_of, prompts_in
+from kernelbook.logs.costing import counts_of, ignored_parameters, op_of, prompts_in, setup_of_the_log
 from kernelbook.logs.machines import require_of_the_device
 from kernelbook.logs.naming import mixes_of, require_one_model
 from kernelbook.logs.rows import Call, Row, circumstances, one_of_each
-from kernelbook.logs.settings import about_builds, ignored_settings, require_modelled, setup_for
+from kernelbook.logs.settings import ignored_settings, setup_for
 from kernelbook.models.options import BATCH, Options
 from kernelbook.models.passes import ops_of
 from kernelbook.models.pricing import Priced, workload
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike
 from kernelbook.shapes import BIG_OPS, MulMat, Op
+from kernelbook.text import Kind, Note, noted
 
 CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"
 _MOST_PASSES = 64  # token counts for which a whole model is costed
@@ -77,10 +77,7 @@ class _Run:
     """One side's rows of one quant, with the model that they are of."""
 
     def __init__(self, rows: Sequence[Row], device: Device, model: ModelLike, quant: str | None) -> None:
-        loaded, notes = model_for(rows, model, quant)
-        self.setup = Setup(loaded, in_build(device))
-        require_modelled(rows, self.setup)
-        self.notes = notes + beyond_context(rows, loaded) + about_builds(rows, self.setup)
+        self.setup, self.notes = setup_of_the_log(rows, model, quant, device)
         self._prompts = prompts_in(rows)
         self._passes: dict[tuple[Any, ...], Counter[Op]] = {}
 
@@ -148,15 +145,15 @@ def _profiled_calls(change: Change) -> int:
     return sum(row.calls for row in change.pair.after if row.format == "profile")
 
 
-def _about_unranked(result: Comparison) -> list[str]:
+def _about_unranked(changes: Sequence[Change]) -> list[str]:
     """The share of a profile that the ranking cannot speak for."""
     times: Counter[str] = Counter()
-    for change in result:
+    for change in changes:
         if not change.roofline and _profiled_calls(change):
             times[change.pair.after[0].op] += round(_profiled_calls(change) * change.after)
     if not times.total():
         return []
-    share = times.total() / sum(_profiled_calls(change) * change.after for change in result)
+    share = times.total() / sum(_profiled_calls(change) * change.after for change in changes)
     largest = ", ".join(op for op, _ in times.most_common(3))
     return [f"The ranking leaves out {share:.0%} of the profile's time, in ops without a roofline such as {largest}."]
 
@@ -175,10 +172,10 @@ def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> lis
     return ranked if len(rows) > 1 else []
 
 
-def _add_to_ops(result: Comparison, roofline: Roofline) -> list[tuple[Change, Op]]:
+def _add_to_ops(changes: Sequence[Change], roofline: Roofline) -> list[tuple[Change, Op]]:
     """Gives the changes that got a roofline, each with its op."""
     timed = []
-    for change in result:
+    for change in changes:
         test = change.pair.test
         op = op_of(test) if isinstance(test, Call) and change.unit == "us" else None
         if op:
@@ -197,11 +194,11 @@ class _Runs(NamedTuple):
     after: list[Row]
 
 
-def _by_file(result: Comparison) -> list[_Runs]:
+def _by_file(changes: Sequence[Change]) -> list[_Runs]:
     """An op names no file, so it goes with the first."""
     files: dict[object, object] = {}
     groups: dict[object, _Runs] = {}
-    for change in sorted(result, key=lambda change: change.unit != "t/s"):
+    for change in sorted(changes, key=lambda change: change.unit != "t/s"):
         before, after = one_of_each(change.pair.before), one_of_each(change.pair.after)
         if (both := (circumstances(before[0]), circumstances(after[0]))) not in files:
             files[both] = tuple((*mixes_of(row), row.details.get("size")) for row in (before[0], after[0]))
@@ -221,9 +218,9 @@ def _add_to_rates(changes: list[Change], roofline: Roofline, old: _Run, new: _Ru
             change.roofline = _against(roofline, before, after)
 
 
-def _about_bare_rows(result: Comparison, has_model: bool) -> list[str]:
+def _about_bare_rows(changes: Sequence[Change], has_model: bool) -> list[str]:
     """Why some rows got no roofline."""
-    bare = Counter(change.pair.after[0].level for change in result if not change.roofline)
+    bare = Counter(change.pair.after[0].level for change in changes if not change.roofline)
     notes = []
     if bare["model"] and not has_model:
         notes.append("A whole model's rows get a roofline only with --model.")
@@ -234,13 +231,19 @@ def _about_bare_rows(result: Comparison, has_model: bool) -> list[str]:
     return notes
 
 
-def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, quant: str | None) -> None:
+class Limits(NamedTuple):
+    ranking: list[dict[str, Any]]
+    notes: list[Note]
+
+
+def add_limits(changes: Sequence[Change], device: DeviceLike, model: ModelLike | None, quant: str | None) -> Limits:
+    """Sets the `roofline` of each change, and its `model_speedup`."""
     device = load_device(device)
     roofline = design_of(device).hardware.roofline(device)
-    groups = _by_file(result)
+    groups = _by_file(changes)
     require_of_the_device((row for runs in groups for row in runs.before + runs.after), device)
-    timed = _add_to_ops(result, roofline)
-    notes = ignored_parameters([change.pair.after[0] for change in result])
+    timed = _add_to_ops(changes, roofline)
+    notes = ignored_parameters([change.pair.after[0] for change in changes])
     calls: dict[int, float] = {}
     if model is not None:
         require_one_model(row for runs in groups for row in runs.before)
@@ -253,18 +256,19 @@ def add_limits(result: Comparison, device: DeviceLike, model: ModelLike | None, 
             _add_to_rates(runs.changes, roofline, old, new)
             setups.append(new.setup)
             notes += old.notes + new.notes
-        rows = [row for change in result for row in change.pair.before + change.pair.after]
+        rows = [row for change in changes for row in change.pair.before + change.pair.after]
         notes = [*dict.fromkeys(notes), *ignored_settings(rows)]
         if timed:
             calls, said = _model_gains(timed, setups[0])
-            notes += said
-    result.ranking = _ranking(timed, calls)
-    notes += _about_bare_rows(result, has_model=model is not None) + _about_unranked(result)
-    flags = {change.roofline["flag"] for change in result if change.roofline}
+            notes += noted(Kind.CAVEAT, said)
+    caveats = _about_bare_rows(changes, has_model=model is not None) + _about_unranked(changes)
+    flags = {change.roofline["flag"] for change in changes if change.roofline}
     if flags:
-        result.method.append(f"The roofline is that of {device.name}, with each operand read from DRAM once.")
+        notes.append(
+            Note(f"The roofline is that of {device.name}, with each operand read from DRAM once.", Kind.METHOD)
+        )
     if CACHE in flags:
-        notes.append("A row from cache moves its bytes faster than DRAM could. In a model, its weight would be cold.")
+        caveats.append("A row from cache moves its bytes faster than DRAM could. In a model, its weight would be cold.")
     if ABOVE_PEAK in flags:
-        notes.append("A row above the arithmetic peak is of another device, or of a kernel that skips work.")
-    result.notes += notes
+        caveats.append("A row above the arithmetic peak is of another device, or of a kernel that skips work.")
+    return Limits(_ranking(timed, calls), notes + noted(Kind.CAVEAT, caveats))

@@ -13,11 +13,13 @@ from kernelbook.logs.pasted.labels import says_another_run
 from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.rows import Call, Log, Row, Settings, Test, names_in
 from kernelbook.logs.setting_names import AUTO, HIDDEN_AT
+from kernelbook.text import Kind, Note, listed, noted
 
 # A row that lacks one of these has llama-bench's default.
 DEFAULTS: Settings = {name: HIDDEN_AT[name] for name in ("n_ubatch", "n_batch", "type_k", "type_v")}
 _DESCRIPTIVE = {"model", "model_filename", "backend", "cpu_info", "gpu_info"}  # nobody sets these for a run
 _UNREMARKABLE = {"title", "model_filename"}
+_LISTED = 8  # runs that an error names
 _NOTED = 3  # tests that a note names
 
 
@@ -49,7 +51,7 @@ class Pair(NamedTuple):
 
 class Pairing(NamedTuple):
     pairs: list[Pair]
-    notes: list[str]
+    notes: list[Note]  # they change what the table means
 
 
 def attribute(row: Row, name: str) -> Any:
@@ -69,9 +71,8 @@ def choose_setting(name: str, rows: Sequence[Row]) -> str:
     return usual if usual in names else choose("setting", name, names)
 
 
-def _listed(labels: Sequence[Any]) -> str:
-    listed = ", ".join(f"{label!r:.60}" for label in labels[:8])
-    return listed if len(labels) <= 8 else f"{listed}, ..."
+def _some(labels: Sequence[Any]) -> str:
+    return listed((f"{label!r:.60}" for label in labels), _LISTED)
 
 
 def _groups(rows: Sequence[Row], label_of: Callable[[Row], Any]) -> list[Side]:
@@ -130,7 +131,7 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
             first, second = (choose("side", side, [*labels, *commits]) for side in sides)
             return groups[labels.index(commits.get(first, first))], groups[labels.index(commits.get(second, second))]
         if len(groups) > 2:
-            raise InputError(f"{log.name} has {len(groups)} runs ({_listed(labels)}): pick two with --sides OLD NEW")
+            raise InputError(f"{log.name} has {len(groups)} runs ({_some(labels)}): pick two with --sides OLD NEW")
         if not any(map(polarity, labels)) and _speedups_run_backwards(groups[0], groups[1]):
             return groups[1], groups[0]
         if groups[0].rows[0].in_order and not polarity(labels[0]):
@@ -203,7 +204,7 @@ def pair(before: Side, after: Side, ignored: str | None = None, join: bool = Fal
     notes += _one_sided(pairs, ignored) + _across_the_new_default(pairs)
     if not join:
         pairs = _kept_apart(pairs, notes)
-    return Pairing(pairs, notes + _pooled_despite_disagreement(pairs))
+    return Pairing(pairs, noted(Kind.REMARK, notes + _pooled_despite_disagreement(pairs)))
 
 
 def _one_sided(pairs: list[Pair], ignored: str | None) -> list[str]:
@@ -240,7 +241,7 @@ def _kept_apart(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     if not (tests := list(dict.fromkeys(str(one.test) for one, parts in parted if len(parts) > 1))):
         return pairs
     notes.append(
-        f"Rows of {_listed(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
+        f"Rows of {_some(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
         "to be repeats. If they are repeats, give --join. If not, put a name above each table."
     )
     apart = []

@@ -6,6 +6,7 @@ from math import log, sqrt
 from statistics import fmean, median, stdev
 
 from kernelbook.logs.rows import Row
+from kernelbook.text import listed
 
 _APART = 0.25  # runs that differ by more than this, and by many spreads, are of different things
 _NOTEWORTHY = 0.03
@@ -93,11 +94,11 @@ def disagreement(test: str, rows: Sequence[Row]) -> str:
         return f"the repetitions of {test} disagree: {_described(rows[0])}"
     usual = median(row.value for row in rows)
     oddest_first = sorted(rows, key=lambda row: -abs(log(row.value / usual)) - (row.stddev or 0) / row.value)
-    shown = rows if len(rows) <= _LISTED else [*oddest_first[: _LISTED - 1], oddest_first[-1]]
-    listed = ", ".join(_described(row) for row in sorted(shown, key=lambda row: row.line))
-    if len(shown) < len(rows):
-        listed += f", and {len(rows) - len(shown):,} more"
-    return f"the runs of {test} disagree: {listed}"
+    *oddest, most_typical = oddest_first
+    typical_and_odd = rows if len(rows) <= _LISTED else [*oddest[: _LISTED - 1], most_typical]
+    shown = sorted(typical_and_odd, key=lambda row: row.line)
+    described = map(_described, [*shown, *oddest[_LISTED - 1 :]])
+    return f"the runs of {test} disagree: {listed(described, _LISTED, before_the_rest=', and ')}"
 
 
 def how_to_pick(rows: Sequence[Row]) -> str:

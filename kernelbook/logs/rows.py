@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelbook.device.builds import AUTO_FLASH_ATTN
-from kernelbook.text import Document, Table
+from kernelbook.text import Document, Note, Table
 
 Settings = Mapping[str, str | int]
 
@@ -191,7 +191,7 @@ def in_bulk() -> Iterator[None]:
 class Log(Document, list[Row]):
     """The rows in the order of their lines. `notes` name whatever looked like a measurement and gave no row."""
 
-    def __init__(self, rows: Iterable[Row] = (), notes: Iterable[str] = (), name: str = "the log") -> None:
+    def __init__(self, rows: Iterable[Row] = (), notes: Iterable[Note] = (), name: str = "the log") -> None:
         super().__init__(rows)
         self.notes, self.name = list(notes), name
 

@@ -22,7 +22,7 @@ from kernelbook.models.notes import about_the_build
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
 from kernelbook.models.setup import Setup
 from kernelbook.shapes import is_quantised
-from kernelbook.text import binary_size
+from kernelbook.text import Kind, Note, binary_size, listed, noted
 
 USED = ("n_batch", "n_ubatch", "type_k", "type_v", "flash_attn", "sequences", "is_pp_shared", "is_tg_separate")
 
@@ -171,12 +171,10 @@ def require_modelled(rows: Sequence[Row], setup: Setup) -> None:
 
 
 def _some(items: Sequence[_Value]) -> str:
-    distinct = list(dict.fromkeys(items))
-    listed = ", ".join(f"{item!s:.60}" for item in distinct[:_LISTED])
-    return listed if len(distinct) <= _LISTED else f"{listed} and {len(distinct) - _LISTED:,} more"
+    return listed((f"{item!s:.60}" for item in dict.fromkeys(items)), _LISTED)
 
 
-def ignored_settings(rows: Sequence[Row]) -> list[str]:
+def ignored_settings(rows: Sequence[Row]) -> list[Note]:
     """A note for each column of a whole model's rows that may be a setting, and is not known."""
     rates = [row for row in rows if row.level == "model"]
     notes = []
@@ -186,4 +184,4 @@ def ignored_settings(rows: Sequence[Row]) -> list[str]:
             values = _some([row.settings[name] for row in own])
             lines = _some(sorted(row.line for row in own))
             notes.append(f"The log's {name}={values} is ignored, in line(s) {lines}: it is no known setting.")
-    return notes
+    return noted(Kind.IGNORED, notes)

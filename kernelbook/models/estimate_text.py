@@ -9,7 +9,7 @@ from kernelbook.display import duration
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.rates import Rate
 from kernelbook.models.setup import Setup
-from kernelbook.text import Link, Table, binary_size, plain
+from kernelbook.text import Kind, Link, Note, Table, binary_size, noted, plain
 
 _SHOWN = 0.02  # the least share of the time for which an op is listed
 
@@ -55,14 +55,29 @@ def names_among(some: Sequence[Run], runs: Sequence[Run]) -> str:
     return ", ".join(f"{run.label} on {run.setup.device.name}" for run in some)
 
 
-def misfits(runs: Sequence[Run]) -> list[str]:
-    if len({run.setup.device.name for run in runs}) == 1:
-        return list(filter(None, map(_misfit, runs)))
+def _on_one_device(runs: Sequence[Run]) -> bool:
+    return len({run.setup.device.name for run in runs}) == 1
+
+
+def misfits(runs: Sequence[Run]) -> list[Note]:
+    if _on_one_device(runs):
+        return noted(Kind.WARNING, filter(None, map(_misfit, runs)))
     over = [run for run in runs if not run.largest.fits]
-    return [f"{names_among(over, runs)}: The model does not fit. The rates are as if it did."] if over else []
+    if not over:
+        return []
+    return [Note(f"{names_among(over, runs)}: The model does not fit. The rates are as if it did.", Kind.WARNING)]
 
 
-def devices_table(runs: Sequence[Run]) -> Table:
+def tables(runs: Sequence[Run]) -> list[str | Table]:
+    """With the sentences that lead to each. The fewer the runs, the more is said of each."""
+    if not _on_one_device(runs):
+        return [_devices_table(runs), _how_it_is_run(runs)]
+    first, *others = runs
+    details = _memory_table(runs) if others else [*_breakdown(first), _memory_sentence(first)]
+    return [_rates_table(runs), _how_it_is_run(runs), *_nearest_measurements(runs), *details]
+
+
+def _devices_table(runs: Sequence[Run]) -> Table:
     """A row for each run, and a column for each test."""
     header = ["model", "device", "backend", "fits"]
     header += [f"{rate.test}, t/s (modelled, 80% interval)" for rate in runs[0].rates]
@@ -76,7 +91,7 @@ def devices_table(runs: Sequence[Run]) -> Table:
     return Table(header, rows)
 
 
-def nearest_measurements(runs: Sequence[Run]) -> list[str | Table]:
+def _nearest_measurements(runs: Sequence[Run]) -> list[str | Table]:
     """To the last test of each phase."""
     last = {(run.label, rate.kind): rate.nearest for run in runs for rate in run.rates}
     rows = []
@@ -89,7 +104,7 @@ def nearest_measurements(runs: Sequence[Run]) -> list[str | Table]:
     )
 
 
-def rates_table(runs: Sequence[Run]) -> Table:
+def _rates_table(runs: Sequence[Run]) -> Table:
     header = ["model", "size", "params", "device", "test", "t/s (modelled)", "80% interval", "roofline"]
     rows = []
     for run in runs:
@@ -104,7 +119,7 @@ def rates_table(runs: Sequence[Run]) -> Table:
     return Table([*header, "speedup"] if runs[0].rates[0].speedup else header, rows)
 
 
-def how_it_is_run(runs: Sequence[Run]) -> str:
+def _how_it_is_run(runs: Sequence[Run]) -> str:
     options = runs[0].setup.options
     attention = "with" if options.flash_attn else "without"
     builds = " or ".join(dict.fromkeys(str(run.largest.build) for run in runs))
@@ -116,7 +131,7 @@ def how_it_is_run(runs: Sequence[Run]) -> str:
     return sentence
 
 
-def breakdown(run: Run) -> list[str | Table]:
+def _breakdown(run: Run) -> list[str | Table]:
     """Of the last test of each phase."""
     parts: list[str | Table] = []
     limit = design_of(run.setup.device, run.setup.design).hardware.in_words
@@ -152,7 +167,7 @@ def _device_memory(run: Run) -> str:
     return f"{present}, of which {binary_size(memory['reserve'])} is left to the system"
 
 
-def memory_sentence(run: Run) -> str:
+def _memory_sentence(run: Run) -> str:
     sizes = {name: binary_size(size) for name, size in run.largest.memory.items()}
     needs = "Memory: about {needed} (weights {weights}, cache {cache}, compute {compute}).".format_map(sizes)
     if run.largest.memory["host"]:
@@ -160,7 +175,7 @@ def memory_sentence(run: Run) -> str:
     return f"{needs} The device has {_device_memory(run)}. The largest context that fits: {_largest_context(run)}."
 
 
-def memory_table(runs: Sequence[Run]) -> list[str | Table]:
+def _memory_table(runs: Sequence[Run]) -> list[str | Table]:
     columns = ["weights", "cache", "compute", "needed"]
     rows = []
     for run in runs:

@@ -1,7 +1,7 @@
 """`kb.estimate`: a whole model's rates on a device, what limits them, and what would raise them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import inf
 from typing import Any
 
@@ -14,42 +14,16 @@ from kernelbook.device.builds import in_build
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import estimate_text
-from kernelbook.models.device_notes import about_a_missing_backend, about_hexagon, about_the_chip, unvalidated_options
 from kernelbook.models.estimate_text import Run
-from kernelbook.models.notes import about_the_build, idle_choices, past_context
+from kernelbook.models.notes import about_the_kernels, about_the_run, idle_choices
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
-from kernelbook.models.overlay import about_the_kernels, with_gain
-from kernelbook.models.pricing import workload
+from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
-from kernelbook.models.setup import Setup, covers
+from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.models.what_if import checked_ops, what_if, with_changes
-from kernelbook.sim.workload import swept_seconds
-from kernelbook.text import Document, Table, plain
-
-
-def _notes(run: Run) -> list[str]:
-    model = run.setup.model
-    options = run.setup.options
-    notes = list(model.assumptions)
-    unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in run.rates if not rate.validated)
-    about_its_chip = about_the_chip(run.setup.device)
-    if about_its_chip:
-        notes.append(about_its_chip)
-    elif unvalidated:
-        types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
-        notes.append(
-            f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
-            "the rate may lie outside its interval. Calibrate to a log of your own."
-        )
-    notes += about_a_missing_backend(run.setup.device)
-    notes += unvalidated_options(options, run.setup.device)
-    notes += about_hexagon(run.setup, run.rates)
-    notes += about_the_build(run.setup)
-    notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in run.rates})
-    if options.ubatch > options.batch and any(rate.n_prompt > options.batch for rate in run.rates):
-        notes.append(f"ubatch={options.ubatch} is cut to {options.batch:,}, the size of llama-bench's batch.")
-    return notes
+from kernelbook.sim.workload import speedup, swept_seconds
+from kernelbook.text import Document, Kind, Note, Table, noted, of_kind, plain
 
 
 def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np.ndarray:
@@ -64,18 +38,18 @@ def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np
 class Estimate(Document, list[Rate]):
     """A rate for each device, quant and test."""
 
-    def __init__(self, runs: Sequence[Run], remarks: Sequence[str] = (), changes: Sequence[str] = ()) -> None:
+    def __init__(self, runs: Sequence[Run], remarks: Sequence[Note] = (), changes: Sequence[str] = ()) -> None:
         """`changes` are the what-ifs that led here, in words."""
         super().__init__(rate for run in runs for rate in run.rates)
         self._runs = runs
         self._changes = changes
-        self._misfits = estimate_text.misfits(runs)
         first = runs[0].setup
         self.model = plain(first.model.name)
         self._devices = list(dict.fromkeys(run.setup.device.name for run in runs))
         self.device = ", ".join(self._devices)
         self.figures = first.device.figures
-        self.notes = list(dict.fromkeys([*self._misfits, *remarks, *_of_each(runs, list(map(_notes, runs)))]))
+        caveats = _of_each(runs, [about_the_run(*run) for run in runs])
+        self.notes = list(dict.fromkeys([*estimate_text.misfits(runs), *remarks, *caveats]))
 
     def what_if(self, faster: Mapping[str, Any] | None = None, **changes: Any) -> "Estimate":
         """The rates, each with its `speedup`, if ops were this many times `faster` and after these changes.
@@ -90,7 +64,7 @@ class Estimate(Document, list[Rate]):
             heading += f" That is on top of {'; '.join(self._changes)}, which the speedups do not count."
         runs = [Run(outcome.setup, outcome.rates) for outcome in outcomes]
         notes = _of_each(runs, [outcome.notes for outcome in outcomes])
-        return Estimate(runs, [heading, *notes], [*self._changes, change])
+        return Estimate(runs, [Note(heading), *notes], [*self._changes, change])
 
     def sweep(self, figure: str, values: Iterable[Any]) -> Any:
         """A table of each test's tokens per second, for each value of a device figure or of a choice of the design."""
@@ -121,32 +95,18 @@ class Estimate(Document, list[Rate]):
         return records
 
     def parts(self) -> list[str | Table]:
-        first, *others = self._runs
-        if len(self._devices) > 1:
-            table = estimate_text.devices_table(self._runs)
-            return [*self._misfits, table, estimate_text.how_it_is_run(self._runs), *self.notes[len(self._misfits) :]]
-        if others:
-            details = estimate_text.memory_table(self._runs)
-        else:
-            details = [*estimate_text.breakdown(first), estimate_text.memory_sentence(first)]
-        return [
-            *self._misfits,
-            estimate_text.rates_table(self._runs),
-            estimate_text.how_it_is_run(self._runs),
-            *estimate_text.nearest_measurements(self._runs),
-            *details,
-            *self.notes[len(self._misfits) :],
-        ]
+        below = of_kind(self.notes, Kind.REMARK, Kind.CAVEAT)
+        return [*of_kind(self.notes, Kind.WARNING), *estimate_text.tables(self._runs), *below]
 
 
-def _of_each(runs: Sequence[Run], notes: Sequence[list[str]]) -> list[str]:
+def _of_each(runs: Sequence[Run], notes: Sequence[list[Note]]) -> list[Note]:
     """A note that does not hold for every run names its own devices, or its own quants."""
-    holders: dict[str, list[Run]] = {}
+    holders: dict[Note, list[Run]] = {}
     for run, own in zip(runs, notes, strict=True):
         for note in dict.fromkeys(own):
             holders.setdefault(note, []).append(run)
     return [
-        note if len(own) == len(runs) else f"{estimate_text.names_among(own, runs)}: {note}"
+        note if len(own) == len(runs) else Note(f"{estimate_text.names_among(own, runs)}: {note}", note.kind)
         for note, own in holders.items()
     ]
 
@@ -176,7 +136,14 @@ def _flag(name: str, given: Any) -> bool:
     return bool(given)
 
 
-def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[str]]:
+def _with_gain(setup: Setup, rate: Rate, ops: list[Priced]) -> Rate:
+    """The rate, with its speedup over the same test without the user's design."""
+    require_right(one for one in ops if one.is_of_the_design)
+    stock = replace(setup, design=None, overrides=()).ops(rate.n_prompt, rate.n_gen, rate.depth)
+    return replace(rate, speedup=speedup(workload(stock), workload(ops), setup.device, PHASES[rate.kind]))
+
+
+def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[Note]]:
     """With notes on its design."""
     design = design_of(setup.device, setup.design)
     has_users_kernels = isinstance(design, Overlay) and setup.variant == "after"
@@ -184,10 +151,10 @@ def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[str
     for test in tests:
         ops = setup.ops(*test)
         rate = rate_of(setup, *test, ops)
-        rates.append(with_gain(setup, rate, ops) if has_users_kernels else rate)
+        rates.append(_with_gain(setup, rate, ops) if has_users_kernels else rate)
         all_ops += ops
     notes = about_the_kernels(design.name, all_ops) if has_users_kernels else []
-    return Run(setup, rates), notes + idle_choices(all_ops, setup.design, setup.variant)
+    return Run(setup, rates), noted(Kind.REMARK, notes + idle_choices(all_ops, setup.design, setup.variant))
 
 
 def estimate(

@@ -305,7 +305,7 @@ def _first_of(listing: _Listing, paths: list[str], refusal: str) -> Model:
     """Any of them will do only if they are one model. Files whose names differ in more than the quant are compared."""
     distinct = hub_names.one_of_each_name(paths)
     if len(distinct) > 1 and not _have_one_shape(listing, distinct):
-        raise InputError(f"{refusal}: give the URL of one of {hub_names.listed(distinct)}")
+        raise InputError(f"{refusal}: give the URL of one of {hub_names.some(distinct)}")
     return _read(listing, paths[0])
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelbook.errors import InputError
 from kernelbook.models.gguf_file import PART
-from kernelbook.text import without_secrets
+from kernelbook.text import listed, without_secrets
 
 CONFIG = "config.json"
 _REPOSITORY = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.+-]+))?", re.ASCII)
@@ -104,10 +104,8 @@ def matching(models: list[str], quant: str) -> list[str]:
     return plain or found
 
 
-def listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
-    return ", ".join(distinct[:_LISTED]) + more
+def some(names: Iterable[str]) -> str:
+    return listed(dict.fromkeys(names), _LISTED)
 
 
 def quant_of(path: str) -> str | None:
@@ -116,4 +114,4 @@ def quant_of(path: str) -> str | None:
 
 
 def quants_of(models: list[str]) -> str:
-    return listed(quant_of(path) or path for path in models)
+    return some(quant_of(path) or path for path in models)

@@ -1,18 +1,23 @@
-"""Notes on inputs that the cost model takes, and that do not mean what the user may think."""
+"""Notes on a model's rates: inputs that do not mean what the user may think, and how much is known of the device."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from math import isclose
 
 from kernelbook.catalogue import DesignLike, design_of, is_bundled
-from kernelbook.design.plan import seconds_of
+from kernelbook.design.plan import seconds_of, work_of
 from kernelbook.device import builds
+from kernelbook.device.backends import GPU_BACKENDS, shipped
+from kernelbook.device.device import Chip, Device
 from kernelbook.device.hardware import FALLBACK
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model
-from kernelbook.models.options import Options
+from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.pricing import Overrides, Priced, price
-from kernelbook.models.setup import Setup
+from kernelbook.models.rates import PHASES, Rate
+from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import BIG_OPS, is_quantised
+from kernelbook.text import Kind, Note, listed, noted
 
 _LISTED = 5  # tests that a note names
 
@@ -22,10 +27,8 @@ def past_context(model: Model, lengths: Mapping[str, int]) -> list[str]:
     tests = [test for test, length in lengths.items() if model.context and length > model.context]
     if not tests:
         return []
-    listed = ", ".join(tests[:_LISTED])
-    if len(tests) > _LISTED:
-        listed += f" and {len(tests) - _LISTED:,} more"
-    return [f"The model's context of {model.context:,} tokens is too short for {listed}. It is costed as if longer."]
+    named = listed(tests, _LISTED)
+    return [f"The model's context of {model.context:,} tokens is too short for {named}. It is costed as if longer."]
 
 
 def _changes_for(model: Model, options: Options) -> list[builds.Change]:
@@ -74,3 +77,107 @@ def idle_choices(ops: list[Priced], design: DesignLike, variant: str, overrides:
         if all(name in one.plan.unused for one in ops):
             notes.append(f"The override {name} has no effect: no kernel of these ops uses it.")
     return notes
+
+
+def about_the_kernels(name: str, ops: list[Priced]) -> list[str]:
+    """Notes on the ops that the design of this name takes, and on how far its gain can be trusted."""
+    own = [one for one in ops if one.is_of_the_design]
+    if not own:
+        reasons = Counter(one.plan.refused[0][1] for one in ops if isinstance(one.plan.op, BIG_OPS))
+        return [f"The design {name} takes none of these ops, most often because {reasons.most_common(1)[0][0]}."]
+    roles = ", ".join(dict.fromkeys(one.role for one in own))
+    notes = [f"The design {name} takes {roles}. The speedups are over the device's own design."]
+    plans = dict.fromkeys(one.plan for one in own)
+    device = own[0].plan.device
+    felt = dict.fromkeys(parameter for plan in plans for parameter in work_of(plan).shares(device))
+    assumed = device.unmeasured(felt)
+    if assumed:
+        notes.append(f"Its time rests on defaults that nothing has measured on this device: {', '.join(assumed)}.")
+    return notes
+
+
+def _about_the_chip(device: Device) -> str | None:
+    """If its rates rest on a datasheet alone."""
+    if device.backend not in GPU_BACKENDS or device.calibrated:
+        return None
+    knowledge = shipped(device.backend).knowledge(device.chip or Chip())
+    if knowledge == "measured":
+        return None
+    others = "other chips of its architecture" if knowledge == "datasheet" else "chips of other architectures"
+    return (
+        f"The fit has no rate of this chip on this backend. It goes by the datasheet and by {others}, "
+        "so the intervals are wide. Calibrate to a log of your own."
+    )
+
+
+def _about_a_missing_backend(device: Device) -> list[str]:
+    if device.backend or device.design.lower() != FALLBACK or device.fit.figures:
+        return []
+    return [
+        "The device names no backend, so it gets the shares of its peaks that are assumed for a CPU. "
+        'If it is a GPU, its file needs a line such as backend = "cuda", and the figure matrix_rate.'
+    ]
+
+
+def _unvalidated_options(options: Options, device: Device) -> list[str]:
+    """The GPUs' published rates have runs without flash attention, and a few with a q8_0 cache."""
+    is_gpu = device.backend in GPU_BACKENDS
+    unusual = []
+    if options.cache != CacheTypes() and not (is_gpu and options.cache == CacheTypes("q8_0", "q8_0")):
+        unusual.append(f"a {options.cache.key} cache")
+    if not options.flash_attn and not is_gpu:
+        unusual.append("a run without flash attention")
+    if options.parallel > 1:
+        unusual.append("several sequences")
+    return [f"No published measurement validates {' or '.join(unusual)}."] if unusual else []
+
+
+def _about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
+    if setup.device.backend != "hexagon":
+        return []
+    build = setup.build
+    ops = [op for rate in rates for op in rate.ops]
+    moved = ", ".join(sorted({op["op"] for op in ops if builds.MOVED in op["kernel"]}))
+    left = ", ".join(sorted({op["op"] for op in ops if "cpu" in op["kernel"]}))
+    notes = []
+    if moved:
+        notes.append(
+            f"Since August 2026, llama.cpp has moved {moved} to the NPU. They are costed there by the kernels of "
+            "July's pull request, and no measurement validates that. "
+            f"Build {builds.LAST_NARROW} leaves them to the CPU."
+        )
+    elif left and build < builds.WIDENED:
+        notes.append(f"Build {build} leaves {left} to the CPU. By build {builds.NEWEST}, the NPU takes more.")
+    if builds.LAST_NARROW < build < builds.NEWEST:
+        side = "after" if build >= builds.WIDENED else "before"
+        notes.append(f"When the NPU came to take more is not known, and build {build} is taken to come {side} that.")
+    if build < builds.REWORKED and setup.variant == "after":
+        notes.append(
+            f"Build {build} predates the design's pull request, so its variant is 'before' unless it is patched."
+        )
+    return notes
+
+
+def about_the_run(setup: Setup, rates: Sequence[Rate]) -> list[Note]:
+    """What was assumed for these rates, and how far measurements vouch for them."""
+    model = setup.model
+    options = setup.options
+    notes = list(model.assumptions)
+    unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in rates if not rate.validated)
+    about_its_chip = _about_the_chip(setup.device)
+    if about_its_chip:
+        notes.append(about_its_chip)
+    elif unvalidated:
+        types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
+        notes.append(
+            f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
+            "the rate may lie outside its interval. Calibrate to a log of your own."
+        )
+    notes += _about_a_missing_backend(setup.device)
+    notes += _unvalidated_options(options, setup.device)
+    notes += _about_hexagon(setup, rates)
+    notes += about_the_build(setup)
+    notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in rates})
+    if options.ubatch > options.batch and any(rate.n_prompt > options.batch for rate in rates):
+        notes.append(f"ubatch={options.ubatch} is cut to {options.batch:,}, the size of llama-bench's batch.")
+    return noted(Kind.CAVEAT, notes)

@@ -44,6 +44,11 @@ class Priced(NamedTuple):
         return self.plan.is_fallback() or self.plan.kernel == "cpu"
 
     @property
+    def is_of_the_design(self) -> bool:
+        """Whether it is a product or attention, and the design that was asked for takes it."""
+        return isinstance(self.plan.op, BIG_OPS) and not self.plan.is_substitute
+
+    @property
     def whole_calls(self) -> float:
         """Its shares of all its calls, added up."""
         return self.calls * self.share

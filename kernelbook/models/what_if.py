@@ -12,6 +12,7 @@ from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
 from kernelbook.shapes import BIG_OPS, FlashAttn, MulMat, MulMatId
 from kernelbook.sim.workload import speedup
+from kernelbook.text import Kind, Note, noted
 
 _KINDS: dict[type, str] = {MulMat: "MUL_MAT", MulMatId: "MUL_MAT_ID", FlashAttn: "FLASH_ATTN_EXT"}
 _FELT = 1e-4
@@ -21,7 +22,7 @@ class Outcome(NamedTuple):
     setup: Setup
     rates: list[Rate]  # each with its speedup
     change: str  # in words
-    notes: list[str]
+    notes: list[Note]
 
 
 def _by_name(what: str, given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
@@ -131,4 +132,4 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
     notes += idle_choices(ops, changed.design, changed.variant, changed.overrides)
     said = [f"{name}={value}" for name, value in changes.items()]
     said += [f"{name} {factor:g}x as fast" for name, factor in factors.items()]
-    return Outcome(changed, rates, ", ".join(said), notes)
+    return Outcome(changed, rates, ", ".join(said), noted(Kind.REMARK, notes))

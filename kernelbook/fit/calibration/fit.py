@@ -18,16 +18,16 @@ from kernelbook.fit import fitting
 from kernelbook.fit.calibration.backend import device_of_the_log
 from kernelbook.fit.calibration.cells import Cell, agreement, cells_of, one_run
 from kernelbook.fit.calibration.result import Calibration, FittedParameter, FittedRow
-from kernelbook.logs.costing import beyond_context, ignored_parameters, model_for
+from kernelbook.logs.costing import ignored_parameters, setup_of_the_log
 from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
-from kernelbook.logs.settings import about_builds, ignored_settings, require_modelled
+from kernelbook.logs.settings import ignored_settings
 from kernelbook.logs.source import Source
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import roofline_seconds, workload
-from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike
+from kernelbook.text import Kind, noted, of_kind
 
 _MOST_FOLDS = 16
 _MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carries into the device file
@@ -223,6 +223,15 @@ def _about_unfitted(rows: list[Row], cells: list[Cell]) -> list[str]:
     return [f"{len(others):,} test(s) are not fitted, such as {others[0]}."] if others else []
 
 
+def _about_the_start(device: Device, variant: str, rows: list[Row]) -> list[str]:
+    notes = []
+    if device.calibrated:
+        notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
+    if variant == "after" and device.design.lower() != FALLBACK and polarity(rows[0].side or "") < 0:
+        notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
+    return notes
+
+
 def calibrate(
     log: Source | Log,
     model: ModelLike | None,
@@ -241,38 +250,33 @@ def calibrate(
     if model is None and all(row.level == "model" for row in rows):
         raise InputError(f"{log.name} has a whole model's rates, so --model must say which model")
     device, about_its_backend = device_of_the_log(rows, device, design, backend)
-    notes = [*log.notes, *about_its_backend]
-    ignored = ignored_parameters(rows)
+    notes = log.notes + noted(Kind.REMARK, about_its_backend)
     setup = None
     if model is not None:
-        loaded, said = model_for(rows, model, quant)
-        setup = Setup(loaded, builds.in_build(device), design, variant)
-        require_modelled(rows, setup)
-        notes += said + beyond_context(rows, loaded) + about_builds(rows, setup)
-        ignored += ignored_settings(rows)
+        setup, assumed = setup_of_the_log(rows, model, quant, device, design, variant)
+        notes += assumed
     cells = cells_of(rows, setup, device, design, variant)
     if not cells:
         needs = "a rate needs its counts of tokens, and an op must be a product or attention"
         raise InputError(f"{log.name} has no row that can be modelled: {needs}")
     agreed = agreement(cells, log.name)
-    notes += agreed.notes + ignored + _about_unfitted(rows, cells)
+    notes += noted(Kind.CAVEAT, agreed.notes) + ignored_parameters(rows)
+    if setup:
+        notes += ignored_settings(rows)
+    ignored = of_kind(notes, Kind.IGNORED)
+    caveats = _about_unfitted(rows, cells)
     if ignored:
-        notes.append("The fit puts the effect of what is ignored down to the device, so it holds only for such runs.")
+        caveats.append("The fit puts the effect of what is ignored down to the device, so it holds only for such runs.")
     if (model is not None or quant) and all(cell.kind == "op" for cell in cells):
-        notes.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
-    notes += idle_choices([one for cell in cells for one in cell.ops], design, variant)
-
+        caveats.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
+    caveats += idle_choices([one for cell in cells for one in cell.ops], design, variant)
     if not is_bundled(design):
-        notes.append("A device file holds parameters and no code, so give the design again when you use it.")
+        caveats.append("A device file holds parameters and no code, so give the design again when you use it.")
 
     seen = _observations(cells)
     outcome = _fit(device, seen)
     _require_possible(cells, outcome.device)
-    notes += outcome.notes
-    if device.calibrated:
-        notes.append(f"{device.name} is calibrated already. If it was to these rows, the left-out errors flatter it.")
-    if variant == "after" and device.design.lower() != FALLBACK and polarity(rows[0].side or "") < 0:
-        notes.append("The rows are labelled as a baseline. If they predate the design's change, give --variant before.")
+    notes += noted(Kind.CAVEAT, caveats + outcome.notes + _about_the_start(device, variant, rows))
     source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
     parameters = _parameters(device, outcome.device)
     fitted = outcome.device.with_figures(
@@ -286,6 +290,6 @@ def calibrate(
     table = [
         _row(cell, device, fitted, left_out) for cell, left_out in zip(cells, outcome.left_out.tolist(), strict=True)
     ]
-    notes += _remarks(parameters, table)
+    notes += noted(Kind.REMARK, _remarks(parameters, table))
     errors = np.abs([cell.seconds for cell in cells] / outcome.left_out - 1)
     return Calibration(fitted, parameters, table, float(errors.mean()), float(errors.max()), notes)

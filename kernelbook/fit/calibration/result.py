@@ -9,7 +9,7 @@ from kernelbook import files
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import text_of
 from kernelbook.errors import InputError
-from kernelbook.text import Document, Table
+from kernelbook.text import Document, Note, Table
 
 
 class FittedParameter(TypedDict):
@@ -54,7 +54,7 @@ class Calibration(Document):
     rows: list[FittedRow]
     mean_error: float
     worst_error: float
-    notes: list[str]
+    notes: list[Note]
 
     @property
     def undetermined(self) -> list[str]:
