@@ -28,7 +28,6 @@ LAYERS = [
     {"fit"},
     {"examples"},
     {"bench"},
-    {"plots"},
     {"book"},
     {"__main__", "cli", "reports"},
 ]

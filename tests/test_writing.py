@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from kernelbook import files
+from kernelbook.book.plots.style import WIDTH, picture
 from kernelbook.device.device_files import device_file
 from kernelbook.errors import InputError
-from kernelbook.plots.style import WIDTH, picture
 
 TRACE = ["explain", "MUL_MAT(m=64,n=1,k=64)", "--device", "et-soc-1", "--trace"]
 PLOT = ["bench", "--list", "--plot"]

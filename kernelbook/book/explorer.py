@@ -9,8 +9,8 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
+from kernelbook.book.plots.style import Picture
 from kernelbook.errors import InputError
-from kernelbook.plots.style import Picture
 
 _DPI = 104  # as wide as the static pictures are shown, and three times as fast to draw
 

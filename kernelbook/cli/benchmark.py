@@ -92,7 +92,7 @@ def _with_a_peer(cases: list[Case], has_llama_bench: bool) -> list[Case]:
 
 
 def _plot_file(name: str) -> Path:
-    from kernelbook.plots.style import PNG_MARK
+    from kernelbook.book.plots.style import PNG_MARK
 
     path = Path(name).expanduser()
     files.require_replaceable(path, "a plot", PNG_MARK)
@@ -133,6 +133,6 @@ def main(
     else:
         _print_tables(results, machine, rounds)
     if plot_file:
-        from kernelbook.plots.bars import benchmark
+        from kernelbook.book.plots.bars import benchmark
 
         benchmark(results, run.summary(results)).save(plot_file)

@@ -11,9 +11,9 @@ import pytest
 import kernelbook as kb
 from kernelbook.bench import cases, contenders, ggml_builds, run, whole_model
 from kernelbook.bench.cases import Case
+from kernelbook.book.plots import bars
 from kernelbook.cli import benchmark
 from kernelbook.device import host_peaks
-from kernelbook.plots import bars
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 
 RATES = {"f32": 1e11, "int8": 4e11}

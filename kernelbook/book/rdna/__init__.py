@@ -2,8 +2,7 @@
 
 from kernelbook.book.case import figures, what_if
 from kernelbook.book.rdna.case import TALL, Case
-from kernelbook.book.rdna.host import timings
-from kernelbook.book.rdna.published import comparison, scores
+from kernelbook.book.rdna.measured import comparison, scores, timings
 from kernelbook.book.rdna.walkthrough import SOURCES, check, lane_states, launches, op_times, savings, widening
 
 __all__ = [

@@ -3,11 +3,10 @@
 from kernelbook.book.case import figures, peaks
 from kernelbook.book.hexagon.gains import op_times
 from kernelbook.book.hexagon.whole_model import causes
-from kernelbook.book.rx2.case import Case
+from kernelbook.book.rx2.case import Case, comparison
 from kernelbook.book.rx2.gains import attention_gains, check, lengths
 from kernelbook.book.rx2.host import timings
 from kernelbook.book.rx2.lanes import SOURCES, counts, errors, lane_states, special_sums
-from kernelbook.book.rx2.published import comparison
 
 __all__ = [
     "SOURCES", "Case", "attention_gains", "causes", "check", "comparison", "counts", "errors", "figures",

@@ -1,6 +1,8 @@
-"""What notebook 05 is about: one dense model on one Hexagon device, with the backend of January 2026."""
+"""What notebook 05 is about: a dense model on Hexagon's backend of January 2026, and the pull request's rates."""
 
 import os
+
+import pandas as pd
 
 from kernelbook.book.hexagon import case
 from kernelbook.catalogue import DeviceLike
@@ -34,3 +36,15 @@ class Case(case.Case):
     def is_published(self) -> bool:
         pr = Case()
         return (self.model, self.device, self.ubatch) == (pr.model, pr.device, pr.ubatch)
+
+
+def comparison() -> pd.DataFrame:
+    """By test: tokens/s before and after and the speedup, as published and with _modelled."""
+    cells = published.validate().cells
+    cells = cells.assign(modelled=cells["tokens_per_s"] * cells["published"] / cells["left_out"])
+    measured = cells.pivot(index="test", columns="variant", values="tokens_per_s")
+    modelled = cells.pivot(index="test", columns="variant", values="modelled")
+    table = measured.join(modelled.add_suffix("_modelled"))
+    table["speedup"] = measured["after"] / measured["before"]
+    table["speedup_modelled"] = modelled["after"] / modelled["before"]
+    return table

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kernelbook.book.plots.style import BLUE, GREEN, GREY, MEASURED, ORANGE, PUBLISHED, PURPLE, RED, WIDTH, picture
 from kernelbook.display import duration
-from kernelbook.plots.style import BLUE, GREEN, GREY, MEASURED, ORANGE, PUBLISHED, PURPLE, RED, WIDTH, picture
 
 
 def _stacked(axes: Axes, table: pd.DataFrame) -> np.ndarray:

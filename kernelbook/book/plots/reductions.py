@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREY, ORANGE, RED, WIDTH, picture
+from kernelbook.book.plots.style import BLUE, GREY, ORANGE, RED, WIDTH, picture
 
 _VECTORS = {"a": BLUE, "b": ORANGE}
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, log_log, picture, short
+from kernelbook.book.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, log_log, picture, short
 
 _COLOURS = {"cuda": GREEN, "rocm": RED, "vulkan": ORANGE, "metal": PURPLE, "hexagon": BLUE}
 _PHASES = {"pp": "prefill", "tg": "decode"}

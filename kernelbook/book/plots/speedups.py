@@ -8,8 +8,20 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from kernelbook.book.plots.style import (
+    BLUE,
+    GREY,
+    LEFT_OUT,
+    PUBLISHED,
+    RED,
+    SKY,
+    VARIANTS,
+    WIDTH,
+    log_log,
+    picture,
+    short,
+)
 from kernelbook.display import duration
-from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, PUBLISHED, RED, SKY, VARIANTS, WIDTH, log_log, picture, short
 
 
 @picture

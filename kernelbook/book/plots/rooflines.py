@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from kernelbook.plots.style import (
+from kernelbook.book.plots.style import (
     BLUE,
     GREEN,
     GREY,

@@ -5,15 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from kernelbook.book.plots import rooflines, speedups, workers
+from kernelbook.book.plots.style import Picture
 from kernelbook.design.explanation import timeline_of
 from kernelbook.design.plan import Plan, require_plan, seconds_of
 from kernelbook.design.plan import speedup as speedup_of
 from kernelbook.device.roofline import Roofline
 from kernelbook.errors import InputError
-from kernelbook.plots import roofline as rooflines
-from kernelbook.plots import speedup as sweeps
-from kernelbook.plots import workers
-from kernelbook.plots.style import Picture
 
 
 def _plans(given: Any) -> Mapping[str, Plan]:
@@ -41,11 +39,11 @@ def roofline(peaks: Any, modelled: pd.DataFrame | None = None, published: pd.Dat
 def speedup(modelled: Any, published: pd.DataFrame | None = None, *, of: str = "") -> Picture:
     """Each plan against the first, or else a model's table of rates against the length of the prompt."""
     if isinstance(modelled, pd.DataFrame):
-        return sweeps.speedup(modelled, published, of=of)
+        return speedups.speedup(modelled, published, of=of)
     plans = _plans(modelled)
     first = next(iter(plans.values()))
     rows = {label: (seconds_of(plan), *speedup_of(first, plan)) for label, plan in plans.items()}
-    return sweeps.plan_speedups(pd.DataFrame.from_dict(rows, "index", columns=["seconds", "speedup", "low", "high"]))
+    return speedups.plan_speedups(pd.DataFrame.from_dict(rows, "index", columns=["seconds", "speedup", "low", "high"]))
 
 
 def timeline(timelines: Mapping[str, Any]) -> Picture:

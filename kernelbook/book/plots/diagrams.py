@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from kernelbook.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, picture
+from kernelbook.book.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, WIDTH, picture
 
 
 def _canvas(height: float) -> tuple[Figure, Axes]:

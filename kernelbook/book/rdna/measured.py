@@ -1,4 +1,4 @@
-"""The pull request's shape on this machine's CPU: the tuned kernel against the library GEMMs."""
+"""Measurements of the pull request's shape: its own table beside the model's, and timings on this machine's CPU."""
 
 import pandas as pd
 
@@ -6,7 +6,27 @@ from kernelbook.bench import ggml_builds, run
 from kernelbook.bench.cases import Case as Benchmark
 from kernelbook.bench.contenders import OURS
 from kernelbook.book.rdna.case import TALL, Case
+from kernelbook.design.plan import VARIANTS
+from kernelbook.fit.validation.rdna import validate
 from kernelbook.shapes import MulMat
+
+
+def comparison() -> pd.DataFrame:
+    """By tokens: flops and bytes; the published seconds before and after, with _percent and _left_out; the speedups."""
+    wide = validate().cells.pivot(index="tokens", columns="variant")
+    ops = wide["op", "after"]
+    table = pd.DataFrame({"flops": [op.flops for op in ops], "bytes": [op.bytes for op in ops]}, wide.index)
+    for column, suffix in {"published": "", "left_out": "_left_out", "percent": "_percent"}.items():
+        for variant in VARIANTS:
+            table[variant + suffix] = wide[column, variant].astype(float)
+    table["speedup"] = table["before"] / table["after"]
+    table["speedup_left_out"] = table["before_left_out"] / table["after_left_out"]
+    return table
+
+
+def scores() -> pd.DataFrame:
+    """The row of `kernelbook validate` for this study."""
+    return pd.DataFrame(validate().scores()).set_index("study")
 
 
 def timings(case: Case) -> tuple[pd.DataFrame, dict[str, float]]:

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelbook.plots.style import BLUE, GREY, LEFT_OUT, ORANGE, PUBLISHED, RED, SKY, WIDTH, log_log, picture
+from kernelbook.book.plots.style import BLUE, GREY, LEFT_OUT, ORANGE, PUBLISHED, RED, SKY, WIDTH, log_log, picture
 
 _BATCHES = 4  # that are drawn
 

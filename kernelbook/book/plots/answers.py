@@ -12,8 +12,21 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
+from kernelbook.book.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    MARKERS,
+    ORANGE,
+    PURPLE,
+    RED,
+    SKY,
+    WIDTH,
+    log_log,
+    picture,
+    short,
+)
 from kernelbook.display import duration
-from kernelbook.plots.style import BLUE, GREEN, GREY, MARKERS, ORANGE, PURPLE, RED, SKY, WIDTH, log_log, picture, short
 
 _VERDICTS = {"faster": BLUE, "slower": RED, "within noise": GREY, "unknown": ORANGE}
 _MOST_ROWS, _MOST_OPS = 40, 6

@@ -1,1 +1,0 @@
-"""Figures, with one look throughout. They draw tables and plans, and compute nothing."""
