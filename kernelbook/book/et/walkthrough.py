@@ -49,7 +49,7 @@ def splits(case: Case) -> pd.DataFrame:
         row: dict[str, float] = {}
         for kernel in ("serial", "pipelined"):
             few, full = (case.plan(name, tokens, kernel=kernel) for tokens in (case.tokens, case.ubatch))
-            assert isinstance(few, gemm.Gemm)
+            assert isinstance(few.made_by, gemm.Gemm)
             row[f"{kernel}_parts"] = few.k_split
             row["windows"] = ceil_div(few.panels, few.choices().get("window", 1))
             row[kernel], row[f"{kernel}_full"] = (seconds_of(plan) * 1e3 for plan in (few, full))
