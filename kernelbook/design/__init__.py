@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from kernelbook.design.block import Block, Ring, with_neighbours
-from kernelbook.design.choices import choice
 from kernelbook.design.dispatch import Design
 from kernelbook.design.engine import Engine
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Kernel, choice
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, pieces, round_up
 from kernelbook.sim.buffers import Buffer, Memory, Part
 from kernelbook.sim.operands import Operand

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.design.activity import Activity
-from kernelbook.design.generic import Resources
+from kernelbook.design.generic import Activity, Resources
 from kernelbook.design.operands import Softmax
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown

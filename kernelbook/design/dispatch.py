@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from kernelbook.design.choices import Choice
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Choice, Kernel
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import Cost, Plan
 from kernelbook.design.preparing import Request, prepared

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kernelbook.design import generic
-from kernelbook.design.activity import Team
 from kernelbook.design.block import Block
+from kernelbook.design.generic import Team
 from kernelbook.design.origin import Line
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, unknown

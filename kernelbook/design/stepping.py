@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelbook.design import generic
-from kernelbook.design.activity import Activity
 from kernelbook.design.block import Block, Rounds
+from kernelbook.design.generic import Activity
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import Given, Softmax, operands_of, softmax_of
 from kernelbook.design.origin import KernelError, blaming_the_author

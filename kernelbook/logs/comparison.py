@@ -7,13 +7,13 @@ from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
 from kernelbook.errors import InputError, require_count
-from kernelbook.logs import pairing, statistics
-from kernelbook.logs.changes import Change, Crossover, crossovers
+from kernelbook.logs import changes as statistics
+from kernelbook.logs import pairing
+from kernelbook.logs.changes import Change, Crossover, Mean, crossovers
 from kernelbook.logs.pairing import Pair
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
-from kernelbook.logs.statistics import Mean
 from kernelbook.text import Document, Folded, Kind, Note, Table, listed, noted, of_kind
 
 if TYPE_CHECKING:

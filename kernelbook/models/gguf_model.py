@@ -12,10 +12,9 @@ from kernelbook.models.gguf_header import Header, Tensor
 from kernelbook.models.layers.attention import Attention, LatentAttention
 from kernelbook.models.layers.block import Block
 from kernelbook.models.layers.feed_forward import Experts, FeedForward, OwnInput
-from kernelbook.models.layers.layer import Layer
 from kernelbook.models.layers.recurrent import DeltaNet, Mamba, ShortConvolution
 from kernelbook.models.matrix import Matrix
-from kernelbook.models.model import MOST_LAYERS, Model
+from kernelbook.models.model import MOST_LAYERS, Layer, Model
 
 _LARGEST = 1 << 24  # of any extent or count
 _ALIBI_BIAS = 8.0

@@ -6,8 +6,7 @@ from typing import Any
 from kernelbook.chips.aie.transfers import BF16, Transfers, transfers
 from kernelbook.descriptors.legality import out_of_bounds, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
-from kernelbook.design.choices import choice
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Kernel, choice
 from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat

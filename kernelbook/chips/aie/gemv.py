@@ -20,8 +20,8 @@ from kernelbook.chips.aie.columns import LANES, Columns
 from kernelbook.chips.aie.transfers import RULES, transfers
 from kernelbook.descriptors.pattern import Series
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
 from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import choice
 from kernelbook.errors import InputError
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import Part

@@ -2,8 +2,7 @@
 
 from kernelbook.chips.et.hardware import LINE
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Kernel, choice
 from kernelbook.formulas.roofline import f32_refusal
 from kernelbook.shapes import MulMat
 from kernelbook.sim.steps import Work

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float
 from kernelbook.chips.et.chip import EtKernel
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LINE, TILE_BYTES
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
 from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import choice
 from kernelbook.errors import InputError
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import Part

@@ -11,8 +11,8 @@ from kernelbook.chips.et.chip import row_traffic
 from kernelbook.chips.et.gemm import L1, Gemm, MatrixHart, Round, Unit, tensor_work, transposed
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LINE, REGISTERS, TILE, TILE_BYTES, minions
 from kernelbook.design.block import Block, with_neighbours
-from kernelbook.design.choices import choice
 from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import choice
 from kernelbook.shapes import ceil_div, pieces
 from kernelbook.sim.buffers import Buffer, Memory, Part
 from kernelbook.sim.operands import Operand

@@ -7,7 +7,7 @@ tile, a panel, on its way in. Hart 1 does nothing, and each tile of 16 tokens lo
 from kernelbook.chips.et.gemm import L1, Gemm, MatrixHart, Round, tensor_work, transposed
 from kernelbook.chips.et.hardware import REGISTERS, TILE, TILE_BYTES, minions
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import Buffer, Memory, Part
 from kernelbook.sim.operands import Operand

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 from kernelbook.chips.et.gemv import SCRATCHPAD, Gemv, Output, Round, add_tail
 from kernelbook.chips.et.hardware import HARTS_PER_MINION, LANES, LINE, REGISTERS, TILE_BYTES
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
 from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import choice
 from kernelbook.shapes import F32, ceil_div
 from kernelbook.sim.buffers import Buffer, Part
 from kernelbook.sim.operands import Operand

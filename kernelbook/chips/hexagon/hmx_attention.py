@@ -18,7 +18,7 @@ from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
 from kernelbook.chips.hexagon.layouts import MASK_SLOTS, Attending, AttentionParts, Layout
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu
 from kernelbook.design.block import Block, with_neighbours
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.display import Section
 from kernelbook.errors import require_count
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div

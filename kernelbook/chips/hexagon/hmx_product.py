@@ -19,7 +19,7 @@ from kernelbook.chips.hexagon.jobs import Job, jobs, tokens_of_jobs
 from kernelbook.chips.hexagon.layouts import Chunk, Layout, Product, ProductParts
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu, unsupported
 from kernelbook.design.block import Block, with_neighbours
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes

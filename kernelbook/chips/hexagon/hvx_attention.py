@@ -18,7 +18,7 @@ from kernelbook.chips.hexagon.hardware import SIDE, VECTOR
 from kernelbook.chips.hexagon.hmx_arithmetic import FLOOR, LOG2_E, mask_in_f16, reciprocal
 from kernelbook.chips.hexagon.npu import HexagonKernel, Npu, shared_out
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.ops.flash_attn import slopes
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div, pieces
 from kernelbook.sim.buffers import Buffer, Memory

@@ -22,7 +22,7 @@ from kernelbook.chips.hexagon.jobs import Job, jobs
 from kernelbook.chips.hexagon.layouts import Layout, Shape
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu, joins, shared_out
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.ops.weights import DTYPES
 from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, row_bytes
 from kernelbook.sim.buffers import Part

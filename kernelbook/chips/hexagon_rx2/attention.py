@@ -18,7 +18,7 @@ from kernelbook.chips.hexagon_rx2.backend import LAUNCH, Rx2Kernel
 from kernelbook.chips.hexagon_rx2.dots import Version, dot, dot_rx2
 from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.sim.operands import Operand
 
 

@@ -22,7 +22,7 @@ from kernelbook.chips.hexagon_rx2.backend import LAUNCH, TYPES, Rx2Kernel
 from kernelbook.chips.hexagon_rx2.dots import Version, tail
 from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
 from kernelbook.design.block import Block
-from kernelbook.design.choices import choice
+from kernelbook.design.kernel import choice
 from kernelbook.shapes import BLOCKS, F32, MulMat, ceil_div, round_up, row_bytes
 from kernelbook.sim.operands import Operand
 

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 from kernelbook.chips.rdna.gpu import BUTTERFLY, DPP_TREE, Lanes, Load, RdnaKernel, first_touch, reduce_lanes
 from kernelbook.chips.rdna.hardware import LANES, LDS, MOST_REGISTERS, REGISTERS, WAVES
 from kernelbook.design.block import Block, with_neighbours
-from kernelbook.design.choices import choice
 from kernelbook.design.engine import Engine
+from kernelbook.design.kernel import choice
 from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32, ceil_div, pieces
