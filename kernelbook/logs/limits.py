@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelbook.catalogue import DeviceLike, design_of, load_device
-from kernelbook.device.builds import NEWEST, in_build
 from kernelbook.device.device import Device
 from kernelbook.device.roofline import Roofline
 from kernelbook.logs.changes import Change
@@ -114,9 +113,9 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
         by_tokens.setdefault(change.tokens or 0, []).append((change, _plain(op)))
     counts: dict[int, float] = {}
     totals = []
-    newest = in_build(setup.device, NEWEST)
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
-        own = Setup(setup.model, newest, variant="before", options=Options(ubatch=tokens, batch=max(tokens, BATCH)))
+        options = Options(ubatch=tokens, batch=max(tokens, BATCH))
+        own = Setup(setup.model, setup.device, variant="before", options=options)
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
         measured = {op for _, op in by_tokens[tokens]}
         ops = [(one, *_as_measured(one, measured)) for one in own.ops(*test)]

@@ -387,3 +387,14 @@ def test_a_build_may_stand_above_its_table(layout, builds):
 def test_a_command_holds_past_a_build_above_its_table():
     run = f"$ llama-bench -fa 1\nbuild: abc (9000)\n{table('tg8 | 20.00')}"
     assert [row.settings["flash_attn"] for row in kb.read(run * 2)] == [1, 1]
+
+
+def test_a_models_gain_is_of_a_pass_in_the_build_of_its_device(tmp_path):
+    (tmp_path / "july.toml").write_text('base = "s25+"\nbuild = 9900\n')
+    op = "MUL_MAT(type_a=q4_0,type_b=f32,m=2048,n=512,k=8192)"
+    before, after = (f"  {op}: 100 runs - {time}.00 us/run\n" for time in (2000, 1000))
+
+    def gain(device):
+        return kb.compare(before, after, device, "llama-3.2-1b", quant="Q4_0")[0].model_speedup
+
+    assert gain(tmp_path / "july.toml") != pytest.approx(gain("s25+"), rel=1e-3)
