@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kernelbook.design.explanation import explain
     from kernelbook.design.plan import speedup
     from kernelbook.design.running import run
-    from kernelbook.fit.calibration.fit import calibrate
+    from kernelbook.fit.calibration import calibrate
     from kernelbook.logs.comparison import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
@@ -42,7 +42,7 @@ __all__ = [
 
 # Imported on first use, because JAX alone takes seconds.
 _HOMES = {
-    "calibrate": "kernelbook.fit.calibration.fit",
+    "calibrate": "kernelbook.fit.calibration",
     "compare": "kernelbook.logs.comparison",
     "dequantize": "kernelbook.ops.weights",
     "estimate": "kernelbook.models.estimation",

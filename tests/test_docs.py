@@ -11,7 +11,7 @@ from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.device.backends import PARAMETERS
 from kernelbook.device.device import UNITS
 from kernelbook.device.hardware import FALLBACK_RATES, GENERIC
-from kernelbook.fit.validation.scorecard import markdown, scorecard
+from kernelbook.fit.scorecard import markdown, scorecard
 from kernelbook.reports import batch
 from kernelbook.reports.grids import read_grid
 from kernelbook.reports.notebooks import Notebook

@@ -9,8 +9,8 @@ import tomlkit
 from kernelbook import files
 from kernelbook.device import backends
 from kernelbook.device.device_files import base_file, device_file
-from kernelbook.fit.validation.corpus import left_out
-from kernelbook.fit.validation.scorecard import fitted_devices, markdown
+from kernelbook.fit import corpus
+from kernelbook.fit.scorecard import fitted_devices, markdown
 
 HEADING = "# Written by `make refit`, from measurements/corpus.csv. docs/backends.md says what each table means.\n\n"
 
@@ -36,11 +36,11 @@ def write_devices() -> None:
 
 
 def write_backends() -> None:
-    for backend, fit in left_out.fits().items():
+    for backend, fit in corpus.fits().items():
         tables = {name: value for name, value in fit._asdict().items() if value}
         files.write_texts({backends.path_of(backend): HEADING + tomlkit.dumps(tables)})
         print(f"wrote {backends.path_of(backend).name}")
-    files.write_texts({left_out.STORED: left_out.predictions().to_csv(index=False, float_format="%.5g")})
+    files.write_texts({corpus.STORED: corpus.predictions().to_csv(index=False, float_format="%.5g")})
 
 
 def write_scores() -> None:

@@ -8,8 +8,7 @@ import pandas as pd
 from kernelbook import files
 from kernelbook.catalogue import DeviceLike, design_of, load_device
 from kernelbook.errors import choose, require_count
-from kernelbook.fit.validation import whole_models
-from kernelbook.fit.validation.corpus import studies
+from kernelbook.fit import corpus, scorecard, studies
 
 __all__ = ["SAMPLES", "corpus_cells", "equal_runs", "peaks", "sample", "whole_model_cells", "whole_model_scores"]
 
@@ -20,7 +19,13 @@ SAMPLES = {
     "gfx1151-model": ("gfx1151", "qwen3.6-35b-a3b"),
     "hexagon": ("", ""),
 }
-_STUDIES = (studies.on_gpus, studies.on_hexagon, whole_models.on_hexagon, whole_models.lfm2, whole_models.on_et)
+_STUDIES = (
+    scorecard.on_gpus,
+    scorecard.on_hexagon_builds,
+    studies.hexagon_models,
+    studies.hexagon_lfm2,
+    studies.et_fallback,
+)
 
 
 def sample(name: str) -> Path:
@@ -64,7 +69,7 @@ def whole_model_scores() -> pd.DataFrame:
 def corpus_cells() -> pd.DataFrame:
     """For each rate that the backends are fitted to: its backend, device, model and test, and tokens/s as published
     and left_out. That is without its model, or without its chip if this has no other model."""
-    cells = studies.stored()
+    cells = corpus.stored()
     seconds = cells["unseen_model"].fillna(cells["unseen_chip"])
     return cells[["backend", "device", "model", "test"]].assign(
         published=cells["tokens"] / cells["published"], left_out=cells["tokens"] / seconds

@@ -139,7 +139,7 @@ def devices(device: str | None, as_json: bool) -> None:
 @options.as_json
 def validate(as_json: bool) -> None:
     """Score the cost models on left-out published measurements."""
-    from kernelbook.fit.validation.scorecard import scorecard
+    from kernelbook.fit.scorecard import scorecard
 
     scores = scorecard()
     if as_json:

@@ -62,7 +62,7 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
 @options.as_json
 def calibrate(where: tuple[str, ...], out: str, force: bool, as_json: bool, **arguments: Any) -> None:
     """Fit a device to your own log, and write it as a new device file."""
-    from kernelbook.fit.calibration.result import require_free
+    from kernelbook.fit.result import require_free
 
     path = require_free(out, force)
     result = kb.calibrate(where=options.assignments("--where", where), **arguments)

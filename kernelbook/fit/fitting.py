@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 
 from kernelbook.device.device import UNITS, Device, Fit
-from kernelbook.sim.workload import Workload, along, owed_seconds
+from kernelbook.fit.observations import Observation, folds
+from kernelbook.sim.workload import along, owed_seconds
 
 # How far a measurement may be from a good model. It weighs the data against the pull toward the
 # middle of each range, which holds a figure that no measurement determines.
@@ -22,18 +22,9 @@ _MOST_PASSES = 12
 _SETTLED = 2e-4  # the relative change in every time below which another pass is not worth it
 
 
-class Observation(NamedTuple):
-    workload: Workload
-    seconds: float
-    configuration: Hashable  # observations that share one, such as a before and an after, are left out together
-    kind: str  # such as prefill or decode: the model may be better at one than at another
-    device: int = 0  # its place among the devices
-    covers: frozenset[str] = frozenset()  # as `Fit.covers`
-    side: str = ""  # two sides of one configuration and kind make a speedup
-
-
 @dataclass(frozen=True)
 class Fitted:
+    observations: Sequence[Observation]
     devices: list[Device]  # fitted to every observation
     unknowns: int
     left_out: np.ndarray  # each observation's seconds, from a fit that never saw its configuration
@@ -74,7 +65,9 @@ class _Problem:
             picks = np.array([np.arange(len(keys)) == unknown_of.get(name) for name in device.timed])
             fixed.append(device.exponents() @ np.where(picks.any(axis=1), 0, device.log_values()))
             slopes.append(device.exponents() @ picks)
-        self.fixed, self.slopes = (np.array(terms)[[seen.device for seen in observations]] for terms in (fixed, slopes))
+        names = [device.name for device in devices]
+        self.device_of = [names.index(seen.device.name) for seen in observations]
+        self.fixed, self.slopes = (np.array(terms)[self.device_of] for terms in (fixed, slopes))
         self.observations = observations
         self.measured = np.array([seen.seconds for seen in observations])
 
@@ -84,9 +77,12 @@ class _Problem:
     def paths(self, fits: np.ndarray) -> np.ndarray:
         """(fits, observations, figures): the work on each critical path."""
         all_costs = np.stack([self.costs(unknowns) for unknowns in fits], axis=1)
-        costs = {seen.device: own for seen, own in zip(self.observations, all_costs, strict=True)}
+        costs = dict(zip(self.device_of, all_costs, strict=True))
         path = cache(lambda packed, device: owed_seconds(packed, costs[device]) / costs[device])
-        sums = [sum(n * path(packed, seen.device) for packed, n in seen.workload.calls) for seen in self.observations]
+        sums = [
+            sum(n * path(packed, device) for packed, n in seen.workload.calls)
+            for seen, device in zip(self.observations, self.device_of, strict=True)
+        ]
         return np.stack(sums, axis=1)
 
     def seconds(self, unknowns: np.ndarray, paths: np.ndarray) -> np.ndarray:
@@ -104,24 +100,24 @@ class _Problem:
     def jacobian(self, paths: np.ndarray, used: np.ndarray, unknowns: np.ndarray) -> np.ndarray:
         return np.concatenate([self.sensitivity(unknowns, paths)[used] / self.noise, np.diag(1 / self.spread)])
 
-    def solve(self, folds: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each row of `folds`, which marks the observations to use: the unknowns, and their paths.
+    def solve(self, uses: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each row of `uses`, which marks the observations to use: the unknowns, and their paths.
 
         Time is linear in the costs while the critical paths hold, so fit to those and find them again.
         The folds share each call of the simulator, and nothing else.
         """
-        fits = np.tile(self.middle, (len(folds), 1))
-        paths, unsettled = self.paths(fits), set(range(len(folds)))
-        tried: list[list[tuple[float, np.ndarray, np.ndarray]]] = [[] for _ in folds]
+        fits = np.tile(self.middle, (len(uses), 1))
+        paths, unsettled = self.paths(fits), set(range(len(uses)))
+        tried: list[list[tuple[float, np.ndarray, np.ndarray]]] = [[] for _ in uses]
         for _ in range(_MOST_PASSES):
             for n in unsettled:
-                residuals, jacobian = (partial(f, paths[n], folds[n]) for f in (self.residuals, self.jacobian))
+                residuals, jacobian = (partial(f, paths[n], uses[n]) for f in (self.residuals, self.jacobian))
                 fits[n] = least_squares(residuals, fits[n], jacobian, (self.low, self.high)).x
             assumed, paths = paths, self.paths(fits)
             for n in sorted(unsettled):
-                tried[n].append((np.sum(self.residuals(paths[n], folds[n], fits[n]) ** 2), fits[n].copy(), paths[n]))
+                tried[n].append((np.sum(self.residuals(paths[n], uses[n], fits[n]) ** 2), fits[n].copy(), paths[n]))
                 change = self.seconds(fits[n], assumed[n]) / self.seconds(fits[n], paths[n]) - 1
-                if np.abs(change[folds[n]]).max(initial=0) < _SETTLED:
+                if np.abs(change[uses[n]]).max(initial=0) < _SETTLED:
                     unsettled.remove(n)
             if not unsettled:
                 break
@@ -142,22 +138,20 @@ def fit(
     makes them the start, and what a figure is pulled toward.
     """
     problem = _Problem(devices, observations, shared, only, from_present)
-    configurations = dict.fromkeys(seen.configuration for seen in observations)
-    outs = np.array([[seen.configuration == one for seen in observations] for one in configurations])
-    folds = np.array([*~outs, np.ones(len(observations), bool)])
-    solved = problem.solve(folds)
-    left_out = (outs * [problem.seconds(*one) for one in solved[:-1]]).sum(axis=0)
+    outs = folds(seen.configuration for seen in observations)
+    every = np.ones(len(observations), bool)
+    *solved, of_all = problem.solve(np.array([*(~out for out in outs.values()), every]))
+    left_out = np.sum([out * problem.seconds(*one) for out, one in zip(outs.values(), solved, strict=True)], axis=0)
     misses = np.log(left_out / problem.measured)
-    *partial_fits, whole = (
-        _devices(problem, devices, used, *one, misses) for used, one in zip(folds, solved, strict=True)
-    )
 
-    inside = np.empty(len(observations), bool)
-    for out, (_, paths), blind in zip(outs, solved, partial_fits, strict=False):
+    blind, inside = {}, np.empty(len(observations), bool)
+    for (configuration, out), (unknowns, paths) in zip(outs.items(), solved, strict=True):
+        blind[configuration] = _devices(problem, devices, ~out, unknowns, paths, misses)
         for n in np.flatnonzero(out).tolist():
-            time = along(paths[n], blind[observations[n].device], observations[n].kind)
+            time = along(paths[n], blind[configuration][problem.device_of[n]], observations[n].kind)
             inside[n] = time.low <= problem.measured[n] <= time.high
-    return Fitted(whole, len(problem.middle), left_out, inside, dict(zip(configurations, partial_fits, strict=True)))
+    whole = _devices(problem, devices, every, *of_all, misses)
+    return Fitted(observations, whole, len(problem.middle), left_out, inside, blind)
 
 
 def _devices(
@@ -182,13 +176,13 @@ def _devices(
     covariance = np.linalg.inv(slopes.T @ slopes / max(scatter, problem.noise**2) + np.diag(problem.spread**-2))
 
     values, fitted = np.exp(unknowns) / problem.scales, []
-    for number, (device, own) in enumerate(zip(devices, problem.unknown_of, strict=True)):
+    for device, own in zip(devices, problem.unknown_of, strict=True):
         figures = {}
         for name, unknown in own.items():
             value = float(np.clip(_rounded(values[unknown]), *device.figures[name].range or ()))
             figures[name] = device.figures[name].model_copy(update={"value": value})
         rows = tuple(tuple(float(f"{covariance[a, b]:.6g}") for b in own.values()) for a in own.values())
-        covers = tuple(sorted({kind for one, _ in seen if one.device == number for kind in one.covers}))
+        covers = tuple(sorted({kind for one, _ in seen if one.device.name == device.name for kind in one.covers}))
         fitted.append(
             device.with_figures(figures, fit=Fit(covers=covers, figures=tuple(own), covariance=rows, **errors))
         )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -5,15 +7,15 @@ from kernelbook import InputError
 from kernelbook.book import et as book
 from kernelbook.chips.et.chip import EtKernel
 from kernelbook.chips.et.gemm import Gemm
-from kernelbook.fit import fitting
-from kernelbook.fit.validation import et as published
+from kernelbook.fit import fitting, studies
+from kernelbook.models.pricing import price
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 
 
 def prefill_error(observations, et):
     measured = np.array([observation.seconds for observation in observations])
-    return np.abs(measured / fitting.fit([et], observations, only=published.FITTED).left_out - 1)[:10].mean()
+    return np.abs(measured / fitting.fit([et], observations, only=studies.ET_FITTED).left_out - 1)[:10].mean()
 
 
 def test_the_left_out_error_on_the_ten_prefill_cells():
@@ -25,7 +27,7 @@ def test_the_left_out_error_on_the_ten_prefill_cells():
 
 
 def test_it_holds_when_cells_are_left_out_singly_too(et):
-    singly = [seen._replace(configuration=i) for i, seen in enumerate(published.observations(et))]
+    singly = [replace(seen, configuration=i) for i, seen in enumerate(studies.et_observations(et))]
     assert prefill_error(singly, et) <= 0.08
 
 
@@ -42,7 +44,7 @@ def test_the_error_without_the_rule_for_l3_that_hindsight_chose(et, monkeypatch)
 
     monkeypatch.setattr(EtKernel, "missing_l3", all_or_nothing)
     et = et.model_copy(update={"title": "one whose plans are in no cache"})
-    assert f"{prefill_error(published.observations(et), et):.1%}" == "3.0%"
+    assert f"{prefill_error(studies.et_observations(et), et):.1%}" == "3.0%"
 
 
 @pytest.mark.parametrize(("slip", "error"), [(True, "4.5%"), (False, "2.1%")])
@@ -53,8 +55,9 @@ def test_the_error_without_the_rate_of_rereads_that_hindsight_added(et, slip, er
         Gemm, "rounds", lambda plan: [r._replace(first_reads=r.from_dram, rereads=0) for r in rounds(plan)]
     )
     device = et.model_copy(update={"title": "one without rereads, whose plans are in no cache"})
-    *prefill, before, after = published.observations(device)
-    before = before._replace(workload=book.Case(device=device).workload(1, "before", published.DECODE_DEPTH, slip=slip))
+    *prefill, before, after = studies.et_observations(device)
+    calls = book.Case(device=device).ops(1, studies.ET_DECODE_DEPTH)
+    before = replace(before, ops=price(calls, before.device, variant="before", overrides=(("slip", slip),)))
     assert f"{prefill_error([*prefill, before, after], device):.1%}" == error
 
 

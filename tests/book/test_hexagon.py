@@ -5,10 +5,9 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.book import hexagon as book
-from kernelbook.catalogue import load_device
-from kernelbook.device.device_files import base_figures
-from kernelbook.fit import fitting
-from kernelbook.fit.validation import hexagon as published
+from kernelbook.fit import studies
+from kernelbook.fit.scoring import cells_of
+from kernelbook.models.pricing import price
 from kernelbook.shapes import HostWork, SmallOp
 
 DOWN = "ffn_down (1,536 × 12,288)"
@@ -30,22 +29,21 @@ def test_the_left_out_errors():
 
 
 def test_a_pair_is_left_out_with_both_its_phases_and_variants():
-    seen = published.observations([load_device(name) for name in published.DEVICES])
+    seen = studies.hexagon_observations()
     assert sum(one.configuration == ("s26+", "gemma-4-e2b") for one in seen) == 4
     assert len({one.configuration for one in seen if one.kind != "op"}) == 11
 
 
-def test_the_error_without_the_two_figures_that_hindsight_added(monkeypatch):
-    def plain(op):
+def test_the_error_without_the_two_figures_that_hindsight_added():
+    def plain(priced):
+        op = priced.plan.op
         changes = {HostWork: {"ops": 0}, SmallOp: {"gelu": False}}
-        return replace(op, **changes.get(type(op), {}))
+        calls = {replace(op, **changes.get(type(op), {})): priced.calls}
+        return price(calls, priced.plan.device, variant=priced.plan.variant)[0]
 
-    cells = published.cells()
-    cells = cells.assign(calls=[{plain(op): n for op, n in calls.items()} for calls in cells["calls"]])
-    monkeypatch.setattr(published, "cells", lambda: cells)
-    devices = [load_device(name) for name in published.DEVICES]
-    left_out = fitting.fit(devices, published.observations(devices), base_figures("hexagon")).left_out
-    errors = (cells["published"] / left_out - 1)[(cells["variant"] == "after") & (cells["test"] != "op")]
+    seen = [replace(one, ops=list(map(plain, one.ops))) for one in studies.hexagon_observations()]
+    cells = cells_of(studies.fit_hexagons(seen)).query("side == 'after'")
+    errors = cells["published"] / cells["left_out"] - 1
     assert f"{errors.abs().mean():.1%}" == "14.8%"
 
 

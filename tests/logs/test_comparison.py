@@ -10,7 +10,7 @@ from scipy import stats
 
 import kernelbook as kb
 from kernelbook.book import plots, runs
-from kernelbook.fit.validation.scoring import measurements
+from kernelbook.fit.scoring import measurements
 
 CASES = Path(__file__).parent / "cases"
 

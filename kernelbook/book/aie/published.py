@@ -1,27 +1,40 @@
 """The published rates and build times beside the model's."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernelbook.design.plan import VARIANTS
-from kernelbook.fit.validation.aie import gemv, validate
-from kernelbook.fit.validation.scoring import measurements
+from kernelbook.catalogue import DeviceLike, plan
+from kernelbook.chips.aie.gemv import Gemv
+from kernelbook.design.plan import VARIANTS, Plan
+from kernelbook.errors import InputError
+from kernelbook.fit import studies
+from kernelbook.fit.scoring import measurements
+from kernelbook.shapes import MulMat
 
 BUILT = 448, 64  # the matrix whose builds were timed
 
 
+def gemv(device: DeviceLike, rows: int, k: int, batches: int, variant: str = "after", **overrides: Any) -> Plan:
+    """The plan for `batches` bf16 matrices of `rows` x `k`, each times its own vector."""
+    made = plan(MulMat(rows, k, 1, "bf16", "bf16", (batches, 1)), device, "aie", variant, **overrides)
+    if not isinstance(made.made_by, Gemv):
+        raise InputError(f"this is not an op for the GEMV: {made.reason}")
+    return made
+
+
 def comparison(device: str = "npu2") -> pd.DataFrame:
     """The published shapes and tiles, with flops, bytes, and GB/s: the median, low and high of five, and left_out."""
-    cells = validate().cells.query(f"device == '{device}'")
+    cells = studies.aie().cells.query(f"device == '{device}'")
     shown = ["rows", "k", "batches", "columns", "tile_in", "tile_out", "flops", "bytes", "median", "low", "high"]
     return cells[shown].assign(left_out=cells["bytes"] / cells["left_out"] / 1e9)
 
 
 def scores() -> pd.DataFrame:
     """The rows of `kernelbook validate` for this study, by name."""
-    return pd.DataFrame(validate().scores()).set_index("study")
+    return pd.DataFrame(studies.aie().scores()).set_index("study")
 
 
 def _descriptors(batches: int, variant: str) -> int:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from kernelbook.book.aie.published import gemv
 from kernelbook.catalogue import DeviceLike, load_device
 from kernelbook.chips.aie import gemv as kernel
 from kernelbook.chips.aie import transfers
@@ -17,7 +18,6 @@ from kernelbook.descriptors.pattern import equivalent
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.running import run
 from kernelbook.errors import require_count
-from kernelbook.fit.validation.aie import gemv
 from kernelbook.ops import reference
 
 SOURCES: dict[str, list[Any]] = {

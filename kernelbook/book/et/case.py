@@ -10,7 +10,7 @@ from kernelbook.book.case import BaseCase
 from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.et.hardware import LINE
 from kernelbook.errors import InputError, choose, require_count
-from kernelbook.fit.validation import et as published
+from kernelbook.fit import studies
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import MulMat
@@ -23,11 +23,11 @@ class Case(BaseCase):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = published.MODEL,
-        device: DeviceLike = published.DEVICE,
+        model: str | os.PathLike[str] = "llama-3.2-1b",
+        device: DeviceLike = "et-soc-1",
         *,
         tokens: int = 100,
-        ubatch: int = published.UBATCH,
+        ubatch: int = studies.UBATCH,
         gemv_max_tokens: int = 2,
         seed: int = 0,
         rounds: int = 9,

@@ -8,8 +8,8 @@ import pandas as pd
 from kernelbook.book.case import totals
 from kernelbook.book.et.case import Case
 from kernelbook.design.plan import VARIANTS
-from kernelbook.fit.validation import et as published
-from kernelbook.fit.validation.scoring import measurements
+from kernelbook.fit import studies
+from kernelbook.fit.scoring import measurements
 from kernelbook.sim.workload import Interval, speedup
 
 # Whatever is not listed is the work of the tensor and vector units, with the loads that feed them.
@@ -34,7 +34,7 @@ def gain(case: Case, tokens: int, **overrides: Any) -> Interval:
 
 def comparison() -> pd.DataFrame:
     """By prompt length (1 is decode): published before, after and speedup, and the same with _left_out."""
-    cells = published.validate().cells
+    cells = studies.et().cells
     case = Case()
     seconds = cells.pivot(index="tokens", columns="variant", values=["published", "left_out"])
     table = pd.DataFrame([totals(case, tokens) for tokens in seconds.index], seconds.index)
@@ -47,7 +47,7 @@ def comparison() -> pd.DataFrame:
 
 def scores() -> pd.DataFrame:
     """The rows of `kernelbook validate` for this study, by name."""
-    return pd.DataFrame(published.validate().scores()).set_index("study")
+    return pd.DataFrame(studies.et().scores()).set_index("study")
 
 
 def causes(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
@@ -65,6 +65,6 @@ def causes(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
 
 def sisters() -> pd.DataFrame:
     """By prompt length: published seconds of the new kernel and of its sisters for other weight types."""
-    rows = measurements(published.DEVICE).query("test == 'pp' and variant == 'after' and use != 'repeat'")
+    rows = measurements("et-soc-1").query("test == 'pp' and variant == 'after' and use != 'repeat'")
     seconds = rows.assign(seconds=rows["tokens"] / rows["tokens_per_s"])
     return seconds.pivot(index="tokens", columns="weight_type", values="seconds")[["f32", "f16", "q8_0", "q4_0"]]

@@ -7,7 +7,8 @@ from kernelbook.book.case import BaseCase
 from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.hexagon.hardware import SIDE
 from kernelbook.errors import choose
-from kernelbook.fit.validation import hexagon as published
+from kernelbook.fit import studies
+from kernelbook.fit.scoring import measurements
 from kernelbook.models.layers.attention import Attention
 from kernelbook.models.layers.block import MicroBatch
 from kernelbook.models.matrix import Matrix
@@ -35,7 +36,7 @@ class Case(BaseCase):
         *,
         quant: str = "auto",
         tokens: int = 741,
-        ubatch: int = published.UBATCH,
+        ubatch: int = studies.HEXAGON_UBATCH,
         seed: int = 0,
         rounds: int = 5,
     ) -> None:
@@ -95,7 +96,7 @@ class Case(BaseCase):
     @property
     def is_published(self) -> bool:
         """Whether the pull request has rates for just this model and device."""
-        pairs = published.cells()[published.PAIR].to_numpy().tolist()
+        pairs = measurements("hexagon").query("use == 'fit'")[["device", "model"]].to_numpy().tolist()
         if [self.device.name, self.name] not in pairs:
             return False
         pr = Case(self.name, self.device.name)

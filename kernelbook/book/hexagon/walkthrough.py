@@ -13,7 +13,7 @@ from kernelbook.chips.hexagon import hmx_attention, hmx_product, layouts, solver
 from kernelbook.design.plan import VARIANTS
 from kernelbook.design.running import run
 from kernelbook.errors import InputError
-from kernelbook.fit.validation import hexagon as published
+from kernelbook.fit import studies
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops import reference
 from kernelbook.ops.weights import dequantize, from_bytes, stored_rows
@@ -31,7 +31,7 @@ _CHECKED_ROWS, _CHECKED_EXPERTS = 1024, 8
 
 def devices() -> pd.DataFrame:
     """The bundled Hexagon devices by name: their title, and the value of each figure."""
-    loaded = [load_device(name) for name in published.DEVICES]
+    loaded = [load_device(name) for name in studies.HEXAGONS]
     rows = {d.name: {"title": d.title} | {name: figure.value for name, figure in d.figures.items()} for d in loaded}
     return pd.DataFrame.from_dict(rows, "index").sort_values(["arch", "peak_rate"])
 

@@ -11,8 +11,8 @@ from kernelbook.book.case import rates
 from kernelbook.book.hexagon.case import Case
 from kernelbook.design.plan import VARIANTS, Plan
 from kernelbook.errors import InputError
-from kernelbook.fit.validation import hexagon as published
-from kernelbook.fit.validation.scoring import measurements
+from kernelbook.fit import studies
+from kernelbook.fit.scoring import measurements
 from kernelbook.models.model import Model
 from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
@@ -31,12 +31,12 @@ _CAUSE_OF_OP = {
     Recurrence: _LINEAR_ATTENTION,
     HostWork: _CPU,
 }
-_CELL = [*published.PAIR, "test"]
+_CELL = ["device", "model", "test"]
 
 
 def scores() -> pd.DataFrame:
     """The rows of `kernelbook validate` for this study, by name."""
-    return pd.DataFrame(published.validate().scores()).set_index("study")
+    return pd.DataFrame(studies.hexagon().scores()).set_index("study")
 
 
 def comparison() -> pd.DataFrame:
@@ -44,10 +44,10 @@ def comparison() -> pd.DataFrame:
 
     `rerun` is false where the baseline repeats an earlier pull request's result.
     """
-    cells = published.validate().cells.set_index(_CELL)
+    cells = studies.hexagon().cells.set_index(_CELL)
     after = cells[cells["study"] == "hexagon-vtcm"]
     speedups = cells[cells["study"] == "hexagon-vtcm-speedup"]
-    before = published.cells().query("variant == 'before'").set_index(_CELL)
+    before = measurements("hexagon").query("use == 'fit' and variant == 'before'").set_index(_CELL)
     columns = {
         "tokens": after["tokens"],
         "before": before["tokens_per_s"],
@@ -98,7 +98,7 @@ def slowdowns() -> pd.DataFrame:
     the context, and decode to follow it.
     """
     rows = {}
-    for (device, model, test), pair in measurements(published.FAMILY).query("use == 'context'").groupby(_CELL):
+    for (device, model, test), pair in measurements("hexagon").query("use == 'context'").groupby(_CELL):
         case = Case(str(model), str(device))
         measured_short, measured_long = pair["tokens_per_s"]
         modelled_short, modelled_long = (_rate_at(case, test, context) for context in pair["depth"].astype(int))

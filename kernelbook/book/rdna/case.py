@@ -9,7 +9,6 @@ from kernelbook.book.case import BaseCase
 from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.rdna.tall_skinny import ROWS, K
 from kernelbook.errors import choose
-from kernelbook.fit.validation import rdna as published
 from kernelbook.models.matrix import Matrix
 from kernelbook.ops.weights import Weight, quantize
 from kernelbook.shapes import MulMat
@@ -25,7 +24,7 @@ class Case(BaseCase):
     def __init__(
         self,
         model: str | os.PathLike[str] = "qwen3.6-35b-a3b",
-        device: DeviceLike = published.DEVICE,
+        device: DeviceLike = "gfx1151",
         *,
         tokens: int = 128,
         ubatch: int = 512,

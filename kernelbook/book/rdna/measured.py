@@ -7,13 +7,13 @@ from kernelbook.bench.cases import Case as Benchmark
 from kernelbook.bench.contenders import OURS
 from kernelbook.book.rdna.case import TALL, Case
 from kernelbook.design.plan import VARIANTS
-from kernelbook.fit.validation.rdna import validate
+from kernelbook.fit import studies
 from kernelbook.shapes import MulMat
 
 
 def comparison() -> pd.DataFrame:
     """By tokens: flops and bytes; the published seconds before and after, with _percent and _left_out; the speedups."""
-    wide = validate().cells.pivot(index="tokens", columns="variant")
+    wide = studies.rdna().cells.pivot(index="tokens", columns="variant")
     ops = wide["op", "after"]
     table = pd.DataFrame({"flops": [op.flops for op in ops], "bytes": [op.bytes for op in ops]}, wide.index)
     for column, suffix in {"published": "", "left_out": "_left_out", "percent": "_percent"}.items():
@@ -26,7 +26,7 @@ def comparison() -> pd.DataFrame:
 
 def scores() -> pd.DataFrame:
     """The row of `kernelbook validate` for this study."""
-    return pd.DataFrame(validate().scores()).set_index("study")
+    return pd.DataFrame(studies.rdna().scores()).set_index("study")
 
 
 def timings(case: Case) -> tuple[pd.DataFrame, dict[str, float]]:

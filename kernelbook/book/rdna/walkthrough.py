@@ -15,7 +15,7 @@ from kernelbook.chips.rdna.hardware import LANES
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
 from kernelbook.design.plan import VARIANTS, seconds_of, work_of
 from kernelbook.design.running import run
-from kernelbook.fit.validation.rdna import KERNELS
+from kernelbook.fit.studies import RDNA_KERNELS
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import outer
 from kernelbook.shapes import MulMat
@@ -71,7 +71,7 @@ def op_times(case: Case, prompts: Iterable[int], **overrides: Any) -> pd.DataFra
     """
     rows = {}
     for tokens in prompts:
-        old, new = (case.plan(TALL, tokens, variant, kernel=KERNELS[variant], **overrides) for variant in VARIANTS)
+        old, new = (case.plan(TALL, tokens, variant, kernel=RDNA_KERNELS[variant], **overrides) for variant in VARIANTS)
         gain = speedup(work_of(old), work_of(new), case.device, "op")
         rows[tokens] = (
             new.op.flops,

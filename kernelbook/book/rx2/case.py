@@ -8,7 +8,7 @@ from kernelbook.book.hexagon import case
 from kernelbook.catalogue import DeviceLike
 from kernelbook.chips.hexagon_rx2.backend import TYPES
 from kernelbook.errors import InputError
-from kernelbook.fit.validation import rx2 as published
+from kernelbook.fit import studies
 
 
 class Case(case.Case):
@@ -19,12 +19,12 @@ class Case(case.Case):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = published.MODEL,
-        device: DeviceLike = published.DEVICE,
+        model: str | os.PathLike[str] = "llama-3.2-1b",
+        device: DeviceLike = "8gen2",
         *,
         quant: str = "auto",
-        tokens: int = published.PROMPT,
-        ubatch: int = published.UBATCH,
+        tokens: int = studies.RX2_PROMPT,
+        ubatch: int = studies.UBATCH,
         seed: int = 0,
         rounds: int = 15,
     ) -> None:
@@ -40,7 +40,7 @@ class Case(case.Case):
 
 def comparison() -> pd.DataFrame:
     """By test: tokens/s before and after and the speedup, as published and with _modelled."""
-    cells = published.validate().cells
+    cells = studies.hexagon_rx2().cells
     cells = cells.assign(modelled=cells["tokens_per_s"] * cells["published"] / cells["left_out"])
     measured = cells.pivot(index="test", columns="variant", values="tokens_per_s")
     modelled = cells.pivot(index="test", columns="variant", values="modelled")

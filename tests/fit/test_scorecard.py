@@ -3,7 +3,7 @@ import pytest
 
 from kernelbook import files
 from kernelbook.device.device_files import device_file, read_device
-from kernelbook.fit.validation.scorecard import fitted_devices, scorecard
+from kernelbook.fit.scorecard import fitted_devices, scorecard
 
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import hypot
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from kernelbook.device.device import UNITS, Device, Figure, Fit
 from kernelbook.device.hardware import FALLBACK, FALLBACK_RATES
 from kernelbook.errors import InputError, choose
 from kernelbook.fit import fitting
-from kernelbook.fit.calibration.backend import device_of_the_log
-from kernelbook.fit.calibration.cells import Cell, agreement, cells_of, one_run
-from kernelbook.fit.calibration.result import Calibration, FittedParameter, FittedRow
+from kernelbook.fit.log import agreement, device_of_the_log, observations_of, one_run
+from kernelbook.fit.observations import Observation
+from kernelbook.fit.result import Calibration, FittedParameter, FittedRow
 from kernelbook.logs.costing import ignored_parameters, setup_of_the_log
 from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.reading import read
@@ -25,11 +25,9 @@ from kernelbook.logs.rows import Log, Row
 from kernelbook.logs.settings import ignored_settings
 from kernelbook.logs.source import Source
 from kernelbook.models.notes import idle_choices
-from kernelbook.models.pricing import roofline_seconds, workload
 from kernelbook.models.sources import ModelLike
 from kernelbook.text import Kind, noted, of_kind
 
-_MOST_FOLDS = 16
 _MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carries into the device file
 _FELT = 0.002  # the least share of some row's time that gets a parameter fitted
 _DETERMINED = 0.2  # the most uncertainty left in a parameter's logarithm, and it must have halved too
@@ -60,14 +58,7 @@ def _freed(figure: Figure, name: str, device: Device) -> Figure:
     return figure.model_copy(update={"status": "fitted", "range": (float(f"{low:.4g}"), float(f"{high:.4g}"))})
 
 
-def _observations(cells: list[Cell]) -> list[fitting.Observation]:
-    return [
-        fitting.Observation(workload(cell.ops), cell.seconds, number % _MOST_FOLDS, cell.kind, covers=cell.covers)
-        for number, cell in enumerate(cells)
-    ]
-
-
-def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure]:
+def _to_fit(device: Device, seen: list[Observation]) -> dict[str, Figure]:
     """The parameters that have a range, and that some row spends its time on."""
     felt = {name for one in seen for name, share in one.workload.shares(device).items() if share >= _FELT}
     if "fallback_bandwidth" in felt:
@@ -77,12 +68,6 @@ def _to_fit(device: Device, seen: list[fitting.Observation]) -> dict[str, Figure
     if not free:
         raise InputError(f"{device.name} has nothing to fit: the figures that these rows depend on have no range")
     return free
-
-
-class _Outcome(NamedTuple):
-    device: Device
-    left_out: np.ndarray  # each observation's seconds, from a fit without it
-    notes: list[str]
 
 
 def _widened(free: Mapping[str, Figure], fitted: Device) -> dict[str, Figure]:
@@ -99,17 +84,17 @@ def _widened(free: Mapping[str, Figure], fitted: Device) -> dict[str, Figure]:
     return wider
 
 
-def _fit(device: Device, seen: list[fitting.Observation]) -> _Outcome:
-    """A bundled range is that of one good build. Nothing physical stops a user's build from being slower."""
+def _fit(device: Device, seen: list[Observation]) -> tuple[fitting.Fitted, list[str]]:
+    """With notes. A bundled range is that of one good build, and nothing stops a user's build from being slower."""
     free = _to_fit(device, seen)
     result = fitting.fit([device.with_figures(free)], seen, only=free, from_present=True)
     (fitted,) = result.devices
     wider = _widened(free, fitted)
     if not wider or max(one.seconds / one.workload.seconds(fitted) for one in seen) < 1 + _MISFIT:
-        return _Outcome(fitted, result.left_out, [])
+        return result, []
     result = fitting.fit([device.with_figures(free | wider)], seen, only=free, from_present=True)
     note = f"The log is slower than the device's ranges allow, so {', '.join(wider)} may go {_SLOWER}x past them."
-    return _Outcome(result.devices[0], result.left_out, [note])
+    return result, [note]
 
 
 def _error(fitted: np.ndarray, left_out: np.ndarray, usual: float) -> float:
@@ -127,12 +112,12 @@ def _bounded(fit: Fit) -> Fit:
     return fit.model_copy(update={"covariance": covariance.round(9).tolist()})
 
 
-def _merged(
-    old: Device, new: Device, seen: list[fitting.Observation], left_out: np.ndarray, scatter: Mapping[str, float]
-) -> Fit:
+def _merged(old: Device, result: fitting.Fitted, scatter: Mapping[str, float]) -> Fit:
     """What the log does not speak of stays as it was. `scatter` is that of the log's runs, by kind."""
+    (new,) = result.devices
+    seen = result.observations
     fitted = np.array([one.workload.seconds(new) for one in seen])
-    misses = np.log(np.stack([fitted, left_out]) / [one.seconds for one in seen])
+    misses = np.log(np.stack([fitted, result.left_out]) / [one.seconds for one in seen])
     errors = {}
     for kind in dict.fromkeys(one.kind for one in seen):
         own_fitted, own_left_out = misses[:, [one.kind == kind for one in seen]]
@@ -178,19 +163,16 @@ def _with_sources(device: Device, parameters: list[FittedParameter], source: str
     return sourced
 
 
-def _row(cell: Cell, uncalibrated: Device, fitted: Device, left_out: float) -> FittedRow:
-    first = cell.rows[0]
-    work = workload(cell.ops)
-
+def _row(one: Observation, uncalibrated: Device, fitted: Device, left_out: float) -> FittedRow:
     def in_its_unit(seconds: float) -> float:
-        return cell.tokens / seconds if cell.tokens else seconds * 1e6
+        return one.tokens / seconds if one.tokens else seconds * 1e6
 
     return FittedRow(
-        test=cell.name,
-        unit=first.unit,
-        measured=in_its_unit(cell.seconds),
-        uncalibrated=in_its_unit(work.seconds(uncalibrated)),
-        fitted=in_its_unit(work.seconds(fitted)),
+        test=one.about["test"],
+        unit=one.repeats[0].unit,
+        measured=in_its_unit(one.seconds),
+        uncalibrated=in_its_unit(one.workload.seconds(uncalibrated)),
+        fitted=in_its_unit(one.workload.seconds(fitted)),
         left_out=in_its_unit(left_out),
     )
 
@@ -207,18 +189,18 @@ def _remarks(parameters: list[FittedParameter], rows: list[FittedRow]) -> list[s
     return notes
 
 
-def _require_possible(cells: list[Cell], fitted: Device) -> None:
+def _require_possible(seen: list[Observation], fitted: Device) -> None:
     """An op's weight may come from a cache, but a whole model's cannot. The fit may have raised an uncertain peak."""
-    for cell in cells:
-        least = min(roofline_seconds(cell.ops), workload(cell.ops).seconds(fitted))
-        if cell.tokens and least > _OVERCLOCKED * cell.seconds:
-            rate = f"the log's line {cell.rows[0].line} has {cell.tokens / cell.seconds:,.1f} t/s"
-            limit = f"the roofline of {fitted.name} is {cell.tokens / least:,.1f}"
+    for one in seen:
+        least = min(one.roofline, one.workload.seconds(fitted))
+        if one.tokens and least > _OVERCLOCKED * one.seconds:
+            rate = f"the log's line {one.repeats[0].line} has {one.tokens / one.seconds:,.1f} t/s"
+            limit = f"the roofline of {fitted.name} is {one.tokens / least:,.1f}"
             raise InputError(f"{rate}, and {limit}: check the device's peaks, the model and its quant")
 
 
-def _about_unfitted(rows: list[Row], cells: list[Cell]) -> list[str]:
-    fitted = {cell.rows[0].test for cell in cells}
+def _about_unfitted(rows: list[Row], seen: list[Observation]) -> list[str]:
+    fitted = {one.repeats[0].test for one in seen}
     others = list(dict.fromkeys(str(row.test) for row in rows if row.test not in fitted))
     return [f"{len(others):,} test(s) are not fitted, such as {others[0]}."] if others else []
 
@@ -255,41 +237,39 @@ def calibrate(
     if model is not None:
         setup, assumed = setup_of_the_log(rows, model, quant, device, design, variant)
         notes += assumed
-    cells = cells_of(rows, setup, device, design, variant)
-    if not cells:
+    seen = observations_of(rows, setup, device, design, variant)
+    if not seen:
         needs = "a rate needs its counts of tokens, and an op must be a product or attention"
         raise InputError(f"{log.name} has no row that can be modelled: {needs}")
-    agreed = agreement(cells, log.name)
+    agreed = agreement(seen, log.name)
     notes += noted(Kind.CAVEAT, agreed.notes) + ignored_parameters(rows)
     if setup:
         notes += ignored_settings(rows)
     ignored = of_kind(notes, Kind.IGNORED)
-    caveats = _about_unfitted(rows, cells)
+    caveats = _about_unfitted(rows, seen)
     if ignored:
         caveats.append("The fit puts the effect of what is ignored down to the device, so it holds only for such runs.")
-    if (model is not None or quant) and all(cell.kind == "op" for cell in cells):
+    if (model is not None or quant) and all(one.kind == "op" for one in seen):
         caveats.append("Only ops are fitted, and each has its own shape and type: the model and its quant are ignored.")
-    caveats += idle_choices([one for cell in cells for one in cell.ops], design, variant)
+    caveats += idle_choices([op for one in seen for op in one.ops], design, variant)
     if not is_bundled(design):
         caveats.append("A device file holds parameters and no code, so give the design again when you use it.")
 
-    seen = _observations(cells)
-    outcome = _fit(device, seen)
-    _require_possible(cells, outcome.device)
-    notes += noted(Kind.CAVEAT, caveats + outcome.notes + _about_the_start(device, variant, rows))
-    source = " ".join([f"Calibrated to {len(cells)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
-    parameters = _parameters(device, outcome.device)
-    fitted = outcome.device.with_figures(
-        _with_sources(outcome.device, parameters, source),
+    result, about_ranges = _fit(device, seen)
+    (solved,) = result.devices
+    _require_possible(seen, solved)
+    notes += noted(Kind.CAVEAT, caveats + about_ranges + _about_the_start(device, variant, rows))
+    source = " ".join([f"Calibrated to {len(seen)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
+    parameters = _parameters(device, solved)
+    fitted = solved.with_figures(
+        _with_sources(solved, parameters, source),
         title=(device.title or device.name).removesuffix(", calibrated") + ", calibrated",
         calibrated=True,
-        fit=_merged(device, outcome.device, seen, outcome.left_out, agreed.scatter),
+        fit=_merged(device, result, agreed.scatter),
         build=(rows[0].build_number if setup else None) or builds.build_of(device),
         design=design if design and is_bundled(design) else device.design,
     )
-    table = [
-        _row(cell, device, fitted, left_out) for cell, left_out in zip(cells, outcome.left_out.tolist(), strict=True)
-    ]
+    table = [_row(one, device, fitted, left_out) for one, left_out in zip(seen, result.left_out.tolist(), strict=True)]
     notes += noted(Kind.REMARK, _remarks(parameters, table))
-    errors = np.abs([cell.seconds for cell in cells] / outcome.left_out - 1)
+    errors = np.abs([one.seconds for one in seen] / result.left_out - 1)
     return Calibration(fitted, parameters, table, float(errors.mean()), float(errors.max()), notes)

@@ -1,38 +1,30 @@
-"""The measurements that a calibration fits: one run of a log, with the repeats of each test as one cell."""
+"""A user's log as observations: one run on one backend, with the repeats of each test as their mean."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from kernelbook.catalogue import DesignLike
+from kernelbook.catalogue import DesignLike, DeviceLike, load_device
+from kernelbook.device.backends import backend_of, backends_of
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
+from kernelbook.fit.observations import Observation, of_ops, of_rate
 from kernelbook.logs import repeats
 from kernelbook.logs.costing import counts_of, op_of, prompts_in
+from kernelbook.logs.machines import backends_of_row, require_of_the_device
 from kernelbook.logs.pairing import attribute, choose_setting
-from kernelbook.logs.rows import Call, Log, Row, Test, names_in
+from kernelbook.logs.rows import Call, Log, Row, Test, names_in, one_of_each
 from kernelbook.logs.settings import USED, setup_for, used
-from kernelbook.models.pricing import Priced, price
+from kernelbook.models.pricing import price
 from kernelbook.models.rates import PHASES
-from kernelbook.models.setup import Setup, covers
+from kernelbook.models.setup import Setup
 from kernelbook.shapes import ceil_div
 
-_MOST_CELLS = 300
+_MOST_TESTS = 300
+_MOST_FOLDS = 16
 _USUAL_SCATTER = 0.05  # on a quiet machine, runs stay within this
 _MOST_SCATTER = 0.5  # that of two runs of which one is twice as fast: their mean then describes neither
-
-
-class Cell(NamedTuple):
-    """One measurement to fit: the mean of a test's repeats, with the ops that the test runs."""
-
-    name: str
-    rows: list[Row]  # its repeats
-    kind: str  # prefill, decode, mixed or op
-    ops: list[Priced]
-    seconds: float
-    covers: frozenset[str] = frozenset()
-    tokens: int = 0  # of all its sequences
 
 
 class _Case(NamedTuple):
@@ -68,6 +60,28 @@ def one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
     return rows
 
 
+def device_of_the_log(
+    rows: Sequence[Row], given: DeviceLike, design: DesignLike, backend: str | None
+) -> tuple[Device, list[str]]:
+    """On the log's backend, with notes on that. Rows of another device or of another backend are refused."""
+    device = load_device(given, design, backend)
+    require_of_the_device(rows, device)
+    named = list(filter(None, map(backends_of_row, one_of_each(rows))))
+    if not named or backend_of(device) is None:
+        return device, []
+    possible = [name for name in named[0] if name in backends_of(device) and all(name in own for own in named)]
+    if backend_of(device) in possible:
+        return device, []
+    if not possible:
+        raise InputError("the log's rows ran on several backends, and a device file describes one: cut the others out")
+    if backend is not None or isinstance(given, Device) or device.calibrated:
+        raise InputError(
+            f"the log's backend is {possible[0]}, and {device.name} is taken on {backend_of(device)}: "
+            f"name the chip itself, with --backend {possible[0]}"
+        )
+    return load_device(given, design, possible[0]), [f"The backend is taken as {possible[0]}, as the log says."]
+
+
 def _names(cases: list[_Case]) -> list[str]:
     """Name each case by its test, and by whatever else tells the cases apart."""
     rates = [case for case in cases if isinstance(case.test, Test)]
@@ -85,51 +99,51 @@ def _names(cases: list[_Case]) -> list[str]:
     return names
 
 
-def cells_of(rows: list[Row], setup: Setup | None, device: Device, design: DesignLike, variant: str) -> list[Cell]:
-    """Group the rows that can be modelled into cells. Without a setup, only the ops can be."""
+def observations_of(
+    rows: list[Row], setup: Setup | None, device: Device, design: DesignLike, variant: str
+) -> list[Observation]:
+    """Of the rows that can be modelled. Without a setup, only the ops can be."""
     prompts = prompts_in(rows)
     groups: dict[_Case, list[Row]] = {}
     for row in rows:
         settings = tuple(map(used(row).get, USED))
         groups.setdefault(_Case(row.test, row.unit, counts_of(row, prompts), settings), []).append(row)
-    sample = list(groups)[:: ceil_div(len(groups), _MOST_CELLS)]
-    cells = []
+    sample = list(groups)[:: ceil_div(len(groups), _MOST_TESTS)]
+    seen: list[Observation] = []
     for name, case in zip(_names(sample), sample, strict=True):
         same = groups[case]
         mean = fmean(row.value for row in same)
+        fields = {"configuration": len(seen) % _MOST_FOLDS, "about": {"test": name}, "repeats": same}
         if isinstance(case.test, Call):
             op = op_of(case.test)
             if op and case.unit == "us":
-                cells.append(Cell(name, same, "op", price({op: 1}, device, design, variant), mean / 1e6))
+                seen.append(of_ops(price({op: 1}, device, design, variant), device, mean / 1e6, **fields))
         elif setup and case.counts:
             phase = PHASES.get(case.test.kind, "mixed")
-            own = setup_for(same[0], setup)
-            ops = own.ops(*case.counts)
-            tokens = own.tokens(*case.counts[:2])
-            cells.append(Cell(name, same, phase, ops, tokens / mean, covers(setup.model, phase), tokens))
-    return cells
+            seen.append(of_rate(setup_for(same[0], setup), phase, case.counts, mean, **fields))
+    return seen
 
 
 class Agreement(NamedTuple):
-    scatter: dict[str, float]  # by kind of cell: that of its least steady test
+    scatter: dict[str, float]  # by kind of observation: that of its least steady test
     notes: list[str]
 
 
-def agreement(cells: list[Cell], log_name: str) -> Agreement:
+def agreement(seen: list[Observation], log_name: str) -> Agreement:
     """Refuses a log in which a test's measurements are too far apart to have a mean."""
     scatter: dict[str, float] = {}
     notes = []
-    for kind in dict.fromkeys(cell.kind for cell in cells):
-        own = [cell for cell in cells if cell.kind == kind]
-        worst = max(own, key=lambda cell: repeats.scatter(cell.rows))
-        scatter[kind] = repeats.scatter(worst.rows)
+    for kind in dict.fromkeys(one.kind for one in seen):
+        own = [one for one in seen if one.kind == kind]
+        worst = max(own, key=lambda one: repeats.scatter(one.repeats))
+        scatter[kind] = repeats.scatter(worst.repeats)
         if scatter[kind] <= _USUAL_SCATTER:
             continue
-        finding = f"{log_name}, {repeats.disagreement(worst.name, worst.rows)}."
-        others = sum(repeats.scatter(cell.rows) > _USUAL_SCATTER for cell in own) - 1
+        finding = f"{log_name}, {repeats.disagreement(worst.about['test'], worst.repeats)}."
+        others = sum(repeats.scatter(one.repeats) > _USUAL_SCATTER for one in own) - 1
         if others:
             finding += f" So do those of {others:,} other test(s), by no more."
-        advice = repeats.how_to_pick(worst.rows)
+        advice = repeats.how_to_pick(worst.repeats)
         if scatter[kind] > _MOST_SCATTER:
             raise InputError(f"in {finding} That is too far apart to fit. {advice}")
         widened = f"The mean is fitted, and the {kind} intervals allow for a spread of {scatter[kind]:.0%}."

@@ -39,7 +39,7 @@ def weights(table: pd.DataFrame) -> pd.Series:
     return 1 / table.groupby(["device", "shape", "phase"])["phase"].transform("size")
 
 
-def misses(table: pd.DataFrame, column: str) -> pd.Series:
+def _misses(table: pd.DataFrame, column: str) -> pd.Series:
     return (table[column] / table["published"]).map(log).abs()
 
 
@@ -49,10 +49,10 @@ def error(table: pd.DataFrame, column: str, backend: str, phase: str) -> float:
     own = rates[rates["backend"] == backend]
     if own.groupby(["device", "shape"]).ngroups >= _ENOUGH:
         rates = own
-    return float(np.quantile(misses(rates, column), HELD, weights=weights(rates), method="inverted_cdf")) / EDGE
+    return float(np.quantile(_misses(rates, column), HELD, weights=weights(rates), method="inverted_cdf")) / EDGE
 
 
-def errors_by_level(table: pd.DataFrame, backend: str, phase: str) -> Iterator[float]:
+def _errors_by_level(table: pd.DataFrame, backend: str, phase: str) -> Iterator[float]:
     widest = 0.0
     for level in LEVELS.values():
         widest = max(hypot(widest, level.lacks), error(table, level.column, backend, phase))
@@ -72,11 +72,23 @@ def between_builds(phase: str) -> float:
     return float(np.quantile(np.abs(changes), HELD)) / EDGE
 
 
+def inside(known: pd.DataFrame, rates: pd.DataFrame, level: str) -> pd.Series:
+    """Whether each rate lies in its interval at a level, with the widths that the `known` rates give."""
+    held = pd.Series(False, rates.index)
+    for (backend, phase, has_a_build), own in rates.groupby(["backend", "phase", "has_a_build"]):
+        errors = zip(LEVELS, _errors_by_level(known, str(backend), str(phase)), strict=True)
+        width = next(error for name, error in errors if name == level)
+        if not has_a_build:
+            width = hypot(width, between_builds(str(phase)))
+        held[own.index] = _misses(own, LEVELS[level].column) <= EDGE * width
+    return held
+
+
 def of_a_gpu_backend(table: pd.DataFrame, backend: str) -> dict[str, dict[str, float]]:
     """As `BackendFit.errors`."""
     errors: dict[str, dict[str, float]] = {level: {} for level in LEVELS}
     for phase in PHASES.values():
-        for level, own in zip(LEVELS, errors_by_level(table, backend, phase), strict=True):
+        for level, own in zip(LEVELS, _errors_by_level(table, backend, phase), strict=True):
             errors[level][f"unseen {phase}"] = round(own, 4)
             errors[level][f"{ANY_BUILD} {phase}"] = round(hypot(own, between_builds(phase)), 4)
     return errors

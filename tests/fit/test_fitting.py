@@ -1,22 +1,28 @@
 """Fitting and intervals, on a made-up device whose true figures are known."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from kernelbook.device.device import Device
-from kernelbook.fit.fitting import Observation, fit
+from kernelbook.fit.fitting import fit
+from kernelbook.fit.observations import Observation
+from kernelbook.fit.scoring import straight_line
 from kernelbook.sim.packing import pack
 from kernelbook.sim.steps import Pipeline
 from kernelbook.sim.workload import Workload, speedup, time_of
 
 
-def device(bus=10.0, step=100.0, status="fitted", **fields):
+def device(bus=10.0, step=100.0, status="fitted", name="toy", **fields):
     figures = {
         "clock": {"value": 1.0, "unit": "GHz"},
         "bus": {"value": bus, "unit": "GB/s", "status": status, "range": (1.0, 100.0)},
         "step": {"value": step, "unit": "cycles", "status": status, "range": (10.0, 1000.0)},
     }
-    return Device(name="toy", design="toy", figures=figures, **fields)
+    return Device(name=name, design="toy", figures=figures, **fields)
 
 
 def work(size, steps):
@@ -29,7 +35,8 @@ def work(size, steps):
 
 def observed(true):
     works = [work(size, 10) for size in (1e3, 1e4, 3e4, 3e5, 1e6, 3e6)]
-    return [Observation(w, w.seconds(true), i, "op") for i, w in enumerate(works)]
+    ops = [SimpleNamespace(packed=w.calls[0][0], whole_calls=1, faster=1) for w in works]
+    return [Observation([ops[i]], true, w.seconds(true), roofline=0, configuration=i) for i, w in enumerate(works)]
 
 
 def test_units_and_shares():
@@ -47,7 +54,7 @@ def test_fitting_finds_the_true_figures_whatever_the_file_held():
 
 def test_a_left_out_cell_has_no_say_in_its_own_prediction():
     seen = observed(device(40, 300))
-    spoilt = [seen[0]._replace(seconds=seen[0].seconds * 3), *seen[1:]]
+    spoilt = [replace(seen[0], seconds=seen[0].seconds * 3), *seen[1:]]
     honest, misled = fit([device()], seen), fit([device()], spoilt)
     assert misled.left_out[0] == honest.left_out[0]
     assert misled.left_out[1] > 1.2 * honest.left_out[1]
@@ -55,7 +62,7 @@ def test_a_left_out_cell_has_no_say_in_its_own_prediction():
 
 
 def test_figures_stay_in_their_ranges():
-    seen = [o._replace(seconds=o.seconds / 1000) for o in observed(device())]
+    seen = [replace(o, seconds=o.seconds / 1000) for o in observed(device())]
     figures = fit([device()], seen).devices[0].figures
     assert (figures["bus"].value, figures["step"].value) == pytest.approx((100, 10))
 
@@ -80,8 +87,13 @@ def test_a_speedup_is_free_of_the_doubt_that_both_sides_share():
 
 def test_a_shared_figure_carries_over_to_a_device_that_never_showed_it():
     computing, loading = observed(device(40, 300))[:2], observed(device(5, 300))[3:]
-    seen = computing + [one._replace(device=1) for one in loading]
-    together, apart = (fit([device(), device()], seen, shared) for shared in (["step"], []))
+    seen = computing + [replace(one, device=device(name="other")) for one in loading]
+    together, apart = (fit([device(), device(name="other")], seen, shared) for shared in (["step"], []))
     assert (together.unknowns, apart.unknowns) == (3, 4)
     assert [together.devices[1].figures[name].value for name in ("bus", "step")] == pytest.approx([5, 300], rel=0.01)
     assert apart.devices[1].figures["step"].value == pytest.approx(100)
+
+
+def test_the_naive_line_leaves_each_row_out():
+    cells = pd.DataFrame({"published": [3, 5, 7, 100.0], "configuration": [1, 2, 3, 4], "side": ""})
+    assert straight_line(cells, cells["configuration"])[3] == pytest.approx(9)

@@ -6,8 +6,8 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.device.backends import shipped
-from kernelbook.fit.validation.corpus import calibrating, gpus, intervals, left_out, studies
-from kernelbook.fit.validation.corpus.work import setup_of
+from kernelbook.fit import intervals, scorecard
+from kernelbook.fit.corpus import after_calibrating, given_of, gpu, gpus, of_gpus, runs, setup_of, stored
 from kernelbook.models.published import corpus
 
 pytestmark = pytest.mark.xdist_group("fits")
@@ -25,13 +25,13 @@ def estimated(rate, **options):
 
 
 def test_the_corpus_is_whole():
-    assert len(corpus()) == len(studies.stored()) == 2222
+    assert len(corpus()) == len(stored()) == 2222
     assert all(rate.source.startswith("https://") and rate.measured_by for rate in corpus())
 
 
 def test_the_shipped_fit_still_gives_the_predictions_that_were_scored():
     """The fit holds each critical path still, and the ceiling of the peaks aside, so a few rates differ a little."""
-    sample = [(rate, seconds) for rate, seconds in zip(corpus(), studies.stored()["fitted"], strict=True)][::11]
+    sample = [(rate, seconds) for rate, seconds in zip(corpus(), stored()["fitted"], strict=True)][::11]
     usual = [(rate, seconds) for rate, seconds in sample if rate.options.batch == 2048]
     changes = np.abs([estimated(rate).tokens_per_s * seconds / rate.tokens - 1 for rate, seconds in usual])
     assert len(changes) > 150
@@ -42,13 +42,15 @@ def test_the_shipped_fit_still_gives_the_predictions_that_were_scored():
 def test_an_estimates_interval_has_the_width_that_was_scored():
     rate = next(rate for rate in corpus() if (rate.device, rate.kind) == ("dgx-spark", "pp"))
     found = estimated(rate)
-    error = intervals.error(studies.stored(), "unseen_model", "cuda", "prefill")
+    error = intervals.error(stored(), "unseen_model", "cuda", "prefill")
     assert error == pytest.approx(shipped("cuda").errors["measured"]["unseen prefill"], rel=0.01)
     assert log(found.high / found.low) == pytest.approx(2 * intervals.EDGE * error, rel=0.1)
 
 
 def test_every_study_beats_its_naive_rule_and_its_intervals_hold_70_to_90_percent():
-    scores = [score for score in studies.on_gpus().scores() + studies.on_hexagon().scores() if score["cells"] > 4]
+    scores = [
+        score for score in scorecard.on_gpus().scores() + scorecard.on_hexagon_builds().scores() if score["cells"] > 4
+    ]
     assert len(scores) == 8
     for score in scores:
         assert score["mean_error"] < score["naive_error"], score["study"]
@@ -56,28 +58,28 @@ def test_every_study_beats_its_naive_rule_and_its_intervals_hold_70_to_90_percen
 
 
 def test_a_calibration_is_given_five_rates_and_scored_on_the_others():
-    run = next(run for run in calibrating.runs(gpus.rates()) if run[0].device == "dgx-spark")
-    given = calibrating.given_of(run)
+    run = next(run for run in runs() if {rate.device for rate in run} == {"dgx-spark"})
+    given = given_of(run)
     assert len(set(given)) == 5
-    predictions = calibrating.predictions(run, lambda rate: gpus.device_for(rate.device, "cuda", shipped("cuda")))
-    assert {one.rate for one in predictions} == set(run) - set(given)
+    predictions = after_calibrating(run, gpu("dgx-spark", "cuda", shipped("cuda")))
+    assert {corpus()[one["place"]] for one in predictions} == set(run) - set(given)
 
 
 def test_no_published_build_has_the_rdna_pull_request():
     rate = next(rate for rate in corpus() if rate.device == "gfx1151")
-    assert setup_of(rate, gpus.device_for("gfx1151", "rocm", shipped("rocm"))).variant == "before"
+    assert setup_of(rate, gpu("gfx1151", "rocm", shipped("rocm"))).variant == "before"
 
 
 @pytest.mark.slow
 def test_fitting_again_gives_the_shipped_shares_and_the_stored_predictions():
     columns = ["fitted", "unseen_model", "unseen_chip"]
-    fresh = left_out.of_gpus()[columns]
-    pd.testing.assert_frame_equal(fresh, studies.stored().loc[fresh.index, columns], rtol=0.01, check_index_type=False)
-    fitted = gpus.hierarchy()
-    used = (fitted.work.table["shape"] != "gpt-oss-20b").to_numpy()
+    fresh = of_gpus()[columns]
+    pd.testing.assert_frame_equal(fresh, stored().loc[fresh.index, columns], rtol=0.01, check_index_type=False)
+    fitted = gpus()
+    used = (fitted.table["shape"] != "gpt-oss-20b").to_numpy()
     before = fitted.solve(used)
     fitted._published = np.where(used, fitted._published, 3 * fitted._published)
     try:
         np.testing.assert_array_equal(fitted.solve(used), before)  # what is left out has no say
     finally:
-        gpus.hierarchy.cache_clear()
+        gpus.cache_clear()

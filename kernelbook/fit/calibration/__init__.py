@@ -1,1 +1,0 @@
-"""Fitting a device's uncertain parameters to a user's own log."""

@@ -1,1 +1,0 @@
-"""The cost models against published measurements: a module for each pull request, and the scorecard."""
