@@ -11,7 +11,7 @@ from kernelbook.design.operands import Softmax
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.sim.buffers import Buffer, Part
-from kernelbook.sim.steps import Pipeline, Work
+from kernelbook.sim.steps import Pipeline, Work, require_work
 
 # From the kinds of a loop's rounds, and how far its waits reach back at least, to the rounds to add steps for.
 Rounds = Callable[[Sequence[Hashable], int], Iterator[int]]
@@ -146,10 +146,12 @@ class Block:
 
     def launched_with(self, work: Work) -> None:
         """What the op pays before its first step, in place of one `launch`."""
+        require_work(work, self.device.columns)
         self.pipeline.overhead = work
 
     def in_the_background(self, traffic: Work) -> None:
         """Traffic of the whole op that no step waits for, but that the op cannot end without."""
+        require_work(traffic, self.device.columns)
         self.pipeline.background = traffic
 
 

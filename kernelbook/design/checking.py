@@ -7,8 +7,8 @@ from typing import NamedTuple
 from kernelbook.design.generic import incoherent_line
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import needed
-from kernelbook.design.origin import KernelError, blaming_the_author
-from kernelbook.design.preparing import waves_of
+from kernelbook.design.origin import KernelError
+from kernelbook.design.preparing import own_findings, waves_of
 from kernelbook.design.resizing import smaller
 from kernelbook.design.stepping import Trace, short_trace, trace_of_every_round, untimed_trace
 from kernelbook.errors import InputError
@@ -19,7 +19,7 @@ from kernelbook.sim.coverage import check_operands, unwritten
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.packing import pack
 from kernelbook.sim.sampling import LONG_WAVE, MOST_IN_A_WAVE
-from kernelbook.sim.steps import TOO_MANY_STEPS, Pipeline, TooLong
+from kernelbook.sim.steps import TOO_MANY_STEPS, TooLong
 from kernelbook.sim.workload import owed_seconds
 
 _MOST_WINDOWS = 50_000_000  # steps times blocks: about two seconds' worth
@@ -35,15 +35,18 @@ def local_findings(kernel: Kernel) -> list[Finding]:
     """In the buffers of the timed steps, and by the chip's own rules. This part of the check is quick."""
     pipeline = short_trace(kernel).pipeline
     found = checker.check(pipeline.steps[: pipeline.first_skip], kernel.buffers, kernel.places)
-    with blaming_the_author():
-        return found + [Finding(*finding) for finding in kernel.check()]
+    if pipeline.is_promised:  # the rounds that were left out may write what seems unwritten
+        found = [finding for finding in found if finding.rule != "unwritten"]
+    return found + own_findings(kernel)
 
 
 def verdict(kernel: Kernel) -> Verdict:
-    found = local_findings(kernel)
     with suppress(TooLong):
-        return Verdict(_joined(found, _followed(kernel, LONG_WAVE)), kernel.op)
-    found = _joined(found, _seen_in_part(kernel))
+        return Verdict(_followed(kernel, LONG_WAVE), kernel.op)
+    found = _joined(local_findings(kernel), _seen_in_part(kernel))
+    with suppress(TooLong):
+        if not found and _wave_length(kernel) <= MOST_IN_A_WAVE:
+            found = _broken_promise(kernel)
     if found:
         return Verdict(found, kernel.op)
     on_smaller_ops = _on_smaller_ops(kernel)
@@ -61,7 +64,7 @@ def verdict(kernel: Kernel) -> Verdict:
 def _on_smaller_ops(kernel: Kernel) -> Iterator[Verdict]:
     with suppress(TooLong):
         for number, small in enumerate(smaller(kernel, _is_small)):
-            found = _joined(local_findings(small), _followed(small, LONG_WAVE if number else MOST_IN_A_WAVE))
+            found = _followed(small, LONG_WAVE if number else MOST_IN_A_WAVE)
             place = f"on {small.op}, a smaller op of the same form"
             yield Verdict([Finding(rule, f"{message} ({place})") for rule, message in found], small.op)
 
@@ -72,8 +75,12 @@ def _joined(first: list[Finding], further: Iterable[Finding]) -> list[Finding]:
     return first + [finding for finding in further if finding.rule not in rules]
 
 
+def _wave_length(kernel: Kernel) -> int:
+    return sum(times for _, times in short_trace(kernel).pipeline.first_wave())
+
+
 def _is_small(kernel: Kernel, most_steps: int = LONG_WAVE) -> bool:
-    return sum(times for _, times in short_trace(kernel).pipeline.first_wave()) <= _room(kernel, most_steps)
+    return _wave_length(kernel) <= _room(kernel, most_steps)
 
 
 def _room(kernel: Kernel, most_steps: int) -> int:
@@ -83,23 +90,23 @@ def _room(kernel: Kernel, most_steps: int) -> int:
 
 def _followed(kernel: Kernel, most_steps: int) -> list[Finding]:
     """Every step of every block."""
-    short = trace = short_trace(kernel)
-    if not (short.pipeline.repeats or short.pipeline.is_promised):
-        return _of_operands(kernel, trace, needed(kernel.op, trace.operands))
-    if not _is_small(kernel, most_steps):
+    trace = short_trace(kernel)
+    if (trace.pipeline.repeats or trace.pipeline.is_promised) and not _is_small(kernel, most_steps):
         raise TooLong(TOO_MANY_STEPS)
-    found = []
-    if short.pipeline.is_promised:
+    if trace.pipeline.is_promised:
         trace = trace_of_every_round(kernel)
-        found = _broken_promise(kernel, short.pipeline, trace.pipeline)
     if trace.pipeline.repeats:
         trace = untimed_trace(kernel, 2 * _room(kernel, most_steps))  # another wave may be longer than the first
-    local = checker.check(trace.pipeline.steps, kernel.buffers, kernel.places)
-    return local + _of_operands(kernel, trace, needed(kernel.op, trace.operands)) + found
+    found = _of_operands(kernel, trace, needed(kernel.op, trace.operands))
+    local = checker.check(trace.pipeline.steps, kernel.buffers, kernel.places) + own_findings(kernel)
+    return local + found + _broken_promise(kernel)
 
 
-def _broken_promise(kernel: Kernel, *pipelines: Pipeline) -> list[Finding]:
-    short, whole = (owed_seconds(pack(one, kernel.device.timed), kernel.device.costs()).sum() for one in pipelines)
+def _broken_promise(kernel: Kernel) -> list[Finding]:
+    if not short_trace(kernel).pipeline.is_promised:
+        return []
+    packs = (pack(trace(kernel).pipeline, kernel.device.timed) for trace in (short_trace, trace_of_every_round))
+    short, whole = (owed_seconds(one, kernel.device.costs()).sum() for one in packs)
     if abs(short / whole - 1) <= _MOST_DRIFT:
         return []
     drift = f"with every round, the op takes {whole / short:.2f} times as long as was timed"

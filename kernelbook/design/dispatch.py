@@ -230,7 +230,7 @@ def _first_to_take(links: Sequence[Link], request: Request) -> Plan | Refusals:
 
 def _plan_of(name: str, maker: Kernel | Cost, request: Request, refused: Refusals) -> Plan:
     with blaming_the_author():
-        reason = maker.reason if isinstance(maker, Cost) else maker.why()
+        reason = maker.reason if isinstance(maker, Cost) else str(maker.why())
     if name == FALLBACK:  # a design's reason for not modelling the op becomes the plan's own
         reason = "; ".join([*(cause for _, cause in refused[-1:]), reason])
         refused = ()

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf, prod
 from types import CodeType
@@ -15,16 +15,15 @@ from kernelbook.design.block import Block
 from kernelbook.design.generic import Team
 from kernelbook.design.origin import Line
 from kernelbook.device.device import UNITS
-from kernelbook.errors import InputError, unknown
+from kernelbook.errors import InputError
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import TYPES, Part
 from kernelbook.sim.operands import Operand
-from kernelbook.sim.steps import IN_FLIGHT, NO_WORK, Access, Work
+from kernelbook.sim.steps import AMOUNTS, IN_FLIGHT, NO_WORK, Access, Work, bad_amount, require_work
 
 # The code of every engine's methods, by its id, which is quicker to hash. A step's line is the one that calls them.
 _OF_ENGINES: dict[int, CodeType] = {}
 _PLACES = (Part, Operand)
-_AMOUNTS = (int, float, np.number)
 
 
 class Engine:
@@ -75,7 +74,7 @@ class Engine:
         """
         for cost in (work, traffic):
             if cost is not NO_WORK:
-                _require_cost(cost, self._parameters)
+                require_work(cost, self._parameters)
         if reads or updates or writes:
             _require_sound(reads, updates, writes)
         self.last = self.block.pipeline.add(
@@ -159,8 +158,8 @@ class Engine:
             if getattr(argument, "ndim", 0) == 1 and len(argument) != blocks:
                 rule = f"an array among the arguments has a number for each of the {blocks} block(s)"
                 raise InputError(f"{rule}, and this one has {len(argument)}: make a table within the function")
-        if not (flops is None or (isinstance(flops, _AMOUNTS) and 0 <= flops < inf)):
-            raise _bad_amount("flops", flops)
+        if not (flops is None or (isinstance(flops, AMOUNTS) and 0 <= flops < inf)):
+            raise bad_amount("flops", flops)
         figure = self.block.device.figures.get(rate or "")
         if figure and UNITS[figure.unit].measures != "rate":
             raise InputError(f"rate names a parameter in FLOP/s, and {rate} is in {figure.unit}")
@@ -243,16 +242,6 @@ def _require_places(*accesses: Any) -> None:
             _operand(access)
 
 
-def _require_cost(cost: Work, parameters: Collection[str]) -> None:
-    if type(cost) is not dict and not isinstance(cost, Mapping):
-        raise InputError(f"work and traffic are amounts by parameter, as in {{'launch': 1}}, not {cost!r:.40}")
-    for name, amount in cost.items():
-        if name not in parameters and not name.startswith("<"):
-            raise unknown("parameter", name, parameters, "A kernel's `defaults` can add one.")
-        if not (isinstance(amount, _AMOUNTS) and 0 <= amount < inf):
-            raise _bad_amount(f"the amount of {name}", amount)
-
-
 def _require_sound(reads: Sequence[Access], updates: Sequence[Access], writes: Sequence[Access]) -> None:
     if type(reads) in _PLACES or type(updates) in _PLACES or type(writes) in _PLACES:
         raise InputError("reads, writes and updates are lists, as in reads=[tile]")
@@ -272,10 +261,6 @@ def _operand(access: Any) -> Operand:
     if type(access) is not Operand:
         raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
     return access
-
-
-def _bad_amount(name: str, amount: Any) -> InputError:
-    return InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
 
 
 def _require_plain(result: Access) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from kernelbook.design.checking import Verdict, verdict
 from kernelbook.design.kernel import Kernel, choices_of
+from kernelbook.design.preparing import remarks_of
 from kernelbook.design.stepping import short_trace, whole_trace
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
@@ -164,7 +165,7 @@ class Plan(Displayed):
 
     def remarks(self) -> list[Section]:
         if isinstance(self.made_by, Kernel):
-            return self.made_by.remarks()
+            return remarks_of(self.made_by)
         calls = Counter(self.made_by.parts)
         return [("Costed as", f"{count} x {part.op} on {part.kernel}") for part, count in calls.items()]
 

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from math import prod
+from math import inf, prod
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 from kernelbook.design.kernel import Kernel
@@ -14,9 +15,11 @@ from kernelbook.device.hardware import Hardware
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.shapes import MulMat, Op, pieces
 from kernelbook.sim.buffers import Buffer, Memory, bytes_used, placed
+from kernelbook.sim.checker import Finding
 
 SomeKernel = TypeVar("SomeKernel", bound=Kernel)
-_METHODS = ("declines", "refusal", "solve", "blocks", "layout", "memories", "resident", "check", "why", "remarks")
+_METHODS = ("refusal", "solve", "blocks", "layout")
+_METHODS_FOR_A_CHIP = ("declines", "memories", "resident", "compulsory_bytes", "check", "why", "remarks")
 
 
 class Request(NamedTuple):
@@ -67,6 +70,31 @@ def overflow(kernel: Kernel) -> str | None:
     return None
 
 
+def own_findings(kernel: Kernel) -> list[Finding]:
+    return [Finding(*pair) for pair in _pairs_from(kernel.check, "[('rule', 'message')]")]
+
+
+def remarks_of(kernel: Kernel) -> list[tuple[str, str]]:
+    return _pairs_from(kernel.remarks, "[('Label', 'text')]")
+
+
+def _pairs_from(method: Callable[[], Any], example: str) -> list[tuple[str, str]]:
+    with blaming_the_author():
+        given = method() or []
+        pairs = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise KernelError(f"{defined_at(method)}: it gives a list of pairs, such as {example}, not {given!r:.60}")
+    return [(str(first), str(second)) for first, second in pairs]
+
+
+def compulsory_bytes_of(kernel: Kernel) -> float:
+    with blaming_the_author():
+        size = kernel.compulsory_bytes()
+    if not (isinstance(size, Real) and 0 <= float(size) < inf):
+        raise KernelError(f"{defined_at(kernel.compulsory_bytes)}: it gives a number of bytes, not {size!r:.60}")
+    return float(size)
+
+
 def grid_of(kernel: Kernel) -> int | tuple[int, ...]:
     return _counts_from(kernel, kernel.blocks, "blocks: each side of the grid")
 
@@ -94,7 +122,7 @@ def _counts_from(kernel: Kernel, method: Callable[[], Any], what: str) -> Any:
 def _require_signatures(cls: type[Kernel], op: Op) -> None:
     """Python would report a wrong one at the frame's call, and not at the author's line."""
     operands = (tensor.name for tensor in tensors_of(op, cls.batched))
-    wanted = dict.fromkeys(_METHODS, ("self",)) | {"body": ("self", "block", *operands)}
+    wanted = dict.fromkeys(_METHODS + _METHODS_FOR_A_CHIP, ("self",)) | {"body": ("self", "block", *operands)}
     for name, parameters in wanted.items():
         method = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
         if not (isinstance(method, staticmethod | classmethod) or (callable(method) and _takes(method, parameters))):

@@ -12,7 +12,7 @@ from kernelbook.design.generic import Activity
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import Given, Softmax, operands_of, softmax_of
 from kernelbook.design.origin import KernelError, blaming_the_author
-from kernelbook.design.preparing import grid_of, waves_of
+from kernelbook.design.preparing import compulsory_bytes_of, grid_of, waves_of
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.sampling import Sampler, Unsteady, ends_of_loop
 from kernelbook.sim.steps import END_OF_WAVE, MOST_STEPS, Pipeline
@@ -34,6 +34,7 @@ def short_trace(kernel: Kernel) -> Trace:
         return _sampled_trace(kernel, whole=False, skips_rounds=False)
 
 
+@lru_cache(maxsize=1)
 def trace_of_every_round(kernel: Kernel) -> Trace:
     """As `short_trace`, with no loop cut short."""
     return _sampled_trace(kernel, whole=True, skips_rounds=False)
@@ -63,8 +64,7 @@ def steps_to_run(kernel: Kernel, given: Given) -> Pipeline:
 
 
 def _to_be_timed(kernel: Kernel, whole: bool) -> Trace:
-    with blaming_the_author():
-        least = {"dram_bandwidth": kernel.compulsory_bytes()}
+    least = {"dram_bandwidth": compulsory_bytes_of(kernel)}
     return Trace(Pipeline(whole, overhead={"launch": 1}, least=least), operands_of(kernel.op, kernel.batched))
 
 

@@ -2,18 +2,22 @@
 
 import heapq
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from math import inf
 from typing import Any, NamedTuple
 
-from kernelbook.errors import InputError
+import numpy as np
+
+from kernelbook.errors import InputError, unknown
 from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
 
 # Amounts by device figure: bytes for a bandwidth, operations for a rate, occurrences for a time.
 Work = Mapping[str, float]
 NO_WORK: Work = {}
+AMOUNTS = (int, float, np.number)
 
 MOST_STEPS = 1_000_000
 TOO_MANY_STEPS = "this plan has too many steps: try larger tiles, a smaller op, or block.rounds over like rounds"
@@ -25,6 +29,20 @@ Access = Part | Operand
 
 class TooLong(InputError):
     """A pipeline has too many steps to build or to follow."""
+
+
+def require_work(cost: Work, parameters: Collection[str]) -> None:
+    if type(cost) is not dict and not isinstance(cost, Mapping):
+        raise InputError(f"work and traffic are amounts by parameter, as in {{'launch': 1}}, not {cost!r:.40}")
+    for name, amount in cost.items():
+        if name not in parameters and not name.startswith("<"):
+            raise unknown("parameter", name, parameters, "A kernel's `defaults` can add one.")
+        if not (isinstance(amount, AMOUNTS) and 0 <= amount < inf):
+            raise bad_amount(f"the amount of {name}", amount)
+
+
+def bad_amount(name: str, amount: Any) -> InputError:
+    return InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
 
 
 class Step(NamedTuple):

@@ -55,6 +55,9 @@ MISTAKES = {
     "not one number": lambda block, core, w, x, y: range(block.index),
     "a buffer is indexed with whole": lambda block, core, w, x, y: block.buffer("sums")[: 16 / 3],
     "from the block and a name": lambda block, core, w, x, y: Engine("DMA", block),
+    "unknown parameter 'lanch'": lambda block, core, w, x, y: block.launched_with({"lanch": 1}),
+    "launch must be one number": lambda block, core, w, x, y: block.launched_with({"launch": -5}),
+    "work and traffic are": lambda block, core, w, x, y: block.in_the_background(1e6),
     "NameError": lambda block, core, w, x, y: tile_k,  # noqa: F821
     "TypeError: dot_general": lambda block, core, w, x, y: core.compute(jnp.dot, w, x, into=y),
 }
@@ -161,6 +164,11 @@ def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
         ({"refusal": lambda self: True}, r"line \d+: .*a reason .* not True"),
         ({"solve": lambda self: 64}, r"line \d+: .*a reason .* not 64"),
         ({"check": lambda self, tile: []}, r"line \d+: .*`def check\(self\)`"),
+        ({"check": lambda self: ["wrong"]}, r"line \d+: .*a list of pairs"),
+        ({"remarks": lambda self: ("Registers", 12)}, r"line \d+: .*a list of pairs"),
+        ({"remarks": lambda self: 1 // 0}, r"line \d+: .*ZeroDivisionError"),
+        ({"compulsory_bytes": lambda self: None}, r"line \d+: .*a number of bytes"),
+        ({"compulsory_bytes": lambda self, size: 0}, r"`def compulsory_bytes\(self\)`"),
         ({"buffers": lambda self: []}, "already has its own `buffers`"),
         ({"__init__": lambda self: None}, r"Use solve\(\)"),
         ({"name": "roofline"}, "cannot have the name 'roofline'"),
@@ -177,7 +185,7 @@ def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
 def test_a_mistake_in_the_class(members, cause, tmp_path):
     with pytest.raises(kb.InputError, match=cause):
         device = "s25+" if "workers" not in members else datasheet(tmp_path)
-        kb.explain(kb.plan(OP, device, type("Mine", (SplitK,), {"__module__": __name__} | members)))
+        repr(kb.explain(kb.plan(OP, device, type("Mine", (SplitK,), {"__module__": __name__} | members))))
 
 
 def test_a_setting_with_an_annotation_is_no_choice():

@@ -12,7 +12,7 @@ from kernels import multiply, tile
 
 import kernelbook as kb
 from kernelbook.catalogue import HARDWARE, chain_of
-from kernelbook.design import Buffer, Engine, Kernel, MulMat, bundled
+from kernelbook.design import Buffer, Engine, Kernel, MulMat, bundled, checking
 from kernelbook.design.plan import packed_for, seconds_of
 from kernelbook.sim import sampling
 from kernelbook.sim.workload import Workload
@@ -121,3 +121,24 @@ def test_timing_watches_as_far_back_as_the_waits_are_said_to_reach(monkeypatch):
     assert first_skip > 200 * plan.pipeline().whole_length() / 700
     whole = Workload([(packed_for(plan.pipeline(whole=True), plan.device), 1)])
     assert seconds_of(plan) == pytest.approx(whole.seconds(plan.device), rel=1e-9)
+
+
+def test_a_promise_is_checked_on_an_op_that_is_too_large_to_follow(monkeypatch):
+    monkeypatch.setattr(checking, "LONG_WAVE", 100)
+    plan = kb.plan(MulMat(16, 64 * 1000, 1), "rtx-4090", Streaming, heavy_from=900)
+    assert [finding.rule for finding in plan.check()] == ["unsteady"]
+
+
+@pytest.mark.parametrize(("turns_missed", "rules"), [(0, []), (1, ["unwritten", "unread-input"])])
+def test_what_the_skipped_rounds_write_counts_as_written(turns_missed, rules):
+    class Staging(Kernel):
+        def layout(self):
+            return [Buffer("x", (1, self.op.k))]
+
+        def body(self, block, w, x, y):
+            core, staged = Engine(block, "core"), block.buffer("x")
+            for turn in block.steady(self.op.k // 64 - turns_missed):
+                core.copy(x[:, tile(turn, 64)], into=staged[:, tile(turn, 64)])
+            core.compute(lambda w, x: x @ w.T, w, staged, into=y)
+
+    assert [finding.rule for finding in kb.plan(MulMat(16, 1024, 1), "rtx-4090", Staging).check()] == rules
