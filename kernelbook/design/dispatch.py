@@ -60,6 +60,9 @@ class Design:
         self.kernels = tuple(kernels) if isinstance(kernels, Iterable) else (kernels,)
         if not self.kernels or not all(isinstance(one, type) and issubclass(one, Kernel) for one in self.kernels):
             raise InputError(f"a design is a list of subclasses of Kernel, not {kernels!r:.80}")
+        for kernel in self.kernels:
+            for hidden in kernel.CHOICES.keys() & {*dir(Plan), *Plan.__annotations__}:
+                raise KernelError(f"{kernel.__name__}.{hidden} cannot be a choice: every plan already has a {hidden}")
         self.name = name or ", ".join(kernel.name for kernel in self.kernels)
         self._stated = dict(defaults or {})
         self.defaults()  # a mistake shows where it is made
@@ -165,8 +168,12 @@ class Overlay(Chain):
 
     @cached_property
     def own_choices(self) -> dict[str, Choice]:
-        """They hide any of the same name in the device's design."""
         return _choices_of(self.design.kernels)
+
+    def _hides(self, name: str) -> bool:
+        """Its own choices hide those of the device's design, unless both decide which kernel runs."""
+        both = [chain.get(name) for chain in (self.own_choices, self.base.choices)]
+        return name in self.own_choices and not all(one and one.for_dispatch for one in both)
 
     def adds(self, plan: Plan) -> bool:
         return type(plan.made_by) in self.design.kernels
@@ -180,7 +187,7 @@ class Overlay(Chain):
             if isinstance(made, Plan):
                 return _with_unused(made, overrides, self.own_choices)
             refused = made or ((self.name, "it takes another kind of op"),)
-        theirs = {name: value for name, value in overrides.items() if name not in self.own_choices}
+        theirs = {name: value for name, value in overrides.items() if not self._hides(name)}
         if named in names:
             del theirs["kernel"]
         made = self.base.plan(op, device, "after", theirs)
@@ -219,12 +226,11 @@ def _first_to_take(links: Sequence[Link], request: Request) -> Plan | Refusals:
             refused[link.name] = outcome
         elif outcome is not None:
             return _plan_of(link.name, outcome, request, tuple(refused.items()))
+    if named and refused:
+        raise InputError(f"the {named} kernel cannot take this op: {refused[named]}")
     if named:
-        raise InputError(
-            f"the {named} kernel cannot take this op: {refused[named]}"
-            if refused
-            else f"{named} is not a kernel for this op, but for another kind"
-        )
+        others = dict.fromkeys(one.name for one in links if isinstance(one, type) and isinstance(request.op, one.OPS))
+        raise InputError(f"{named} is not a kernel for this op, which has {', '.join(others) or 'only formulas'}")
     return tuple(refused.items())
 
 

@@ -103,7 +103,7 @@ class Explanation(Displayed):
 
     def sections(self) -> list[Section]:
         roofline = self.plan.roofline.bound(self.plan.op)
-        in_words = self.plan.hardware.in_words
+        in_words = self.plan.device_hardware.in_words
         limits = [f"{in_words(name)} {share:.0%}" for name, share in self.shares.items() if share >= 0.01]
         span = f"{duration(self.low)} to {duration(self.high)}"
         rows = [

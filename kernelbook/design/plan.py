@@ -55,7 +55,7 @@ class Plan(Displayed):
     kernel: str
     reason: str
     made_by: Kernel | Cost
-    hardware: Hardware
+    device_hardware: Hardware
     refused: tuple[tuple[str, str], ...] = ()  # the kernels that were tried first, each with why it was not taken
     is_substitute: bool = False  # for the kernels that were asked for, which all refused the op
     unused: tuple[str, ...] = ()  # the overrides that this kernel has no use for
@@ -63,20 +63,23 @@ class Plan(Displayed):
     _known: dict[str, Any] = field(default_factory=dict)  # its time and its verdict, once they are asked for
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not isinstance(self.made_by, Kernel):
-            raise AttributeError(f"a plan has no attribute {name!r}")
-        return getattr(self.made_by, name)
+        if not name.startswith("_"):
+            if isinstance(self.made_by, Kernel):
+                return getattr(self.made_by, name)
+            if name in self.choices():
+                return self.choices()[name]
+        raise AttributeError(f"a plan has no attribute {name!r}")
 
     def __dir__(self) -> Iterable[str]:
         return {*super().__dir__(), *(dir(self.made_by) if isinstance(self.made_by, Kernel) else ())}
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
-        """What was asked for and chosen. The variant only sets choices."""
+        """What was asked for and chosen."""
         maker = self.made_by
         if isinstance(maker, Cost):
             return self.op, self.device, self.kernel, maker.parts, str(maker._replace(reason="", parts=()))
-        return self.op, self.device, type(maker), *(getattr(maker, name) for name in maker.CHOICES)
+        return self.op, self.device, self.variant, type(maker), *(getattr(maker, name) for name in maker.CHOICES)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self.identity == other.identity
@@ -90,7 +93,7 @@ class Plan(Displayed):
 
     @cached_property
     def roofline(self) -> Roofline:
-        return self.hardware.roofline(self.device)
+        return self.device_hardware.roofline(self.device)
 
     def is_fallback(self) -> bool:
         """Whether it stands for an op that no design models."""
@@ -229,7 +232,7 @@ def packed_for(pipeline: Pipeline, device: Device) -> Packed:
 
 def on_its_op(plan: Plan, kernel: Kernel) -> Plan:
     """The plan of a kernel that was given another op."""
-    return Plan(kernel.op, kernel.device, kernel.variant, plan.kernel, plan.reason, kernel, plan.hardware)
+    return Plan(kernel.op, kernel.device, kernel.variant, plan.kernel, plan.reason, kernel, plan.device_hardware)
 
 
 def require_plan(plan: Any) -> None:

@@ -183,7 +183,7 @@ class Device(_Table):
     def size(self, name: str) -> int:
         """A count, or a size in bytes."""
         if name not in self.figures:
-            raise InputError(f"{self.name} has no parameter {name!r}")
+            raise InputError(f"{self.name} has no parameter {name!r}: is the kernel for another chip?")
         return int(self.figures[name].base)
 
     @cached_property

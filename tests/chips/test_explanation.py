@@ -99,7 +99,7 @@ def test_only_an_operand_that_is_declared_hot_is_spared_the_dram():
 @pytest.mark.parametrize("device", ["rtx-4090", "s26+", "npu2", "et-soc-1", "gfx1151"])
 def test_every_parameter_that_can_limit_an_op_has_words(device):
     plan = kb.plan(GATE, device, SplitK)
-    assert [name for name in plan.device.timed if plan.hardware.in_words(name) == name] in ([], ["clock"])
+    assert [name for name in plan.device.timed if plan.device_hardware.in_words(name) == name] in ([], ["clock"])
 
 
 def test_explain_and_estimate_say_what_limits_an_op():

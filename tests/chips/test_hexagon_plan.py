@@ -187,10 +187,15 @@ def test_an_expert_can_use_more_than_the_hosts_total(phone):
 
 
 def test_the_switches_are_all_that_separates_before_from_after(phone):
+    def steps(plan):
+        return plan.kernel, plan.choices(), plan.buffers, packed(plan).fingerprint
+
     old = dict.fromkeys(["new_layout", "early_fetch", "q_by_dma", "hold_lock", "workers_poll"], False)
     for op in (q4(6144, 2048, 64), q4(6144, 2048, 1), FlashAttn(8, 1, 741, 768, 256, 256)):
-        assert kb.plan(op, phone, **old) == kb.plan(op, phone, variant="before") != kb.plan(op, phone)
-    assert kb.plan(q4(6144, 2048, 1), "s25+") == kb.plan(q4(6144, 2048, 1), "s25+", variant="before")
+        assert (
+            steps(kb.plan(op, phone, **old)) == steps(kb.plan(op, phone, variant="before")) != steps(kb.plan(op, phone))
+        )
+    assert steps(kb.plan(q4(6144, 2048, 1), "s25+")) == steps(kb.plan(q4(6144, 2048, 1), "s25+", variant="before"))
 
 
 def test_an_unpipelined_product_by_hand(phone):

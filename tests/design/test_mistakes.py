@@ -169,6 +169,7 @@ def test_running_a_refused_op_says_why_it_was_refused(tmp_path):
         ({"remarks": lambda self: 1 // 0}, r"line \d+: .*ZeroDivisionError"),
         ({"compulsory_bytes": lambda self: None}, r"line \d+: .*a number of bytes"),
         ({"compulsory_bytes": lambda self, size: 0}, r"`def compulsory_bytes\(self\)`"),
+        ({"__annotations__": {"pipeline": int}, "pipeline": 1}, "every plan already has a pipeline"),
         ({"buffers": lambda self: []}, "already has its own `buffers`"),
         ({"__init__": lambda self: None}, r"Use solve\(\)"),
         ({"name": "roofline"}, "cannot have the name 'roofline'"),

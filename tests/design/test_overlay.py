@@ -223,3 +223,23 @@ def test_a_kernel_that_refuses_the_op_gets_its_refusal_for_a_speedup(overrides):
     with pytest.raises(kb.InputError, match="router kernel does not take this op: it is for a router's prefill"):
         kb.speedup(kb.plan(op, "gfx1151"), refused)
     assert kb.speedup(kb.plan(op, "gfx1151", Router, "before"), kb.plan(op, "gfx1151")).value == 1
+
+
+def test_a_plan_gives_the_choices_of_its_kernel_or_formula():
+    class Mine(SplitK):
+        hardware: int = 7
+
+    assert kb.plan(ROUTER, "gfx1151", Mine).hardware == 7
+    assert kb.plan(ROUTER, "gfx1151", generous=True).generous is True
+
+
+def test_the_plans_of_two_variants_differ():
+    before, after = (kb.plan(ROUTER, "gfx1151", SplitK, variant, kernel="split-k") for variant in ("before", "after"))
+    assert before != after
+
+
+def test_a_choice_of_dispatch_reaches_the_devices_design_too():
+    class Same(bundled("et", "striped")):
+        pass
+
+    assert kb.plan(MulMat(64, 64, 1), "et-soc-1", Same, gemv_max_tokens=0).kernel == "pipelined"
