@@ -142,7 +142,10 @@ def is_bundled(design: DesignLike) -> bool:
 def _on(device: Device, name: str) -> Chain:
     """A bundled design, as the device's build has it, and over the formulas of the device's backend if that has any."""
     chain = chain_of(name, device.build if device.backend else None)
-    return stock.under(chain, device) if device.backend in GPU_BACKENDS and chain.hardware.falls_back else chain
+    if device.backend not in GPU_BACKENDS or not chain.hardware.falls_back:
+        return chain
+    # The backend's formulas need the chip's own count of workers and size of cache, whichever design is asked for.
+    return stock.under(chain, device, HARDWARE[device.design.lower() if name == FALLBACK else name])
 
 
 def design_of(device: Device, design: DesignLike = None) -> Chain:

@@ -13,7 +13,7 @@ from kernelbook.design.preparing import Request
 from kernelbook.device.backends import common
 from kernelbook.device.builds import FUSED_DELTA_NET
 from kernelbook.device.device import Device
-from kernelbook.device.hardware import FALLBACK, GENERIC
+from kernelbook.device.hardware import FALLBACK, GENERIC, Hardware
 from kernelbook.formulas.rules import Product, Rules, rules_of
 from kernelbook.shapes import (
     F16,
@@ -226,9 +226,9 @@ def scan(op: Recurrence, gpu: Gpu) -> Costs:
     return _added(costs, _launches(ops), {"small_op_bandwidth": 6 * op.bytes})
 
 
-def under(chain: Chain, device: Device) -> Chain:
+def under(chain: Chain, device: Device, hardware: Hardware) -> Chain:
     """The design, with the device's backend in place of its plain roofline."""
-    return _under(chain, rules_of(device).fuses_gate_and_up())
+    return _under(chain, hardware, rules_of(device).fuses_gate_and_up())
 
 
 def _is_gate_and_up(op: MulMat) -> bool:
@@ -236,8 +236,8 @@ def _is_gate_and_up(op: MulMat) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _under(chain: Chain, fuses: bool) -> Chain:
+def _under(chain: Chain, hardware: Hardware, fuses: bool) -> Chain:
     habits = Habits(host_work=True, captures=True)
     if fuses:
         habits = habits._replace(joins=_is_gate_and_up)
-    return replace(chain, links=[*chain.links[:-1], Formula(FALLBACK, stock)], habits=habits)
+    return replace(chain, links=[*chain.links[:-1], Formula(FALLBACK, stock)], hardware=hardware, habits=habits)

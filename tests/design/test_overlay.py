@@ -243,3 +243,9 @@ def test_a_choice_of_dispatch_reaches_the_devices_design_too():
         pass
 
     assert kb.plan(MulMat(64, 64, 1), "et-soc-1", Same, gemv_max_tokens=0).kernel == "pipelined"
+
+
+def test_the_backends_formulas_see_the_same_chip_under_any_design():
+    op = MulMat(4096, 4096, 512, "q4_0")
+    own, plain = (kb.explain(kb.plan(op, "gfx1151", design)).seconds for design in (None, "roofline"))
+    assert plain == own
