@@ -10,7 +10,7 @@ from kernelbook.design.operands import needed
 from kernelbook.design.origin import KernelError
 from kernelbook.design.preparing import own_findings, waves_of
 from kernelbook.design.resizing import smaller
-from kernelbook.design.stepping import Trace, short_trace, trace_of_every_round, untimed_trace
+from kernelbook.design.stepping import Trace, short_trace, trace_of_every_round, trace_with_unrolled, untimed_trace
 from kernelbook.errors import InputError
 from kernelbook.shapes import Op
 from kernelbook.sim import checker
@@ -44,9 +44,9 @@ def verdict(kernel: Kernel) -> Verdict:
     with suppress(TooLong):
         return Verdict(_followed(kernel, LONG_WAVE), kernel.op)
     found = _joined(local_findings(kernel), _seen_in_part(kernel))
-    with suppress(TooLong):
-        if not found and _wave_length(kernel) <= MOST_IN_A_WAVE:
-            found = _broken_promise(kernel)
+    for depth in range(short_trace(kernel).pipeline.deepest):  # to unroll them all at once would take too long
+        with suppress(TooLong):
+            found = found or _broken_promise(kernel, trace_with_unrolled(kernel, depth + 1))
     if found:
         return Verdict(found, kernel.op)
     on_smaller_ops = _on_smaller_ops(kernel)
@@ -75,12 +75,8 @@ def _joined(first: list[Finding], further: Iterable[Finding]) -> list[Finding]:
     return first + [finding for finding in further if finding.rule not in rules]
 
 
-def _wave_length(kernel: Kernel) -> int:
-    return sum(times for _, times in short_trace(kernel).pipeline.first_wave())
-
-
 def _is_small(kernel: Kernel, most_steps: int = LONG_WAVE) -> bool:
-    return _wave_length(kernel) <= _room(kernel, most_steps)
+    return sum(times for _, times in short_trace(kernel).pipeline.first_wave()) <= _room(kernel, most_steps)
 
 
 def _room(kernel: Kernel, most_steps: int) -> int:
@@ -93,19 +89,19 @@ def _followed(kernel: Kernel, most_steps: int) -> list[Finding]:
     trace = short_trace(kernel)
     if (trace.pipeline.repeats or trace.pipeline.is_promised) and not _is_small(kernel, most_steps):
         raise TooLong(TOO_MANY_STEPS)
+    broken = []
     if trace.pipeline.is_promised:
         trace = trace_of_every_round(kernel)
+        broken = _broken_promise(kernel, trace)
     if trace.pipeline.repeats:
         trace = untimed_trace(kernel, 2 * _room(kernel, most_steps))  # another wave may be longer than the first
     found = _of_operands(kernel, trace, needed(kernel.op, trace.operands))
     local = checker.check(trace.pipeline.steps, kernel.buffers, kernel.places) + own_findings(kernel)
-    return local + found + _broken_promise(kernel)
+    return local + found + broken
 
 
-def _broken_promise(kernel: Kernel) -> list[Finding]:
-    if not short_trace(kernel).pipeline.is_promised:
-        return []
-    packs = (pack(trace(kernel).pipeline, kernel.device.timed) for trace in (short_trace, trace_of_every_round))
+def _broken_promise(kernel: Kernel, unrolled: Trace) -> list[Finding]:
+    packs = (pack(trace.pipeline, kernel.device.timed) for trace in (short_trace(kernel), unrolled))
     short, whole = (owed_seconds(one, kernel.device.costs()).sum() for one in packs)
     if abs(short / whole - 1) <= _MOST_DRIFT:
         return []

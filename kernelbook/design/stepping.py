@@ -28,22 +28,26 @@ class Trace(NamedTuple):
 @lru_cache(maxsize=4)  # a plan is often timed and checked in a row
 def short_trace(kernel: Kernel) -> Trace:
     """For timing. Long loops are cut short, and waves that are alike left out."""
+    return trace_with_unrolled(kernel, depth=0)
+
+
+def trace_with_unrolled(kernel: Kernel, depth: int) -> Trace:
+    """As `short_trace`, but the steady loops at this depth within one another keep every round."""
     try:
-        return _sampled_trace(kernel, whole=False, skips_rounds=True)
+        return _sampled_trace(kernel, Pipeline(whole=False, unrolled=depth), skips_rounds=True)
     except Unsteady:
-        return _sampled_trace(kernel, whole=False, skips_rounds=False)
+        return _sampled_trace(kernel, Pipeline(whole=False, unrolled=depth), skips_rounds=False)
 
 
-@lru_cache(maxsize=1)
 def trace_of_every_round(kernel: Kernel) -> Trace:
     """As `short_trace`, with no loop cut short."""
-    return _sampled_trace(kernel, whole=True, skips_rounds=False)
+    return _sampled_trace(kernel, Pipeline(), skips_rounds=False)
 
 
 def whole_trace(kernel: Kernel) -> Trace:
     """For a timeline: every round of every wave."""
     short_trace(kernel).pipeline.require_room_for_the_whole()
-    trace = _to_be_timed(kernel, whole=True)
+    trace = _to_be_timed(kernel, Pipeline())
     _add_steps(kernel, *trace, softmax_of(kernel.op))
     return trace
 
@@ -63,13 +67,14 @@ def steps_to_run(kernel: Kernel, given: Given) -> Pipeline:
     return pipeline
 
 
-def _to_be_timed(kernel: Kernel, whole: bool) -> Trace:
-    least = {"dram_bandwidth": compulsory_bytes_of(kernel)}
-    return Trace(Pipeline(whole, overhead={"launch": 1}, least=least), operands_of(kernel.op, kernel.batched))
+def _to_be_timed(kernel: Kernel, pipeline: Pipeline) -> Trace:
+    pipeline.overhead = {"launch": 1}
+    pipeline.least = {"dram_bandwidth": compulsory_bytes_of(kernel)}
+    return Trace(pipeline, operands_of(kernel.op, kernel.batched))
 
 
-def _sampled_trace(kernel: Kernel, whole: bool, skips_rounds: bool) -> Trace:
-    trace = _to_be_timed(kernel, whole)
+def _sampled_trace(kernel: Kernel, pipeline: Pipeline, skips_rounds: bool) -> Trace:
+    trace = _to_be_timed(kernel, pipeline)
     sampler = Sampler(*trace, kernel.device, skips_rounds)
     _add_steps(kernel, *trace, softmax_of(kernel.op), sampler.waves, sampler.rounds)
     return trace

@@ -85,6 +85,9 @@ class Pipeline:
     most_steps: int = MOST_STEPS
     first_skip: int | None = None  # the step before which a loop first skipped rounds that its body may count on
     is_promised: bool = False  # some loop was cut short on its author's word
+    depth: int = 0  # of the steady loops that are now within one another
+    deepest: int = 0
+    unrolled: int = 0  # the depth at which they keep every round all the same
     fenced: int | None = None  # the last step that every later one follows
 
     def add(
@@ -139,6 +142,15 @@ class Pipeline:
         `looks_back=0` says that the rounds do not overlap: a round's last step follows all of its others, and the
         next round follows that step. One round of each kind is then enough.
         """
+        self.depth += 1
+        self.deepest = max(self.deepest, self.depth)
+        try:
+            is_whole = self.whole or self.depth == self.unrolled
+            yield from range(len(kinds)) if is_whole else self._until_settled(kinds, looks_back)
+        finally:
+            self.depth -= 1
+
+    def _until_settled(self, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
         lap = max(looks_back, 1)
         start = 0
         for _, run in groupby(kinds):
@@ -146,7 +158,7 @@ class Pipeline:
             firsts: list[int] = []  # the first step of each round
             for number in range(start, stop):
                 laps_left, odd_rounds = divmod(stop - number, lap)
-                if not self.whole and not odd_rounds and self._settled(firsts, looks_back):
+                if not odd_rounds and self._settled(firsts, looks_back):
                     if firsts[-lap] < len(self.steps):
                         self.repeats.append(Repeat(firsts[-lap], len(self.steps), laps_left, looks_back))
                     self.is_promised = True

@@ -142,3 +142,16 @@ def test_what_the_skipped_rounds_write_counts_as_written(turns_missed, rules):
             core.compute(lambda w, x: x @ w.T, w, staged, into=y)
 
     assert [finding.rule for finding in kb.plan(MulMat(16, 1024, 1), "rtx-4090", Staging).check()] == rules
+
+
+@pytest.mark.parametrize("uneven", ["outer", "inner"])
+def test_and_so_it_is_in_each_of_two_long_loops(uneven):
+    class Nested(Kernel):
+        def body(self, block, w, x, y):
+            core = Engine(block, "core")
+            for outer in block.steady(self.op.rows, looks_back=0):
+                for inner in block.steady(self.op.k, looks_back=0):
+                    core.step("work", {"step_time": 1000 if {"outer": outer, "inner": inner}[uneven] == 900 else 1})
+            core.step("all", reads=[w, x], writes=[y])
+
+    assert [finding.rule for finding in kb.plan(MulMat(1000, 1000, 1), "rtx-4090", Nested).check()] == ["unsteady"]
