@@ -1,7 +1,8 @@
 """How much of a kernel's steps the checker is shown: all, or else a part of them and all those of a smaller op."""
 
+import gc
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kernelbook.design.generic import incoherent_line
@@ -40,6 +41,19 @@ def local_findings(kernel: Kernel) -> list[Finding]:
     return found + own_findings(kernel)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A check makes millions of short-lived objects, and Python's collector would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def verdict(kernel: Kernel) -> Verdict:
     with suppress(TooLong):
         return Verdict(_followed(kernel, LONG_WAVE), kernel.op)
