@@ -1,8 +1,10 @@
 """`kb.tune`: a kernel's choices, searched with the simulator."""
 
+import gc
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import product, takewhile
 from math import prod
@@ -145,6 +147,17 @@ class Search(NamedTuple):
     rejected: list[tuple[dict[str, Any], str]]
 
 
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Python's collector would otherwise go through all of JAX again after every few candidates."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_collecting_only_new_objects()
 def search(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Search:
     """Of plans that are equally fast, the one with the least local memory comes first."""
     if not choices:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Memory(NamedTuple):
     count: int | None = None  # type: ignore[assignment]
 
 
+@lru_cache(maxsize=4096)
 def size_of(shape: tuple[int, ...], type: str) -> int:
     """The bytes of an array. A block format packs its last axis."""
     if type not in TYPES:
@@ -33,7 +35,7 @@ def size_of(shape: tuple[int, ...], type: str) -> int:
     values, size = TYPES[type]
     if values > 1 and (not shape or shape[-1] % values):
         raise InputError(f"{type} comes in blocks of {values} values, which the last axis of {shape} does not fill")
-    return prod(shape) // values * size
+    return int(prod(shape)) // values * size
 
 
 class Buffer(NamedTuple):

@@ -23,10 +23,10 @@ _MOVE_SUMS = {"instruction": 32, "l2_latency": LINE}  # an instruction for each 
 
 
 class Window(NamedTuple):
-    """Some neighbouring panels, and the buffer that holds them."""
+    """Some neighbouring panels, and the places in a buffer that hold them."""
 
     panels: range
-    buffer: Part
+    places: list[Part]
 
 
 class Pipelined(Gemm):
@@ -70,6 +70,7 @@ class Pipelined(Gemm):
         self.charge_activations_and_peak(block)
         hart0, hart1 = Consumer(block, self), Producer(block, self)
         ring = block.ring("window")
+        places = {slot: [slot[place] for place in range(self.window)] for slot in ring.slots}
         windows = [range(first, min(first + self.window, self.panels)) for first in range(0, self.panels, self.window)]
         rounds = self.rounds()
         hart0.barrier(hart1.reset_counters())
@@ -80,14 +81,14 @@ class Pipelined(Gemm):
             if self.group == 1:  # a lone tile's loads run on from one window to the next
                 hart0.load_activation(unit, 0, 0, is_first=True)
             for number in block.steady(with_neighbours(list(map(len, windows)), after=1), self.buffer_depth):
-                window = Window(windows[number], ring.next())
+                window = Window(windows[number], places[ring.next()])
                 if self.wait_consumed and ring.released is not None:
                     hart1.poll(ring.released)
                 prefetched = arriving
                 if number + 1 < len(windows):
                     arriving = hart1.prefetch(windows[number + 1], rounds[round])
                 for place, panel in enumerate(window.panels):
-                    hart1.transpose(unit.panel(panel), window.buffer[place], rounds[round], prefetched[place])
+                    hart1.transpose(unit.panel(panel), window.places[place], rounds[round], prefetched[place])
                 ready = hart1.post()
 
                 hart0.poll(ready if self.wait_ready else None)
@@ -180,7 +181,7 @@ class Consumer(MatrixHart, Signalling):
             if panel + 1 < load_until:
                 self.load_activation(unit, tile, panel + 1)
             self.wait(loaded)
-            self.multiply(activation, window.buffer[place], work)
+            self.multiply(activation, window.places[place], work)
 
     def barrier(self, after: int) -> None:
         self.wait(after)
