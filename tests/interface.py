@@ -19,11 +19,11 @@ import pandas as pd
 import kernelbook as kb
 from kernelbook import book, cli, design, files
 from kernelbook.catalogue import HARDWARE, chain_of, load_device
-from kernelbook.display import RECORD_KEY
 from kernelbook.models import presets
 from kernelbook.models.options import KV_TYPES
 from kernelbook.models.quants import QUANTS
 from kernelbook.reports.notebooks import Notebook
+from kernelbook.text import RECORD_KEY
 
 BOOK = {name: getattr(book, name) for name in book.__all__}
 CHAPTERS = {name: module for name, module in BOOK.items() if inspect.ismodule(module)}

@@ -1,8 +1,7 @@
 import pandas as pd
 
 from kernelbook.book import page
-from kernelbook.display import Displayed
-from kernelbook.text import Table
+from kernelbook.text import Displayed, Table
 
 TABLE = Table(["name", "n"], [["a", 10], ["longer", None]])
 

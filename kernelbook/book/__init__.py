@@ -4,7 +4,7 @@ from kernelbook.book import aie, et, hexagon, plots, rdna, runs, rx2
 from kernelbook.book.explorer import explore
 from kernelbook.book.page import literal, record, say, source, table
 from kernelbook.book.upstream import cite
-from kernelbook.display import duration
+from kernelbook.text import duration
 
 __all__ = [
     "aie", "cite", "duration", "et", "explore", "hexagon", "literal", "plots", "rdna", "record", "runs", "rx2", "say",

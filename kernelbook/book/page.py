@@ -9,9 +9,8 @@ from typing import Any
 import pandas as pd
 from IPython.display import HTML, Markdown, display
 
-from kernelbook.display import RECORD_KEY
 from kernelbook.errors import choose
-from kernelbook.text import Table
+from kernelbook.text import RECORD_KEY, Table
 
 
 def say(text: str) -> None:

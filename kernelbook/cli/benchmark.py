@@ -7,9 +7,8 @@ from typing import Any
 from kernelbook import files
 from kernelbook.bench.cases import Case, matching
 from kernelbook.cli.printing import print_json, progress
-from kernelbook.display import duration
 from kernelbook.errors import InputError, require_count
-from kernelbook.text import Table
+from kernelbook.text import Table, duration
 
 
 def _shown(number: float | None, template: str) -> str:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelbook.design.plan import Cost, Plan, require_plan, speedup, verdicts, work_of
 from kernelbook.device.device import Device
-from kernelbook.display import Displayed, Section, duration
 from kernelbook.sim import simulator
 from kernelbook.sim.buffers import Buffer
 from kernelbook.sim.checker import Finding
@@ -15,6 +14,7 @@ from kernelbook.sim.packing import pack
 from kernelbook.sim.simulator import schedule
 from kernelbook.sim.steps import IN_FLIGHT, Pipeline
 from kernelbook.sim.workload import Interval, time_of
+from kernelbook.text import Displayed, Section, duration
 
 if TYPE_CHECKING:
     import pandas as pd

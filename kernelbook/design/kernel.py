@@ -14,11 +14,11 @@ from kernelbook.design.block import Block
 from kernelbook.design.origin import KernelError, defined_at
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
-from kernelbook.display import Section
 from kernelbook.errors import InputError, describe
 from kernelbook.shapes import BIG_OPS, MulMat
 from kernelbook.sim.buffers import LOCAL, Buffer, Memory, bytes_used
 from kernelbook.sim.checker import Finding
+from kernelbook.text import Section
 
 
 @dataclass(frozen=True)

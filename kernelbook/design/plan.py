@@ -13,7 +13,6 @@ from kernelbook.design.stepping import short_trace, whole_trace
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.device.roofline import Roofline
-from kernelbook.display import Displayed, Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import BIG_OPS
 from kernelbook.sim import workload
@@ -22,6 +21,7 @@ from kernelbook.sim.checker import Finding
 from kernelbook.sim.packing import Packed, pack, scaled
 from kernelbook.sim.steps import NO_WORK, Pipeline, Work
 from kernelbook.sim.workload import Interval, Workload
+from kernelbook.text import Displayed, Section
 
 VARIANTS = ("before", "after")
 _ONE_LAUNCH: Work = {"launch": 1}

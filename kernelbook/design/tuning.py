@@ -22,12 +22,11 @@ from kernelbook.design.resizing import smaller
 from kernelbook.design.stepping import short_trace
 from kernelbook.design.trying import tried, why_not_run
 from kernelbook.device.device import Device
-from kernelbook.display import duration
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import Op
 from kernelbook.sim.checker import Finding
 from kernelbook.sim.workload import Workload, speedup
-from kernelbook.text import Document, Table
+from kernelbook.text import Document, Table, duration
 
 _MOST_CANDIDATES = 20_000
 TIE = 1.01  # a plan within this factor of the fastest counts as winning too

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from kernelbook.catalogue import design_of
 from kernelbook.device.backends import GPU_BACKENDS
-from kernelbook.display import duration
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.rates import Rate
 from kernelbook.models.setup import Setup
-from kernelbook.text import Kind, Link, Note, Table, binary_size, noted, plain
+from kernelbook.text import Kind, Link, Note, Table, binary_size, duration, noted, plain
 
 _SHOWN = 0.02  # the least share of the time for which an op is listed
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelbook import __version__, machine
-from kernelbook.display import RECORD_KEY
 from kernelbook.errors import InputError
 from kernelbook.reports.notebooks import LARGEST, tagged
 from kernelbook.structured import read_json
+from kernelbook.text import RECORD_KEY
 
 FORMAT = 1
 

@@ -3,7 +3,8 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.book import rx2
-from kernelbook.chips.hexagon_rx2 import dots, qfloat, row_pairs
+from kernelbook.chips.hexagon_rx2 import dots, row_pairs
+from kernelbook.chips.hexagon_rx2 import hvx as qfloat
 from kernelbook.chips.hexagon_rx2.hvx import Hvx
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn, MulMat

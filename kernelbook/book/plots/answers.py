@@ -26,7 +26,7 @@ from kernelbook.book.plots.style import (
     picture,
     short,
 )
-from kernelbook.display import duration
+from kernelbook.text import duration
 
 _VERDICTS = {"faster": BLUE, "slower": RED, "within noise": GREY, "unknown": ORANGE}
 _MOST_ROWS, _MOST_OPS = 40, 6

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kernelbook.book.plots.style import BLUE, GREEN, GREY, MEASURED, ORANGE, PUBLISHED, PURPLE, RED, WIDTH, picture
-from kernelbook.display import duration
+from kernelbook.text import duration
 
 
 def _stacked(axes: Axes, table: pd.DataFrame) -> np.ndarray:

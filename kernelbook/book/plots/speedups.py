@@ -21,7 +21,7 @@ from kernelbook.book.plots.style import (
     picture,
     short,
 )
-from kernelbook.display import duration
+from kernelbook.text import duration
 
 
 @picture

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.chips.hexagon_rx2 import attention, dots, row_pairs
-from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
-from kernelbook.chips.hexagon_rx2.qfloat import Qf32, operand
+from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx, Qf32, operand
 from kernelbook.errors import require_count
 from kernelbook.ops.cpu import attend_few
 

@@ -7,11 +7,11 @@ from kernelbook.chips.aie.transfers import BF16, Transfers, transfers
 from kernelbook.descriptors.legality import out_of_bounds, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
 from kernelbook.design.kernel import Kernel, choice
-from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat
 from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.checker import Finding
+from kernelbook.text import Section
 
 L1 = "L1"
 LANES = 64  # of f32 sums

@@ -19,11 +19,11 @@ from kernelbook.chips.hexagon.layouts import MASK_SLOTS, Attending, AttentionPar
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.kernel import choice
-from kernelbook.display import Section
 from kernelbook.errors import require_count
 from kernelbook.shapes import F16, F32, FlashAttn, ceil_div
 from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
+from kernelbook.text import Section
 
 SOFTMAX_ROWS = 64  # that a thread takes at once
 

@@ -20,11 +20,11 @@ from kernelbook.chips.hexagon.layouts import Chunk, Layout, Product, ProductPart
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, HexagonKernel, Npu, unsupported
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.kernel import choice
-from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32, MulMat, MulMatId, ceil_div, pieces, round_up, row_bytes
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Work
+from kernelbook.text import Section
 
 _PIPELINED_ABOVE = 32  # tokens
 

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx
-from kernelbook.chips.hexagon_rx2.qfloat import Qf32
+from kernelbook.chips.hexagon_rx2.hvx import LANES, Hvx, Qf32
 
 # "single" is before the pull request, "first" is as it was first submitted, and "merged" is as it was merged.
 Version = Literal["single", "first", "merged"]

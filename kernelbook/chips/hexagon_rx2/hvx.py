@@ -1,15 +1,69 @@
-"""HVX vectors: 32 lanes of f32, 64 of f16 or 128 bytes, on the last axis. Each operation is counted as it runs."""
+"""HVX vectors: 32 lanes of f32, 64 of f16 or 128 bytes, on the last axis. Each operation is counted as it runs.
+
+A number is held as its exact value in float64, with the exponent that the format gives it. `xp` is NumPy or jax.numpy.
+"""
 
 from collections import Counter
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kernelbook.chips.hexagon_rx2 import qfloat
-from kernelbook.chips.hexagon_rx2.qfloat import Qf32
+HIDDEN_BITS_FROM = 79  # the version of the NPU
+_FRACTION, _LEAST, _MOST = 23, -127, 128
+
+
+class Qf32(NamedTuple):
+    value: Any
+    exponent: Any  # the last place of `value` is 2 ** (exponent - 23)
+    visible: Any  # what is left of `value` without the hidden bits
+
+
+def _exponent(xp: Any, value: Any) -> Any:
+    """Infinity and NaN get the first exponent that eight bits cannot hold."""
+    return xp.clip((value.view(xp.int64) >> 52 & 0x7FF) - 1023, _LEAST, _MOST + 1)
+
+
+def _scaled(xp: Any, value: Any, power: Any) -> Any:
+    """As `ldexp`, which takes XLA far longer to compile."""
+    return value * ((power + 1023) << 52).view(xp.float64)
+
+
+def operand(xp: Any, x: Any, hidden_bits: bool) -> Qf32:
+    """An IEEE number as an input. The old format has no infinity or NaN, and reads their bits as a large number."""
+    if isinstance(x, Qf32):
+        return x
+    value = x.astype(xp.float64)
+    if not hidden_bits:
+        value = xp.nan_to_num(value, nan=1.5 * 2.0**_MOST, posinf=2.0**_MOST, neginf=-(2.0**_MOST))
+    return Qf32(value, _exponent(xp, value), value)
+
+
+def _odd(xp: Any, units: Any) -> Any:
+    """The last bit is not stored, and is always 1."""
+    return 2 * xp.floor(units / 2) + 1
+
+
+def rounded_old(xp: Any, exact: Any, exponent: Any) -> Qf32:
+    """Up to v75. The exponent comes from the inputs, and is never lowered after a cancellation."""
+    exponent = xp.clip(xp.maximum(exponent, _exponent(xp, exact)), _LEAST, _MOST)
+    units = xp.clip(_scaled(xp, exact, _FRACTION - exponent), 1 - 2**24, 2**24 - 1)
+    even = 4 * xp.floor(units / 4) + 2  # half of this is odd, so the next exponent can hold it
+    halved = (xp.abs(units - even) < 0.5) & (exponent < _MOST)
+    value = _scaled(xp, xp.where(halved, even, _odd(xp, units)), exponent - _FRACTION)
+    return Qf32(value, exponent + halved, value)
+
+
+def rounded_new(xp: Any, exact: Any) -> Qf32:
+    """From v79. With its hidden bits it rounds as IEEE does, and without them it reads as the old format."""
+    exponent = _exponent(xp, exact)
+    units = _scaled(xp, exact, _FRACTION - exponent)
+    kept = (exponent - _LEAST) % 256 + _LEAST  # the ninth bit of the exponent is hidden too
+    visible = _scaled(xp, _odd(xp, xp.where(xp.isfinite(units), units, 0)), kept - _FRACTION)
+    return Qf32(_scaled(xp, xp.rint(units), exponent - _FRACTION), exponent, visible)
+
 
 LANES = 32
 
@@ -18,7 +72,7 @@ class Hvx:
     """One version of the unit. `xp` is jax.numpy, with 64-bit types on, or NumPy, which lets a plan count."""
 
     def __init__(self, arch: int, xp: Any = np) -> None:
-        self.xp, self.hidden_bits = xp, arch >= qfloat.HIDDEN_BITS_FROM
+        self.xp, self.hidden_bits = xp, arch >= HIDDEN_BITS_FROM
         self.counts: Counter[str] = Counter()  # of vector operations
         self.accesses: Counter[str] = Counter()  # of loads and stores
 
@@ -36,10 +90,10 @@ class Hvx:
         return vector[..., :lanes]
 
     def _operands(self, *vectors: Any) -> list[Qf32]:
-        return [qfloat.operand(self.xp, vector, self.hidden_bits) for vector in vectors]
+        return [operand(self.xp, vector, self.hidden_bits) for vector in vectors]
 
     def _rounded(self, exact: Any, exponent: Any) -> Qf32:
-        return qfloat.rounded_new(self.xp, exact) if self.hidden_bits else qfloat.rounded_old(self.xp, exact, exponent)
+        return rounded_new(self.xp, exact) if self.hidden_bits else rounded_old(self.xp, exact, exponent)
 
     def _product(self, a: Any, b: Any) -> Qf32:
         a, b = self._operands(a, b)

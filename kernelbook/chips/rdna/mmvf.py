@@ -8,9 +8,9 @@ from kernelbook.chips.rdna.gpu import BUTTERFLY, RdnaKernel, first_touch, reduce
 from kernelbook.chips.rdna.hardware import LANES, WAVES
 from kernelbook.design.block import Block
 from kernelbook.design.engine import Engine
-from kernelbook.display import Section
 from kernelbook.shapes import F32, ceil_div
 from kernelbook.sim.operands import Operand
+from kernelbook.text import Section
 
 MOST_TOKENS = 8
 TURN = 2 * WAVES * LANES  # values of k in a turn of the loop: two for each thread

@@ -19,11 +19,11 @@ from kernelbook.chips.rdna.hardware import LANES, LDS, MOST_REGISTERS, REGISTERS
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import choice
-from kernelbook.display import Section
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32, ceil_div, pieces
 from kernelbook.sim.buffers import Buffer, Part
 from kernelbook.sim.operands import Operand
+from kernelbook.text import Section
 
 FLOATS_PER_LOAD = 4  # of one lane
 ROWS_PER_WAVE = 4
