@@ -1,9 +1,11 @@
 """What the bundled designs make of a grid of requests, so that a change to their code shows what it moves.
 
-`python tests/pins.py` stores the answers again. Do that in a commit that means to change a number, and in no other.
+`python tests/pins.py [DESIGN...]` stores the answers again, which takes minutes for all the designs. Do that in a commit
+that means to change a number, and in no other.
 """
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -66,15 +68,12 @@ def read():
     return [json.loads(line) for line in STORED.read_text(encoding="utf-8").splitlines()]
 
 
-def write(pins):
-    lines = []
-    for pin in pins:
-        pin = pin | {"answer": answer(pin["request"])}
-        if "sketch" in pin:
-            pin["sketch"] = sketch(result(pin["request"]))
-        lines.append(json.dumps(pin) + "\n")
-    STORED.write_text("".join(lines), encoding="utf-8")
+def renewed(pin):
+    pin = pin | {"answer": answer(pin["request"])}
+    return pin | {"sketch": sketch(result(pin["request"]))} if "sketch" in pin else pin
 
 
 if __name__ == "__main__":
-    write(read())
+    designs = sys.argv[1:]
+    pins = [renewed(pin) if not designs or pin["request"]["design"] in designs else pin for pin in read()]
+    STORED.write_text("".join(json.dumps(pin) + "\n" for pin in pins), encoding="utf-8")

@@ -89,7 +89,10 @@ def _as_figure(design: str, name: str, value: Any) -> Figure:
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """The kernels and formulas that a device tries in turn. The last ones take all that the others refuse."""
+    """The kernels and formulas that a device tries in turn. Its last formula takes all that the others refuse.
+
+    A kernel that is listed after that formula runs only if it is named.
+    """
 
     name: str
     links: Sequence[Link]

@@ -20,7 +20,7 @@ FORMAT = 1
 _INHERITED = ("design", "backend", "build", "chip", "sources", "figures", "fit", "generations", "extras")
 _OF_A_CALIBRATION = re.compile(r"Calibrated to \d+ test\(s\) of ")
 _COUNTS_OF_HVX = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
-# By design: the parameters that were once constants in its code, and the bundled file that has their values.
+# By design: the parameters that a stored file may lack, and the bundled file that has their values.
 _ADDED_SINCE = {
     "rdna": ("gfx1151", ("infinity_overflow",)),
     "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),

@@ -240,4 +240,5 @@ def _under(chain: Chain, hardware: Hardware, fuses: bool) -> Chain:
     habits = Habits(host_work=True, captures=True)
     if fuses:
         habits = habits._replace(joins=_is_gate_and_up)
-    return replace(chain, links=[*chain.links[:-1], Formula(FALLBACK, stock)], hardware=hardware, habits=habits)
+    links = [Formula(FALLBACK, stock) if link.name == FALLBACK else link for link in chain.links]
+    return replace(chain, links=links, hardware=hardware, habits=habits)

@@ -9,12 +9,11 @@ DESIGNS = sorted({pin["request"]["design"] for pin in PINS})
 
 @pytest.mark.parametrize("design", DESIGNS)
 def test_times_choices_and_buffers(design):
-    for pin in PINS:
-        if pin["request"]["design"] == design:
-            now = pins.answer(pin["request"])
-            if "seconds" in now:
-                now["seconds"] = pytest.approx(now["seconds"], rel=1e-8)
-            assert now == pin["answer"], pin["request"]
+    own = [pin for pin in PINS if pin["request"]["design"] == design]
+    now = [pin | {"answer": pins.answer(pin["request"])} for pin in own]
+    for answer in (pin["answer"] for pin in now if "seconds" in pin["answer"]):
+        answer["seconds"] = pytest.approx(answer["seconds"], rel=1e-8)
+    assert now == own, f"if that is meant, run: python tests/pins.py {design}"
 
 
 @pytest.mark.slow

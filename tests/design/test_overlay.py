@@ -8,10 +8,9 @@ import pytest
 from kernels import SplitK
 
 import kernelbook as kb
-from kernelbook import catalogue, files
+from kernelbook import catalogue
 from kernelbook.book import plots
 from kernelbook.design import Design, MulMat, bundled
-from kernelbook.device.device_files import as_toml
 
 ROUTER = MulMat(32, 2880, 32)
 
@@ -155,16 +154,6 @@ def test_calibrating_fits_a_kernels_own_parameter_and_the_file_keeps_it(tmp_path
     unseen = MulMat(32, 3072, 32)
     assert seconds(unseen, tmp_path / "mine.toml") == pytest.approx(seconds(unseen, "gfx1151", step_time=6), rel=0.02)
     assert kb.plan(unseen, tmp_path / "mine.toml").kernel == "hipblas"
-
-
-@pytest.mark.parametrize("name", ["gfx1151", "8gen2"])
-def test_a_device_file_from_before_its_constants_were_parameters_keeps_its_times(name, tmp_path):
-    device = catalogue.load_device(name)
-    newer = {"infinity_overflow", "key_vector_ops", "exp_ops"} & device.figures.keys()
-    older = device.model_copy(update={"figures": {key: one for key, one in device.figures.items() if key not in newer}})
-    files.write_texts({tmp_path / "old.toml": as_toml(older.model_dump(mode="json", exclude_none=True))})
-    assert newer
-    assert catalogue.load_device(tmp_path / "old.toml").figures == device.figures
 
 
 def test_the_plots_take_plans():

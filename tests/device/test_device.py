@@ -6,6 +6,7 @@ import pytest
 import kernelbook as kb
 from kernelbook import files
 from kernelbook.catalogue import load_device
+from kernelbook.device import device_files
 from kernelbook.device.device_files import device_file, standalone_text, told_apart
 
 DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'
@@ -213,3 +214,13 @@ def test_two_files_of_one_name_in_an_estimate(tmp_path, command):
     assert rates[0]["tokens_per_s"] < rates[1]["tokens_per_s"]
     out = command("estimate", "llama-3.2-1b", "--device", ",".join(map(str, paths)), "-p", "0")[1]
     assert ("| old/card.toml |" in out, "| new/card.toml |" in out) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["gfx1151", "8gen2"])
+def test_a_file_that_lacks_the_parameters_added_since_gets_their_bundled_values(name, tmp_path):
+    device = load_device(name)
+    _, newer = device_files._ADDED_SINCE[device.design]
+    older = device.model_copy(update={"figures": {key: one for key, one in device.figures.items() if key not in newer}})
+    (tmp_path / "old.toml").write_text(device_files.text_of(older))
+    assert len(older.figures) < len(device.figures)
+    assert load_device(tmp_path / "old.toml").figures == device.figures
