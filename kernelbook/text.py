@@ -1,4 +1,4 @@
-"""Results as text, Markdown, HTML and CSV, in which a user's words stay words."""
+"""Notes, tables and results, written as text, Markdown, HTML and CSV so that a user's words stay words."""
 
 import csv
 import html

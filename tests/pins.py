@@ -1,7 +1,7 @@
 """What the bundled designs make of a grid of requests, so that a change to their code shows what it moves.
 
-`python tests/pins.py [DESIGN...]` stores the answers again, which takes minutes for all the designs. Do that in a commit
-that means to change a number, and in no other.
+`python tests/pins.py [DESIGN...]` stores the answers again, which takes minutes for all the designs. Do that in a
+commit that means to change a number, and in no other.
 """
 
 import json

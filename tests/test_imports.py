@@ -14,7 +14,7 @@ import kernelbook as kb
 PACKAGE = Path(kb.__file__).parent
 # From the lowest layer to the highest.
 LAYERS = [
-    {"display", "errors", "files", "formats", "machine", "shapes", "spelling", "structured", "text"},
+    {"errors", "files", "formats", "machine", "shapes", "spelling", "structured", "text"},
     {"ops"},
     {"descriptors"},
     {"device"},

@@ -4,8 +4,7 @@ import pytest
 import kernelbook as kb
 from kernelbook.book import rx2
 from kernelbook.chips.hexagon_rx2 import dots, row_pairs
-from kernelbook.chips.hexagon_rx2 import hvx as qfloat
-from kernelbook.chips.hexagon_rx2.hvx import Hvx
+from kernelbook.chips.hexagon_rx2.hvx import Hvx, rounded_old
 from kernelbook.ops import reference
 from kernelbook.shapes import FlashAttn, MulMat
 
@@ -51,7 +50,7 @@ def test_the_paired_sum_keeps_its_vectors_apart(arch):
 
 def test_the_old_format_rounds_to_odd_unless_it_can_halve():
     units = np.array([0, 3.9, 4.1, 5.4, 5.6, 6, 6.4, 6.6, -6.2, 8])
-    rounded = qfloat.rounded_old(np, units * 2.0**-23, np.int64(0))
+    rounded = rounded_old(np, units * 2.0**-23, np.int64(0))
     assert (rounded.value * 2**23).tolist() == [1, 3, 5, 5, 6, 6, 6, 7, -6, 9]
     assert rounded.exponent.tolist() == [0, 0, 0, 0, 1, 1, 1, 0, 1, 0]
 
