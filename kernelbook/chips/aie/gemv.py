@@ -38,19 +38,19 @@ class Gemv(Columns):
         output_tiles = self.own_rows // self.tile_out  # in a batch
         self.start(host)
         for batch in block.steady(self.op.slices, looks_back=ceil_div(self.depth, output_tiles)):
-            self.start_batch(host, drained=c.channel.last)
-            vector, vector_arrived = b.fill(at=batch * self.op.k)
+            self.start_batch(host, drained=c.last)
+            vector, vector_arrived = b.fetch(at=batch * self.op.k)
             for output_tile in block.steady(output_tiles, looks_back=self.depth):
                 first_row = batch * self.own_rows + output_tile * self.tile_out
                 results, results_free = c.acquire()
                 for input_tile in block.steady(self.tile_out // self.tile_in, looks_back=self.depth):
                     row = input_tile * self.tile_in
-                    a.channel.wait(host.last)
-                    rows, rows_arrived = a.fill(at=(first_row + row) * self.op.k)
+                    a.wait(host.last)
+                    rows, rows_arrived = a.fetch(at=(first_row + row) * self.op.k)
                     core.wait(rows_arrived, vector_arrived, results_free)
                     multiplied = core.dot(rows, vector, into=results, first=row)
                     a.release(multiplied)
-                c.channel.wait(multiplied)
+                c.wait(multiplied)
                 drained = c.drain(results, at=first_row)
                 c.release(drained)
             b.release(multiplied)
@@ -124,16 +124,16 @@ class Host(Engine):
         self.step("issue", work if self.is_charged else {})
 
 
-class Fifo:
+class Fifo(Engine):
     """A ring of objects in L1, and the DMA channel that moves them as its descriptors say.
 
     A producer may fill an object only once the consumer has released it. That lock is the backpressure.
     """
 
     def __init__(self, block: Block, kernel: Gemv, name: str, operand: Operand, descriptors: Series) -> None:
-        self.name = name
+        super().__init__(block, f"{name} channel")
+        self.letter = name
         self.ring = block.ring(name)
-        self.channel = Engine(block, f"{name} channel")
         self.locks = kernel.locks
         self.dram = operand.reshape(int(np.prod(operand.tensor.shape)))
         self.start = descriptors.first.offset  # of each column
@@ -154,18 +154,16 @@ class Fifo:
         address = self.start + self.stream.address(at)
         return self.dram[address : address + part.shape[0]]
 
-    def fill(self, at: int) -> tuple[Part, int]:
+    def fetch(self, at: int) -> tuple[Part, int]:
         """The next object, and the step that fills it."""
         part, free = self.acquire()
-        self.channel.wait(free)
+        self.wait(free)
         source = self._in_dram(at, part)
-        return part, self.channel.step(
-            f"fill {self.name}", self.work, traffic=self.traffic, reads=[source], writes=[part]
-        )
+        return part, self.step(f"fill {self.letter}", self.work, traffic=self.traffic, reads=[source], writes=[part])
 
     def drain(self, part: Part, at: int) -> int:
         results = self._in_dram(at, part)
-        return self.channel.step(f"drain {self.name}", self.work, traffic=self.traffic, reads=[part], writes=[results])
+        return self.step(f"drain {self.letter}", self.work, traffic=self.traffic, reads=[part], writes=[results])
 
 
 class Core(Engine):

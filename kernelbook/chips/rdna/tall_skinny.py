@@ -118,9 +118,9 @@ class TallSkinny(RdnaKernel):
             for group in block.steady(ceil_div(self.op.rows, ROWS), looks_back=1):
                 rows = slice(group * ROWS, (group + 1) * ROWS)
                 if self.wait_staged:
-                    wgp.simds.wait(staged)
+                    wgp.wait(staged)
                 self.multiply_rows(wgp, w[rows], tile, self._weight_load(round, active_blocks[round]))
-                reduced = wgp.reduce(into=y[tokens(round), rows])
+                reduced = wgp.sum_lanes(into=y[tokens(round), rows])
                 if self.wait_consumed:
                     wgp.consumed = reduced
 
@@ -205,16 +205,15 @@ class Arriving(NamedTuple):
     latency: int
 
 
-class Wgp:
-    """The engines of a work-group processor, with what each step costs on the busiest one."""
+class Wgp(Engine):
+    """The SIMDs of a work-group processor and its other engines, with what each step costs on the busiest one."""
 
     def __init__(self, block: Block, kernel: TallSkinny) -> None:
-        self.block = block
+        super().__init__(block, "SIMDs")
         self.kernel = kernel
         self.token_loads = Engine(block, "token loads")
         self.weight_loads = Engine(block, "weight loads")
         self.lds = Engine(block, "LDS")
-        self.simds = Engine(block, "SIMDs")
         self.next_tile = block.buffer("next tile")
         self.sums = block.buffer("sums")
         self.consumed: int | None = None  # after this step no wave reads the previous tile
@@ -238,14 +237,14 @@ class Wgp:
 
     def clear(self) -> None:
         self.weights = self.block.ring("weights")
-        self.simds.step("clear", does=lambda: 0, writes=[self.sums])
+        self.step("clear", does=lambda: 0, writes=[self.sums])
 
     def load_weights(self, w: Operand, cost: Load) -> Arriving:
         """Requests queue for bandwidth one after another, but their latencies overlap."""
         registers = self.weights.next()
         in_flight = Engine(self.block, registers.buffer.name.replace("weights", "in flight"))
-        self.weight_loads.wait(self.simds.last)
-        in_flight.wait(self.simds.last)
+        self.weight_loads.wait(self.last)
+        in_flight.wait(self.last)
         transfer = self.weight_loads.step("load weights", traffic=cost.traffic)
         latency = in_flight.step("wait", cost.latency, reads=[w], writes=[registers])
         return Arriving(registers, transfer, latency)
@@ -256,15 +255,13 @@ class Wgp:
             "instruction": self.dots_per_simd * _OPS_PER_LOAD,
             "lds_bandwidth": self.blocks_per_wgp * WAVES * tokens.size,
         }
-        self.simds.wait(weights.transfer, weights.latency)
-        self.simds.step(
-            "multiply", work, does=multiply, reads=[self.sums, weights.registers, tokens], writes=[self.sums]
-        )
+        self.wait(weights.transfer, weights.latency)
+        self.step("multiply", work, does=multiply, reads=[self.sums, weights.registers, tokens], writes=[self.sums])
 
-    def reduce(self, into: Operand) -> int:
+    def sum_lanes(self, into: Operand) -> int:
         work = {"instruction": self.dots_per_simd * (len(DPP_TREE) + 1)}  # the tree, and the store
         does = partial(first_lane, butterfly=self.kernel.butterfly)
-        return self.simds.step("reduce", work, does=does, reads=[self.sums], writes=[into])
+        return self.step("reduce", work, does=does, reads=[self.sums], writes=[into])
 
 
 @jax.jit
