@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _ADDED_SINCE = {
 _FIRST_BUILD = 9900  # the only one that kernelbook 074e93e modelled, so its files name none
 
 
+@cache
 def bundled_devices() -> dict[str, Path]:
     return files.bundled("data/devices", ".toml") | datasheets.paths()
 
