@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # reading a log needs the numbers, and no device
 
 NEWEST = 12_000  # f5e6915c2, of 23 November 2026
 OF_THE_PULL_REQUESTS = 9900  # about: their chips' parameters are fitted to its graph
+OF_THE_FIRST_RELEASE = 9900  # the only one that kernelbook 074e93e modelled, so its files name none
 AUTO_FLASH_ATTN = 9437  # llama-bench has flash attention by default (pull request 23714)
 ANY_BUILD = "any-build"  # starts the names of a fit's errors that allow for not knowing the build
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from kernelbook import files
 from kernelbook.device import datasheets
+from kernelbook.device.builds import OF_THE_FIRST_RELEASE
 from kernelbook.device.device import UNITS, Device, Figure
 from kernelbook.device.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
@@ -27,7 +28,6 @@ _ADDED_SINCE = {
     "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),
     "hexagon-rx2": ("hexagon", _COUNTS_OF_HVX),
 }
-_FIRST_BUILD = 9900  # the only one that kernelbook 074e93e modelled, so its files name none
 
 
 @cache
@@ -93,7 +93,7 @@ def _migrated(device: Device) -> Device:
     # Before there was a key for it, only the sources of its fitted figures showed that `calibrate` wrote a file.
     sources = [device.figures[name].source for name in device.fit.figures if name in device.figures]
     if "calibrated" not in device.model_fields_set and any(map(_OF_A_CALIBRATION.match, sources)):
-        device = device.model_copy(update={"calibrated": True, "build": device.build or _FIRST_BUILD})
+        device = device.model_copy(update={"calibrated": True, "build": device.build or OF_THE_FIRST_RELEASE})
 
     design = device.design.lower()
     if design == "et" and "tile_bandwidth" in device.figures and "reread_bandwidth" not in device.figures:
