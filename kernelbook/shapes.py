@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES
 
-from kernelbook.errors import InputError, require_count
+from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.formats import FORMATS
 
 
@@ -34,6 +34,7 @@ TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGML_QUANT_SIZES}
 TYPE_NAMES |= {new.number: name for name, new in _NEW_TYPES.items()}
 F32 = 4
 F16 = 2
+FLOATS = ("f32", "f16", "bf16")
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -73,6 +74,8 @@ class MulMat:
     """ggml's MUL_MAT. The weight has `batch` slices, and the activation `repeat` times as many.
 
     If a backend fuses several products of one activation, `parts` has each weight's share of the rows.
+    In ggml the result is f32, and both operands are contiguous along k. One that is `transposed`, "w" or "x", is
+    contiguous along its rows or tokens instead. It is indexed as before.
     """
 
     rows: int
@@ -83,6 +86,8 @@ class MulMat:
     batch: tuple[int, ...] = (1, 1)
     repeat: tuple[int, ...] = (1, 1)
     parts: tuple[int, ...] = ()
+    result_type: str = "f32"
+    transposed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for count in (*self.parts, self.rows):
@@ -92,6 +97,19 @@ class MulMat:
             require_count("each of bs and nr", count)
         for type_name in (self.weight_type, self.activation_type):
             row_bytes(type_name, self.k)
+        if self.result_type not in FLOATS:
+            raise unknown("type of a result", self.result_type, FLOATS)
+        types = {"w": self.weight_type, "x": self.activation_type}
+        for name in self.transposed:
+            if name not in types:
+                raise unknown("operand to transpose", name, types)
+            if is_quantised(types[name]):
+                raise InputError(f"{name} cannot be transposed: the blocks of {types[name]} lie along k")
+        object.__setattr__(self, "transposed", tuple(name for name in types if name in self.transposed))
+
+    @property
+    def is_as_in_ggml(self) -> bool:
+        return self.result_type == "f32" and not self.transposed
 
     @property
     def slices(self) -> int:
@@ -117,13 +135,16 @@ class MulMat:
     @property
     def bytes(self) -> int:
         """Each operand and the result, once."""
-        return self.weight_bytes + self.activation_bytes + self.tokens * self.rows * F32 * self.slices
+        return self.weight_bytes + self.activation_bytes + self.tokens * row_bytes(self.result_type, self.rows) * self.slices
 
     def __str__(self) -> str:
         rows = "+".join(map(str, self.parts or [self.rows]))
         text = f"type_a={self.weight_type},type_b={self.activation_type},m={rows},n={self.tokens},k={self.k}"
         if self.slices > 1:
             text += f",bs={list(self.batch)},nr={list(self.repeat)}".replace(" ", "")
+        if self.result_type != "f32":
+            text += f",type_d={self.result_type}"
+        text += ",trans_a=1" * ("w" in self.transposed) + ",trans_b=1" * ("x" in self.transposed)
         return f"MUL_MAT({text})"
 
 

@@ -41,7 +41,9 @@ def _mul_mat(given: _Given) -> MulMat:
     parts = tuple(_Given(m=part).integer("m") for part in given["m"].split("+"))
     sizes = sum(parts), given.integer("k"), given.integer("n")
     batch, repeat = given.integers("bs", 2), given.integers("nr", 2)
-    return MulMat(*sizes, given.type("type_a"), given.type("type_b"), batch, repeat, parts if len(parts) > 1 else ())
+    types = given.type("type_a"), given.type("type_b")
+    transposed = ("w",) * given.switch("trans_a") + ("x",) * given.switch("trans_b")
+    return MulMat(*sizes, *types, batch, repeat, parts if len(parts) > 1 else (), given.type("type_d"), transposed)
 
 
 def _mul_mat_id(given: _Given) -> MulMatId:
@@ -69,13 +71,14 @@ class _Form(NamedTuple):
 
 
 _TYPES = {"type_a": "f32", "type_b": "f32"}
+_BEYOND_GGML = {"type_d": "f32", "trans_a": "0", "trans_b": "0"}  # the result's type, and the transposed operands
 _NEWER_LAYOUTS = dict.fromkeys(["m_v", "pad", "offset_a", "weights", "ids_offset", "skip"], "0")
 _FORMS = {
     "MUL_MAT": _Form(
         _mul_mat,
         "m=8192,n=1,k=2048",
         "m is rows, n is tokens",
-        _TYPES | {"bs": "[1,1]", "nr": "[1,1]"},
+        _TYPES | {"bs": "[1,1]", "nr": "[1,1]"} | _BEYOND_GGML,
         {"per": "[0,1,2,3]", "v": "0", "k_v": "0", "o": "1", "src_overlap": "0"} | _NEWER_LAYOUTS,
     ),
     "MUL_MAT_ID": _Form(

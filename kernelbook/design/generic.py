@@ -140,9 +140,11 @@ def traffic(chip: Resources, window: Operand, blocks: int, active: Any, sharing:
     until `settle` knows what the cache keeps.
     """
     axes = window.stored_axes()
-    *rows, width = (axis.count_in_range() if window.is_masked else axis.length for axis in axes)
-    is_contiguous = axes[-1].length == window.tensor.shape[-1]
-    if not axes[-1].is_kept:  # a column, whose values are taken to lie together
+    along = window.tensor.contiguous_axis
+    rows = [axis.count_in_range() if window.is_masked else axis.length for axis in axes]
+    width = rows.pop(along)
+    is_contiguous = axes[along].length == window.tensor.shape[along]
+    if not axes[along].is_kept:  # a column, whose values are taken to lie together
         rows, width = [], width * prod(rows)
     values, size = TYPES[window.type]
     row = width // values * size

@@ -69,9 +69,9 @@ def tensors_of(op: Op, batched: bool) -> list[Tensor]:
     weights = (prod(op.batch),) if batched else ()
     slices = (op.slices,) if batched else ()
     return [
-        Tensor("w", (*weights, op.rows, op.k), op.weight_type),
-        Tensor("x", (*slices, op.tokens, op.k), activation_type),
-        Tensor(RESULT, (*slices, op.tokens, op.rows), "f32", is_result=True),
+        Tensor("w", (*weights, op.rows, op.k), op.weight_type, is_transposed="w" in op.transposed),
+        Tensor("x", (*slices, op.tokens, op.k), activation_type, is_transposed="x" in op.transposed),
+        Tensor(RESULT, (*slices, op.tokens, op.rows), op.result_type, is_result=True),
     ]
 
 

@@ -110,7 +110,8 @@ class Dram:
             spread(own, number, len(axes)) * prod(window.tensor.shape[number + 1 :])
             for number, own in enumerate(places)
         )
-        values = np.asarray(values, np.float32)
+        with np.errstate(over="ignore"):
+            values = np.asarray(values).astype(DTYPES[window.type]).astype(np.float32)
         if values.shape[values.ndim - len(window.shape) :] != window.shape:
             raise InputError(f"a value of shape {values.shape} does not fit a window of shape {window.shape}")
         values = values.reshape(-1, *(axis.length for axis in axes))

@@ -57,7 +57,7 @@ def why_not_run(plan: Plan) -> str | None:
 
 def precision_of(plan: Plan) -> Precision:
     """That of the narrowest type among the operands, the buffers and the arithmetic."""
-    types = {*stored_types(plan.op), getattr(plan.op, "activation_type", "f32")}
+    types = {*stored_types(plan.op), *(getattr(plan.op, name, "f32") for name in ("activation_type", "result_type"))}
     for step in plan.pipeline().steps:
         types.update(access.type for access in step.writes if isinstance(access, Part))
         if isinstance(step.does, Bound):

@@ -15,13 +15,20 @@ FEW_TOKENS = 8  # up to this, llama.cpp's backends use vector kernels
 _REASON = "no kernel is modelled for it, so it is a roofline at the device's rates for such ops"
 
 
+def layout_refusal(op: Op) -> str | None:
+    """Why a kernel whose costs are written for ggml's operands does not take `op`, if it does not."""
+    if isinstance(op, MulMat) and not op.is_as_in_ggml:
+        return "it takes operands that are contiguous along k, and gives f32"
+    return None
+
+
 def f32_refusal(op: Op, design: str) -> str | None:
     """Why a design of one plain f32 product does not model `op`, if it does not."""
     if not isinstance(op, MulMat):
         return f"the {design} design models MUL_MAT only"
     if (op.weight_type, op.activation_type) != ("f32", "f32"):
         return f"the {design} design models f32 only, not {op.weight_type} x {op.activation_type}"
-    return f"the {design} design does not model batched products" if op.slices > 1 else None
+    return f"the {design} design does not model batched products" if op.slices > 1 else layout_refusal(op)
 
 
 def roofline(request: Request) -> Cost:

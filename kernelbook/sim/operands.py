@@ -117,6 +117,11 @@ class Tensor(NamedTuple):
     steering: Steering | None = None
     in_use: float = 1  # the share of its values that DRAM holds and the op touches
     shared_axis: int | None = None  # along which it is stored once
+    is_transposed: bool = False  # then its last axis but one is the contiguous one
+
+    @property
+    def contiguous_axis(self) -> int:
+        return len(self.shape) - 1 - self.is_transposed
 
 
 @dataclass(slots=True, eq=False)
@@ -178,6 +183,8 @@ class Operand:
             shape = tuple(size // -prod(shape) if side == -1 else side for side in shape)
         if self.keys or prod(shape) != size or min(shape, default=0) < 1:
             raise InputError(f"only the whole of {self.name}, {self.tensor.shape}, can be reshaped, to an equal size")
+        if self.tensor.is_transposed:
+            raise InputError(f"{self.name} is transposed, so it cannot be reshaped")
         tensor = self.tensor._replace(shape=shape, shared_axis=None)
         return Operand(tensor, (), self.is_masked, self.workers, self.active, self.store, self.is_picked)
 

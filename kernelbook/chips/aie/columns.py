@@ -8,6 +8,7 @@ from kernelbook.descriptors.legality import out_of_bounds, violations
 from kernelbook.descriptors.pattern import Pattern, Series, equivalent
 from kernelbook.design.kernel import Kernel, choice
 from kernelbook.errors import InputError
+from kernelbook.formulas.roofline import layout_refusal
 from kernelbook.shapes import MulMat
 from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.checker import Finding
@@ -39,7 +40,7 @@ class Columns(Kernel):
             return "the AIE design models MUL_MAT with bf16 weights only"
         if op.tokens > 1 or op.repeat != (1, 1):
             return "the AIE design is a GEMV: each matrix takes one vector"
-        return f"the kernel takes k in multiples of {LANES}, not {op.k:,}" if op.k % LANES else None
+        return f"the kernel takes k in multiples of {LANES}, not {op.k:,}" if op.k % LANES else layout_refusal(op)
 
     def layout(self) -> list[Buffer]:
         return fifos(self.op.k, self.tile_in, self.tile_out, self.depth)

@@ -14,6 +14,7 @@ from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import Kernel
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError
+from kernelbook.formulas.roofline import layout_refusal
 from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, ceil_div
 from kernelbook.sim.buffers import Memory, Part
 from kernelbook.sim.operands import Operand
@@ -29,6 +30,8 @@ def unsupported(op: MulMat | MulMatId | FlashAttn) -> str | None:
     """Why the NPU has no kernel at all for an op, if it has none."""
     if isinstance(op, FlashAttn):
         return None if op.key_type == op.value_type == "f16" else "K and V must be f16"
+    if layout_refusal(op):
+        return layout_refusal(op)
     if op.weight_type not in (QUANTISED if isinstance(op, MulMatId) else QUANTISED + FLOATS):
         return f"it has no kernel for {op.weight_type} {'experts' if isinstance(op, MulMatId) else 'weights'}"
     if op.activation_type != "f32" and (op.weight_type, op.activation_type) != ("f16", "f16"):
