@@ -106,7 +106,8 @@ class Rocm(Cuda):
 
     def attention_rate(self, op: FlashAttn) -> str:
         first_with_wmma = builds.WMMA_ATTENTION_ON_RDNA4 if self.architecture == "rdna4" else builds.WMMA_ATTENTION
-        if self.architecture.startswith("cdna") or (self.build >= first_with_wmma and op.dk <= 256):
+        has_wmma = self.architecture != "gcn5" and self.build >= first_with_wmma
+        if self.architecture.startswith("cdna") or (has_wmma and op.dk <= 256):
             return "attention_rate"
         return "tiled_attention_rate" if self.build >= builds.ROCM_TILED_ATTENTION else "early_attention_rate"
 

@@ -20,6 +20,7 @@ _BACKENDS |= dict.fromkeys(["cpu", "blas", "zendnn"], "cpu")
 _MAKERS = {"cuda": "NVIDIA", "rocm": "AMD", "metal": "Apple"}
 # By the codes that AMD's drivers give for a chip: its gfx version, or RADV's name.
 _ARCHITECTURES = {
+    "gcn5": "gfx906|vega20",
     "cdna2": "gfx90a|aldebaran|mi200",
     "cdna3": "gfx94",
     "rdna3": "gfx110|navi3|phoenix|hawk",
