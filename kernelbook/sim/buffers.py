@@ -13,6 +13,10 @@ from kernelbook.errors import InputError, unknown
 from kernelbook.shapes import BLOCKS
 
 LOCAL = "local memory"
+REGISTERS = "registers"  # each thread has its own
+BANKS = ("plain", "padded", "swizzled")
+PADDING = 16  # bytes
+BANK_ROW = 128  # bytes: one word of each bank
 BYTES = "bytes"  # the type of a buffer that holds whatever is written to it
 TYPES = BLOCKS | {BYTES: (1, 1)}  # the values and the bytes of one block
 _NEXT = -1
@@ -42,6 +46,7 @@ class Buffer(NamedTuple):
     """An array in a local memory. Unless it has an `offset`, it is placed after the buffer before it.
 
     With `copies`, it becomes a ring of that many buffers, which are called "name 0", "name 1" and so on.
+    `banks` and `transposed` say where its values lie, which changes what they cost to reach, and not their indices.
     """
 
     name: str
@@ -50,10 +55,20 @@ class Buffer(NamedTuple):
     copies: int | None = None
     memory: str = LOCAL
     offset: int = _NEXT
+    banks: str = "swizzled"
+    transposed: bool = False  # its last axis but one is the contiguous one
 
     @property
     def size(self) -> int:
-        return self.shape[0] if self.type == BYTES else size_of(self.shape, self.type)
+        size = self.shape[0] if self.type == BYTES else size_of(self.shape, self.type)
+        if self.banks == "padded":  # after each row, or each run of short rows that fills the banks
+            size += size // max(self.row_bytes, BANK_ROW) * PADDING
+        return size
+
+    @property
+    def row_bytes(self) -> int:
+        """Along its contiguous axis."""
+        return size_of(self.shape[-2:-1] if self.transposed else self.shape[-1:], self.type)
 
     def whole(self) -> "Part":
         return Part(self, self.offset, self.shape, self.type)
@@ -76,7 +91,7 @@ def placed(buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
         names = [buffer.name] if buffer.copies is None else [f"{buffer.name} {copy}" for copy in range(buffer.copies)]
         offset = ends.get(buffer.memory, 0) if buffer.offset == _NEXT else buffer.offset
         for name in names:
-            found.append(Buffer(name, buffer.shape, buffer.type, None, buffer.memory, offset))
+            found.append(buffer._replace(name=name, copies=None, offset=offset))
             offset += buffer.size
         ends[buffer.memory] = offset
     return tuple(found)
@@ -123,6 +138,13 @@ class Part:
     def strides(self) -> tuple[int, ...]:
         """Bytes from one item to the next along each axis. Along the last, an item is a block of the format."""
         return self.gaps or _packed_strides(self.shape, self.type)
+
+    def is_same(self, other: object) -> bool:
+        return isinstance(other, Part) and (other.buffer, other.start, other.shape) == (
+            self.buffer,
+            self.start,
+            self.shape,
+        )
 
     def __getitem__(self, key: Any) -> "Part":
         if type(key) is int and self.gaps is None and len(self.shape) > 1 and 0 <= key < self.shape[0]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelbook.sim.buffers import Buffer, Extent, Memory, Part
+from kernelbook.sim.buffers import REGISTERS, Buffer, Extent, Memory, Part
 from kernelbook.sim.steps import Access, Pipeline, Step
 
 
@@ -20,15 +20,22 @@ class _Fault(NamedTuple):
     buffer: str
     message: str
     step: int = 0
+    drifting: int | None = None  # a rival that comes first in each thread, but that no barrier holds the others for
+
+
+class _Touch(NamedTuple):
+    step: int
+    private: Extent | None  # the part, if each thread touches only its own values of it
 
 
 @dataclass(slots=True)
 class _Cell:
     """The history of a run of bytes that every part covers wholly or not at all."""
 
-    writer: int | None = None
+    writer: _Touch | None = None
     written_as: str = ""
-    readers: dict[str, int] = field(default_factory=dict)  # the latest on each engine, since the write
+    # Since the write: the latest on each engine, and for each private part.
+    readers: dict[tuple[str, Extent | None], _Touch] = field(default_factory=dict)
 
 
 def check(steps: Sequence[Step], buffers: Sequence[Buffer], memories: Sequence[Memory]) -> list[Finding]:
@@ -45,10 +52,17 @@ def unlucky_order(pipeline: Pipeline) -> Iterable[Step]:
     """A legal order in which a fault shows.
 
     A buffer that is overwritten in the order as issued shows there. Otherwise the first step that lacks a wait
-    is hurried ahead of its rival.
+    is hurried ahead of its rival. If it lacks only a barrier, the rival's threads are the ones that lag.
     """
-    first = {fault.rule: fault.step for fault in reversed(_hazards(pipeline.steps, first_uses(pipeline.steps)))}
-    return pipeline.steps if "overlap" in first else pipeline.legal_order(hurry=first.get("race"))
+    steps = pipeline.steps
+    first = {fault.rule: fault for fault in reversed(_hazards(steps, first_uses(steps)))}
+    race = first.get("race")
+    if "overlap" in first:
+        return steps
+    if race and race.drifting is not None:
+        late, stop = race.drifting, race.step + 1
+        return [*steps[:late], *steps[late + 1 : stop], steps[late], *steps[stop:]]
+    return pipeline.legal_order(hurry=race.step if race else None)
 
 
 def name_of(steps: Sequence[Step], number: int) -> str:
@@ -91,40 +105,59 @@ def _hazards(steps: Sequence[Step], extents: Iterable[Extent]) -> list[_Fault]:
     cells = _cells(extents)
     engines = [step.engine for step in steps]
     pasts = pasts_of(steps)
+    synced = _synced_pasts(steps, pasts)
     faults = []
 
-    def report(rule: str, verb: str, buffer: str, fault: str) -> None:
-        faults.append(_Fault(rule, buffer, f"{name_of(steps, number)} {verb} {buffer} {fault}", number))
+    def report(rule: str, verb: str, buffer: Buffer, fault: str, drifting: int | None = None) -> None:
+        message = f"{name_of(steps, number)} {verb} {buffer.name} {fault}"
+        faults.append(_Fault(rule, buffer.name, message, number, drifting))
 
-    def require_wait(verb: str, buffer: str, rival: int, its_verb: str) -> None:
-        if pasts[number].get(engines[rival], -1) < rival:
+    def require_wait(verb: str, buffer: Buffer, rival: _Touch, its_verb: str) -> None:
+        other, engine = rival.step, engines[rival.step]
+        if other == number or synced[number].get(engine, -1) >= other:
+            return
+        if pasts[number].get(engine, -1) < other:
             report(
-                "race", verb, buffer, f"without waiting for {name_of(steps, rival)}, which {its_verb} the same bytes"
+                "race", verb, buffer, f"without waiting for {name_of(steps, other)}, which {its_verb} the same bytes"
             )
+        elif buffer.memory != REGISTERS and not (touch.private and touch.private == rival.private):
+            fault = f"with no barrier after {name_of(steps, other)}, in which other threads may still be at those bytes"
+            report("race", verb, buffer, fault, other)
 
     for number, step in enumerate(steps):
         for part in _local(step.reads):
-            name = part.buffer.name
+            touch = _Touch(number, part.extent if part in step.private else None)
             for cell in cells[part.extent]:
-                cell.readers[step.engine] = number
+                cell.readers[step.engine, touch.private] = touch
                 if cell.writer is None:
-                    report("unwritten", "reads", name, "before anything has written it")
+                    report("unwritten", "reads", part.buffer, "before anything has written it")
                     continue
-                require_wait("reads", name, cell.writer, "writes")
-                if cell.written_as != name:
-                    culprit = name_of(steps, cell.writer)
-                    report("overlap", "reads", name, f"after {culprit} wrote {cell.written_as} over it")
+                require_wait("reads", part.buffer, cell.writer, "writes")
+                if cell.written_as != part.buffer.name:
+                    culprit = name_of(steps, cell.writer.step)
+                    report("overlap", "reads", part.buffer, f"after {culprit} wrote {cell.written_as} over it")
         for part in _local(step.writes):
-            name = part.buffer.name
+            touch = _Touch(number, part.extent if part in step.private else None)
             for cell in cells[part.extent]:
                 if cell.writer is not None:
-                    require_wait("writes", name, cell.writer, "writes")
+                    require_wait("writes", part.buffer, cell.writer, "writes")
                 for reader in cell.readers.values():
-                    require_wait("writes", name, reader, "reads")
-                cell.writer = number
-                cell.written_as = name
+                    require_wait("writes", part.buffer, reader, "reads")
+                cell.writer = touch
+                cell.written_as = part.buffer.name
                 cell.readers = {}
     return faults
+
+
+def _synced_pasts(steps: Sequence[Step], pasts: list[dict[str, int]]) -> list[dict[str, int]]:
+    """As `pasts_of`, but only what all of a block's threads have finished."""
+    if all(step.synced is None for step in steps):
+        return pasts
+    synced: list[dict[str, int]] = []
+    for step in steps:
+        waits = step.after if step.synced is None else step.synced
+        synced.append(_joined([(pasts if earlier in waits else synced)[earlier] for earlier in step.after]))
+    return synced
 
 
 def pasts_of(steps: Sequence[Step]) -> list[dict[str, int]]:

@@ -83,7 +83,7 @@ def _whole_number(index: Any) -> Any:
 
 def _one_length(lengths: Any) -> int:
     length = lengths[0] if isinstance(lengths, np.ndarray) else lengths
-    if isinstance(lengths, np.ndarray) and (lengths != length).any():
+    if isinstance(lengths, np.ndarray) and np.count_nonzero(lengths - length):
         raise InputError("every block must take a slice of the same length: use masked() for a ragged edge")
     if length < 1:
         raise InputError(f"a slice of an operand must have something in it, and this one has length {length}")
@@ -118,6 +118,11 @@ class Tensor(NamedTuple):
     in_use: float = 1  # the share of its values that DRAM holds and the op touches
     shared_axis: int | None = None  # along which it is stored once
     is_transposed: bool = False  # then its last axis but one is the contiguous one
+
+    @property
+    def size(self) -> float:
+        """The bytes that are in use."""
+        return size_of(self.shape, self.type) * self.in_use
 
     @property
     def contiguous_axis(self) -> int:
@@ -209,6 +214,8 @@ class Operand:
     def stored_axes(self) -> tuple[Axis, ...]:
         """As `axes`, but every place along a shared axis is the first."""
         shared = self.tensor.shared_axis
+        if shared is None:
+            return self.axes()
         return tuple(Axis(0, 1, 0, 1) if number == shared else axis for number, axis in enumerate(self.axes()))
 
     def require_whole_blocks(self) -> None:
@@ -234,7 +241,7 @@ class Operand:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one block's window."""
-        return tuple(axis.length for axis in self.axes() if axis.is_kept)
+        return tuple([axis.length for axis in self.axes() if axis.is_kept])
 
     @property
     def size(self) -> int:

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.sim.steps import Pipeline, Repeat, Work
+from kernelbook.sim.steps import NO_WORK, Pipeline, Repeat, Work
 
 MOST_WAITS = 4
 ZERO = 0  # the time at which all starts, which is also the duration of a step that costs nothing
@@ -93,6 +93,18 @@ class Graph:
 _SMALL, _LARGE = 512, 6144
 
 
+class PackedPipes(NamedTuple):
+    """`Pipes`, and the steps' use of them."""
+
+    use: np.ndarray  # (durations, figures): of one block
+    alone: np.ndarray  # the load of one block in each wave
+    together: np.ndarray  # the load of all blocks
+    of_a_worker: np.ndarray  # (pipes, figures): 1 where the figure prices work of the pipe
+    of_the_chip: np.ndarray
+    overlap: np.ndarray  # as `Overlap`
+    doubt: tuple[float, float]  # as `Doubt`
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """A pipeline's graph as arrays, padded so that few sizes are ever compiled. Vectors are over figures.
@@ -110,12 +122,14 @@ class Packed:
     overhead: np.ndarray
     load: np.ndarray  # all the traffic on each shared resource
     is_one_step: bool  # whose duration is then the second
+    pipes: PackedPipes | None
 
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for two pipelines that take the same steps."""
         arrays = self.work, self.traffic, self.resource, self.after, self.adds, self.copies, self.overhead, self.load
-        return blake2b(b"".join(array.tobytes() for array in arrays)).digest()
+        of_pipes = (self.pipes.use, self.pipes.together) if self.pipes else ()
+        return blake2b(b"".join(array.tobytes() for array in (*arrays, *of_pipes))).digest()
 
 
 def padded(count: int, least: int) -> int:
@@ -134,20 +148,37 @@ def packed_with_graph(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packe
         return amounts
 
     # Steps that cost the same share a row. The first row costs nothing.
-    rows: dict[tuple[Any, Any], int] = {((), ()): 0}
-    costs = ((tuple(step.work.items()), tuple(step.traffic.items())) for step in pipeline.steps)
-    durations = [rows.setdefault(cost, len(rows)) for cost in costs]
-    work = np.zeros((padded(len(rows), 32), len(figures)))
-    traffic = np.zeros((len(work), padded(max(len(shared) for _, shared in rows), 5)))
+    rows: dict[tuple[Any, ...], int] = {((), (), ()): 0}
+    costs = ((step.work, step.traffic, step.use.alone if step.use else NO_WORK) for step in pipeline.steps)
+    durations = [
+        rows.setdefault((tuple(a.items()), tuple(b.items()), tuple(c.items())), len(rows)) for a, b, c in costs
+    ]
+    counts = pipeline.counts()
+    work = np.zeros((padded(len(rows), 16 if pipeline.pipes else 32), len(figures)))
+    traffic = np.zeros((len(work), padded(max(len(shared) for _, shared, _ in rows), 5)))
     resource = np.zeros(traffic.shape, np.int32)
-    for (own, shared), row in rows.items():
+    use = np.zeros_like(work)
+    for (own, shared, alone), row in rows.items():
+        for name, amount in alone:
+            use[row, column[name]] = amount
         for name, amount in own:
             work[row, column[name]] = amount
         for place, (name, amount) in enumerate(shared):
             traffic[row, place] = amount
             resource[row, place] = column[name]
-    moved = np.bincount(durations, pipeline.counts(), len(traffic))[:, None] * traffic
+    times_taken = np.bincount(durations, counts, len(traffic))
+    moved = times_taken[:, None] * traffic
     load = np.bincount(resource.ravel(), moved.ravel(), len(figures)) + vector(pipeline.background)
+
+    pipes = None
+    if pipeline.pipes:
+        of_a_worker, of_the_chip, together, overlap, doubt = pipeline.pipes
+        members = [
+            np.array([vector(dict.fromkeys(names, 1)) for names in own.values()]) for own in (of_a_worker, of_the_chip)
+        ]
+        pipes = PackedPipes(
+            use, times_taken @ use, vector(together), members[0], members[1], np.array(overlap), doubt[:2]
+        )
 
     graph = Graph(pipeline, durations, first=len(work))
     length = len(work) + len(graph.times)
@@ -168,7 +199,8 @@ def packed_with_graph(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packe
         end=graph.end,
         overhead=vector(pipeline.overhead),
         load=np.maximum(load, vector(pipeline.least)),
-        is_one_step=durations == [1] and not pipeline.repeats,
+        is_one_step=durations == [1] and not (pipeline.repeats or pipes),
+        pipes=pipes,
     )
     return packed, graph
 
@@ -180,8 +212,10 @@ def pack(pipeline: Pipeline, figures: Sequence[str]) -> Packed:
 def scaled(packed: Packed, factors: Sequence[float]) -> Packed:
     """With so many times the work of each figure."""
     by = np.array(factors)
+    pipes = packed.pipes
     return replace(
         packed,
+        pipes=pipes and pipes._replace(use=pipes.use * by, alone=pipes.alone * by, together=pipes.together * by),
         work=packed.work * by,
         traffic=packed.traffic * by[packed.resource],
         overhead=packed.overhead * by,

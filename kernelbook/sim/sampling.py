@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from math import gcd, lcm
+from typing import Any
 
 import numpy as np
 
 from kernelbook.device.device import Device
 from kernelbook.sim.operands import Operand
-from kernelbook.sim.steps import TOO_MANY_STEPS, Pipeline, Repeat, TooLong
+from kernelbook.sim.steps import TOO_MANY_STEPS, Pipeline, Repeat, Step, TooLong
 
 FEW_STEPS = 10_000  # a plan of up to so many keeps all its waves
 LONG_WAVE = 20_000  # steps; a shorter wave keeps all its rounds
@@ -31,13 +32,25 @@ class Unsteady(Exception):
 
 
 class Sampler:
-    def __init__(self, pipeline: Pipeline, operands: Sequence[Operand], device: Device, skips_rounds: bool) -> None:
+    """If it `is_hasty`, it skips as soon as a loop has repeated, however short the wave is, and lets the first
+    wave stand for all.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        operands: Sequence[Operand],
+        device: Device,
+        skips_rounds: bool,
+        is_hasty: bool = False,
+    ) -> None:
         self.pipeline = pipeline
         self.steering = [operand.tensor.steering for operand in operands if operand.tensor.steering]
         self.device = device
         self.skips_rounds = skips_rounds
         self._wave_start = 0
-        self._is_long = False
+        self._is_hasty = is_hasty
+        self._is_long = is_hasty
         self._must_skip = False
 
     def waves(self, count: int) -> Iterator[int]:
@@ -53,6 +66,9 @@ class Sampler:
             self.pipeline.most_steps = len(steps) + MOST_IN_A_WAVE
             yield wave
             spans[wave] = range(self._wave_start, len(steps))
+            if len(spans) == 2 - self._is_hasty < count and self._are_the_same_block(spans[0], spans[wave]):
+                self.pipeline.repeats.append(Repeat(spans[0].start, spans[0].stop, count - len(spans), rounds=0))
+                return
             if wave < count - 1:  # the last may be short
                 seconds.append(self._busy_seconds())
             if self._has_seen_enough(seconds, len(spans), count):
@@ -62,6 +78,21 @@ class Sampler:
         for wave, stands_for in zip(kept, np.diff([0, *stops]).tolist(), strict=True):
             if stands_for > 1:
                 self.pipeline.repeats.append(Repeat(spans[wave].start, spans[wave].stop, stands_for - 1, rounds=0))
+
+    def _are_the_same_block(self, first: range, last: range) -> bool:
+        """Steps on pipes are one block's, so those of a short wave can be compared with a full one's.
+
+        If the two ends of the grid are alike and nothing picks among the blocks, so is all between them.
+        """
+        steps = self.pipeline.steps
+        if not any(step.use for step in steps) or len(first) != len(last):
+            return False
+        windows = (access for step in steps for access in step.reads + step.writes if isinstance(access, Operand))
+        if any(steering.was_asked for steering in self.steering) or any(window.is_picked for window in windows):
+            return False
+        counts = self.pipeline.counts()
+        at_the_start, at_the_end = ([(_own_cost(steps[n]), counts[n]) for n in span] for span in (first, last))
+        return at_the_start == at_the_end
 
     def _has_seen_enough(self, seconds: list[float], seen: int, count: int) -> bool:
         """A long sample may leave more doubt. If even that would take too many steps, the plan is refused."""
@@ -85,7 +116,7 @@ class Sampler:
         total = 0.0
         counts = self.pipeline.counts()[self._wave_start :]
         for step, count in zip(self.pipeline.steps[self._wave_start :], counts, strict=True):
-            amounts = (*step.work.items(), *step.traffic.items())
+            amounts = (*step.work.items(), *step.traffic.items(), *(step.use.together.items() if step.use else ()))
             total += count * sum(amount * costs.get(name, dram) for name, amount in amounts)
         return total
 
@@ -125,12 +156,8 @@ class Sampler:
         """It looks after 4, 8, 16... rounds. Once a wave is too long, every loop is cut short alike."""
         done = len(firsts) - 1
         taken = firsts[-1] - firsts[0]
-        if (
-            not self.skips_rounds
-            or done < 4
-            or done.bit_count() > 1
-            or (done < _ENOUGH_ROUNDS and taken < _ENOUGH_STEPS)
-        ):
+        has_seen_enough = self._is_hasty or done >= _ENOUGH_ROUNDS or taken >= _ENOUGH_STEPS
+        if not (self.skips_rounds and done >= 4 and done.bit_count() == 1 and has_seen_enough):
             return False
         counts = self.pipeline.counts()
         wave_steps = sum(counts[self._wave_start :]) + rounds_left * sum(counts[firsts[0] :]) / done
@@ -175,12 +202,17 @@ class Sampler:
             step, twin = steps[number], steps[number - length]
             moving = {earlier for earlier in step.after if earlier - length in twin.after}
             waits_alike = len(step.after) == len(twin.after) and {*step.after} - moving <= {*twin.after}
-            costs_alike = step.work == twin.work and (self._must_skip or step.traffic == twin.traffic)
+            moves_alike = self._must_skip or self._is_hasty or (step.traffic, step.use) == (twin.traffic, twin.use)
+            costs_alike = step.work == twin.work and moves_alike
             if not (step.engine == twin.engine and waits_alike and costs_alike):
                 return None
             waits += [(earlier, number) for earlier in moving]
         counts = self.pipeline.counts()[first:]  # of the loops within it
         return waits if counts[length:] == counts[: len(counts) - length] else None
+
+
+def _own_cost(step: Step) -> tuple[Any, ...]:
+    return step.engine, step.work, step.traffic, step.use and step.use.alone
 
 
 def _spread_out(count: int) -> Iterator[int]:

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernelbook.sim.packing import Packed, packed_with_graph, padded
-from kernelbook.sim.steps import Pipeline
+from kernelbook.sim.packing import Packed, PackedPipes, packed_with_graph, padded
+from kernelbook.sim.steps import Overlap, Pipeline
 
 _FOLDS = 20  # rows of costs; a fit has one for each measurement that it leaves out
+_TINY = 1e-30  # a norm has no slope at 0
 
 jax.tree_util.register_dataclass(Packed)
 
@@ -58,12 +59,33 @@ _times = jax.custom_vjp(_place)
 _times.defvjp(_forward, _backward)
 
 
+def _norm(times: jax.Array, power: Any) -> jax.Array:
+    """Of times that overlap in part, along the first axis. It scales with them, so the shares still add up."""
+    longest = jax.lax.stop_gradient(times.max(axis=0))
+    return longest * ((times / (longest + _TINY) + _TINY) ** power).sum(axis=0) ** (1 / power)
+
+
 def _durations(packed: Packed, costs: jax.Array) -> jax.Array:
-    return jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs[packed.resource]).max(axis=1))
+    longer = jnp.maximum(packed.work @ costs, (packed.traffic[:, :, None] * costs[packed.resource]).max(axis=1))
+    if packed.pipes is None:
+        return longer
+    by_pipe = (packed.pipes.of_a_worker[:, None] * packed.pipes.use) @ costs
+    return longer + _norm(by_pipe, Overlap(*packed.pipes.overlap).pipes)
 
 
-def _seconds(packed: Packed, costs: jax.Array) -> jax.Array:
+def _with_the_other_blocks(path: jax.Array, pipes: PackedPipes, costs: jax.Array) -> jax.Array:
+    """One block takes as long as its path, and many as long as their load. Between these, they hide part of it."""
+    overlap = Overlap(*pipes.overlap)
+    alone, together = (_norm(pipes.of_a_worker * load @ costs, overlap.pipes) for load in (pipes.alone, pipes.together))
+    power, together = overlap.blocks, jnp.maximum(together, alone)
+    worker = (jnp.maximum(path, alone) ** power - alone**power + together**power) ** (1 / power)
+    return _norm(jnp.vstack([worker, pipes.of_the_chip * pipes.together @ costs]), overlap.memory)
+
+
+def seconds(packed: Packed, costs: jax.Array) -> jax.Array:
     worker = _times(_durations(packed, costs), packed)[packed.end]
+    if packed.pipes is not None:
+        worker = _with_the_other_blocks(worker, packed.pipes, costs)
     # Engines overlap, but they cannot each have all of a resource that they share.
     return packed.overhead @ costs + jnp.maximum(worker, (packed.load[:, None] * costs).max(axis=0))
 
@@ -81,8 +103,8 @@ def _on_cpu_in_float64(function: Callable[..., Any]) -> Callable[[Packed, np.nda
 
 
 _compiled_times = _on_cpu_in_float64(lambda packed, costs: _place(_durations(packed, costs), packed))
-_compiled_seconds = _on_cpu_in_float64(_seconds)
-_gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: _seconds(packed, costs).sum(), argnums=1))
+_compiled_seconds = _on_cpu_in_float64(seconds)
+_gradient = _on_cpu_in_float64(jax.grad(lambda packed, costs: seconds(packed, costs).sum(), argnums=1))
 
 
 def schedule(pipeline: Pipeline, figures: Sequence[str], costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -45,8 +46,43 @@ def bad_amount(name: str, amount: Any) -> InputError:
     return InputError(f"{name} must be one number of at least 0, alike in every block, not {amount!r:.40}")
 
 
+class Use(NamedTuple):
+    """What a step asks of `Pipes`."""
+
+    alone: Work  # one block's, which lengthens the step
+    together: Work  # that of all the blocks that share each pipe
+
+
+class Overlap(NamedTuple):
+    """Times that overlap in part are joined by a p-norm, whose power is 1 for their sum and endless for the longest."""
+
+    pipes: float  # of one worker
+    blocks: float  # that share a worker
+    memory: float  # the workers, and what feeds them
+
+
+class Doubt(NamedTuple):
+    """The model's own error in a kernel's time, as standard deviations of its logarithm."""
+
+    shared: float  # with all other kernels on the device
+    own: float
+    reason: str  # why it is more than usual, if it is
+
+
+class Pipes(NamedTuple):
+    """Units that work side by side, each with the figures that price its work. Blocks drift apart on them, and fill
+    each other's stalls. So the steps are those of one block alone, and the others count as load.
+    """
+
+    of_a_worker: Mapping[str, Collection[str]]
+    of_the_chip: Mapping[str, Collection[str]]
+    load: Work  # of all blocks in all their steps
+    overlap: Overlap
+    doubt: Doubt
+
+
 class Step(NamedTuple):
-    """It starts once `after` has ended, and lasts the longer of its own work and its slowest traffic."""
+    """It starts once `after` has ended, and lasts the longer of its own work and its slowest traffic, plus its use."""
 
     kind: str
     engine: str
@@ -58,6 +94,10 @@ class Step(NamedTuple):
     does: Callable[..., Any] | None = None  # from the values that it reads to those that it writes; None copies them
     updates: int = 0  # so many of its first writes change only some values, so `does` is given the old ones too
     origin: object = ""  # the line of the kernel that added it
+    use: Use | None = None
+    # If a block's threads drift apart, they all wait only for these. The rest of `after` orders each thread alone.
+    synced: tuple[int, ...] | None = None
+    private: tuple[Part, ...] = ()  # of which each thread touches only the values that are its own
 
 
 class Repeat(NamedTuple):
@@ -89,6 +129,8 @@ class Pipeline:
     deepest: int = 0
     unrolled: int = 0  # the depth at which they keep every round all the same
     fenced: int | None = None  # the last step that every later one follows
+    queues: set[str] = field(default_factory=set)  # engines of asynchronous steps, which a barrier does not wait for
+    pipes: Pipes | None = None
 
     def add(
         self,
@@ -103,6 +145,9 @@ class Pipeline:
         does: Callable[..., Any] | None = None,
         updates: int = 0,
         origin: object = "",
+        use: Use | None = None,
+        synced: tuple[int, ...] | None = None,
+        private: tuple[Part, ...] = (),
     ) -> int:
         """Append a step, and return its number for later steps to wait on."""
         number = len(self.steps)
@@ -112,14 +157,24 @@ class Pipeline:
         waits.discard(None)
         if engine != IN_FLIGHT:
             self.last_on[engine] = number
-        step = Step(kind, engine, work, traffic, tuple(reads), tuple(writes), tuple(waits), does, updates, origin)  # type: ignore[arg-type]
-        self.steps.append(step)
+        touched = tuple(reads), tuple(writes)
+        self.steps.append(
+            Step(kind, engine, work, traffic, *touched, tuple(waits), does, updates, origin, use, synced, private)  # type: ignore[arg-type]
+        )
         return number
 
     def fence(self, kind: str, engine: str, work: Work = NO_WORK) -> int:
         """Append a step that follows all before it, and that all later ones follow."""
         self.fenced = self.add(kind, engine, work, after=self.last_on.values())
         self.last_on = {engine: self.fenced}
+        return self.fenced
+
+    def barrier(self, work: Work, waits: Iterable[int | None]) -> int:
+        """A fence that leaves the queues running, but for the steps that it `waits` for."""
+        queued = {name: self.last_on.pop(name) for name in self.queues if name in self.last_on}
+        engine = next(reversed(self.last_on), "block")
+        self.fenced = self.add("barrier", engine, work, after=[*self.last_on.values(), *waits])
+        self.last_on = queued | {engine: self.fenced}
         return self.fenced
 
     def append(self, other: "Pipeline") -> None:
@@ -178,7 +233,7 @@ class Pipeline:
         if not looks_back:
             return True
         period = len(self.steps) - firsts[-1]
-        costs = [(step.engine, step.work, step.traffic) for step in self.steps[firsts[-count] :]]
+        costs = [(step.engine, step.work, step.traffic, step.use) for step in self.steps[firsts[-count] :]]
         return len(costs) == count * period and costs[period:] == costs[: len(costs) - period]
 
     def counts(self) -> list[int]:
@@ -187,6 +242,14 @@ class Pipeline:
         for first, stop, left_out, _ in self.repeats:
             counts[first:stop] = [count * (1 + left_out) for count in counts[first:stop]]
         return counts
+
+    def together(self) -> Work:
+        """The whole use of the pipes by all blocks."""
+        total: defaultdict[str, float] = defaultdict(float)
+        for step, count in zip(self.steps, self.counts(), strict=True):
+            for name, amount in step.use.together.items() if step.use else ():
+                total[name] += count * amount
+        return total
 
     def first_wave(self) -> list[tuple[Step, int]]:
         """Its steps, each with how many it stands for within the wave."""

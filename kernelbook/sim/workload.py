@@ -15,6 +15,7 @@ from kernelbook.sim.packing import Packed, one_step_seconds
 SAMPLES = 256
 _QUANTILES = (np.arange(SAMPLES) + 0.5) / SAMPLES
 _NORMAL = np.array([NormalDist().inv_cdf(quantile) for quantile in _QUANTILES])
+_FEW_SEEDS = 4096
 _EDGES = 0.1, 0.9  # of an 80% interval
 
 
@@ -33,6 +34,11 @@ class Workload:
 
     def seconds_by_figure(self, device: Device) -> np.ndarray:
         return np.sum([count * _seconds_by_figure(packed, device) for packed, count in self.calls], axis=0)
+
+    def without_own_errors(self, device: Device) -> np.ndarray:
+        """As `seconds_by_figure`, of the calls that have only the device's errors."""
+        calls = (count * _seconds_by_figure(packed, device) for packed, count in self.calls if packed.pipes is None)
+        return np.sum([np.zeros(len(device.timed)), *calls], axis=0)
 
     def shares(self, device: Device) -> dict[str, float]:
         """The fraction of the time owed to each figure, largest first."""
@@ -70,7 +76,19 @@ def _seconds_by_figure(packed: Packed, device: Device) -> np.ndarray:
 
 @lru_cache(maxsize=1024)
 def _samples(packed: Packed, device: Device) -> np.ndarray:
-    return _sampled_seconds(packed, _sampled_costs(device))
+    samples = _sampled_seconds(packed, _sampled_costs(device))
+    if packed.pipes is None:
+        return samples
+    # Its errors were found on kernels, and already contain the doubt about the figures.
+    shared, own = packed.pipes.doubt
+    rest = np.sqrt(max(shared**2 - np.var(np.log(samples)), 0))
+    return samples * np.exp(
+        rest * _draws(b"kernels") + own * _draws(packed.pipes.use.tobytes() + packed.after.tobytes())
+    )
+
+
+def _draws(key: bytes) -> np.ndarray:
+    return _NORMAL[_order(_FEW_SEEDS + crc32(key) % _FEW_SEEDS)]
 
 
 @cache
@@ -127,15 +145,23 @@ def interval(value: float, samples: np.ndarray) -> Interval:
     return Interval(value, min(float(low), value), max(float(high), value))
 
 
-def _spread(samples: np.ndarray, device: Device, kind: str) -> np.ndarray:
-    """The left-out errors already contain the doubt about the figures, so only the rest of them is added."""
-    whole = device.fit.errors.get(kind, device.fit.errors.get("all", 0))
+def _spread(samples: np.ndarray, device: Device, kind: str, share: float = 1) -> np.ndarray:
+    """The left-out errors already contain the doubt about the figures, so only the rest of them is added.
+
+    They hold for this `share` of the time.
+    """
+    whole = share * device.fit.errors.get(kind, device.fit.errors.get("all", 0))
     rest = np.sqrt(max(whole**2 - np.var(np.log(samples)), 0))
     return samples * model_error({"all": rest}, "all")
 
 
+def _with_errors(workload: Workload, device: Device, kind: str) -> np.ndarray:
+    share = workload.without_own_errors(device).sum() / workload.seconds(device)
+    return _spread(workload.samples(device), device, kind, share)
+
+
 def time_of(workload: Workload, device: Device, kind: str = "all") -> Interval:
-    time = interval(workload.seconds(device), _spread(workload.samples(device), device, kind))
+    time = interval(workload.seconds(device), _with_errors(workload, device, kind))
     # A load slows every peak at once, which independent draws of the parameters do not show.
     return time._replace(low=time.low / device.headroom())
 
@@ -154,15 +180,11 @@ def speedup(
     of whole kernels, so it counts for less when most of the time is owed alike on both sides.
     """
     changed = changed or device
-    old, new = before.seconds_by_figure(device), after.seconds_by_figure(changed)
     if _own_figures(device) != _own_figures(changed):
         return _between_devices(before, device, after, changed, kind)
-    owed = dict(zip(device.timed, old, strict=True))
-    common = np.minimum([owed.get(name, 0) for name in changed.timed], new).sum()
-    unshared = (1 - common / old.sum()) + (1 - common / new.sum())
-    error = model_error(device.fit.speedup_errors, kind) ** np.sqrt(min(unshared, 1))
+    error = model_error(device.fit.speedup_errors, kind) ** _unlikeness(before, device, after, changed)
     ratios = before.samples(device) / after.samples(changed)
-    gain = interval(float(old.sum() / new.sum()), ratios * error)
+    gain = interval(before.seconds(device) / after.seconds(changed), ratios * error)
     # That error cannot turn round a change to the chip alone, or one that only takes work away.
     is_another_chip = any(changed.figures.get(name, own) != own for name, own in device.figures.items())
     if gain.low < 1 and ((is_another_chip and ratios.min() >= 1) or _only_spares(before, device, after, changed)):
@@ -170,6 +192,24 @@ def speedup(
     if gain.high > 1 and ((is_another_chip and ratios.max() <= 1) or _only_spares(after, changed, before, device)):
         return gain._replace(high=max(gain.value, 1.0))
     return gain
+
+
+def _unlikeness(before: Workload, device: Device, after: Workload, changed: Device) -> float:
+    """From 0 to 1: how much of the device's error on speedups counts."""
+    old, new = before.without_own_errors(device), after.without_own_errors(changed)
+    owed = dict(zip(device.timed, old, strict=True))
+    common = np.minimum([owed.get(name, 0) for name in changed.timed], new).sum()
+    unshared = (old.sum() - common) / before.seconds(device) + (new.sum() - common) / after.seconds(changed)
+    return float(np.sqrt(np.clip(unshared, 0, 1)))
+
+
+def as_a_rival(rival: Workload, changed: Device, best: Workload, device: Device, error: float) -> np.ndarray:
+    """Its samples, with an `error` on its speedup over the best that is drawn apart from any other rival's."""
+    draws = _draws(b"".join(packed.fingerprint for packed, _ in rival.calls))
+    is_another_design = [one.fingerprint for one, _ in rival.calls] != [one.fingerprint for one, _ in best.calls]
+    return rival.samples(changed) * np.exp(
+        is_another_design * error * _unlikeness(best, device, rival, changed) * draws
+    )
 
 
 def _only_spares(before: Workload, device: Device, after: Workload, changed: Device) -> bool:
@@ -185,6 +225,6 @@ def _only_spares(before: Workload, device: Device, after: Workload, changed: Dev
 
 def _between_devices(before: Workload, device: Device, after: Workload, other: Device, kind: str) -> Interval:
     """Unlike devices share no figure and no error, so their draws are paired at random."""
-    old = _spread(before.samples(device), device, kind)
-    new = np.random.RandomState(0).permutation(_spread(after.samples(other), other, kind))
+    old = _with_errors(before, device, kind)
+    new = np.random.RandomState(0).permutation(_with_errors(after, other, kind))
     return interval(before.seconds(device) / after.seconds(other), old / new)
