@@ -22,7 +22,7 @@ from kernelbook.device.backends import BACKENDS, GPU_BACKENDS, backend_of, backe
 from kernelbook.device.datasheets import is_datasheet
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import bundled_devices, device_file, read_device, told_apart
-from kernelbook.device.hardware import FALLBACK
+from kernelbook.device.hardware import FALLBACK, OF_A_GPU
 from kernelbook.device.resolving import resolve, with_defaults
 from kernelbook.errors import InputError, choose, unknown
 from kernelbook.formulas import roofline, stock
@@ -129,7 +129,8 @@ def _loaded(path: Path, text: str, backend: str | None) -> Device:
 @lru_cache(maxsize=64)
 def _equipped(device: Device, chain: Overlay) -> Device:
     equipped = with_defaults(device, chain.hardware, chain.design.defaults())
-    clashes = chain.own_choices.keys() & equipped.figures.keys()
+    # A kernel may well have its own warp_size, which then hides the device's from overrides.
+    clashes = (chain.own_choices.keys() & equipped.figures.keys()) - {*OF_A_GPU, "clock"}
     if clashes:
         raise KernelError(f"the choice {min(clashes)} of {chain.name} has the name of a parameter of {device.name}")
     return equipped

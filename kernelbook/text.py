@@ -208,9 +208,13 @@ class Displayed:
         raise NotImplementedError
 
     def __repr__(self) -> str:
+        sections = self.sections()
+        indent = " " * max(12, *(len(label) + 1 for label, _ in sections))
         return "\n".join(
-            textwrap.fill(text, 100, initial_indent=f"{label:<12}", subsequent_indent=" " * 12, break_long_words=False)
-            for label, text in self.sections()
+            textwrap.fill(
+                text, 100, initial_indent=label.ljust(len(indent)), subsequent_indent=indent, break_long_words=False
+            )
+            for label, text in sections
         )
 
     def _repr_html_(self) -> str:

@@ -126,7 +126,7 @@ def _usual_watts(architecture: str) -> float | None:
     return median(float(row["power_w"]) / float(row["f32_tflops"]) for row in rows) if rows else None
 
 
-def _sustained(chip: Chip, tflops: float) -> float:
+def sustained(chip: Chip, tflops: float) -> float:
     """A card that is allowed less power than its kind does not hold its top clock."""
     usual = _usual_watts(chip.architecture)
     if not (usual and chip.power_w):
@@ -144,7 +144,7 @@ def whole(name: str, device: Device) -> float:
         return usual / (chip.clock_mhz or usual)
     value = 1 / device.cost(peak) / UNITS[unit_of(name)].scale
     if peak != DRAM:
-        value *= _sustained(chip, 1e-12 / device.cost(VECTOR))
+        value *= sustained(chip, 1e-12 / device.cost(VECTOR))
     architecture = common().architectures.get(chip.architecture)
     if peak == VECTOR and architecture and architecture.dual_issue:
         value /= 2

@@ -117,6 +117,12 @@ class Fit(_Table):
             raise ValueError("the covariance must be positive definite")
         return self
 
+    def without(self, names: Collection[str]) -> Self:
+        """With no word on these figures."""
+        kept = [number for number, name in enumerate(self.figures) if name not in names]
+        covariance = tuple(tuple(self.covariance[a][b] for b in kept) for a in kept)
+        return self.model_copy(update={"figures": tuple(self.figures[n] for n in kept), "covariance": covariance})
+
 
 class Chip(_Table):
     """What a backend's fit wants to know of a GPU, beside its peaks."""
@@ -264,16 +270,25 @@ class Device(_Table):
         return self.with_figures(figures)
 
     def followers(self, name: str) -> list[str]:
-        """What follows a peak that is given in cycles follows the clock too."""
+        """With their own followers. What follows a peak that is given in cycles follows the clock too."""
         clocked = {other for other, figure in self.figures.items() if UNITS[figure.unit].clocked}
-        return [
-            other
-            for other, figure in self.figures.items()
-            if figure.follows == name or (name == "clock" and figure.follows in clocked and other not in clocked)
-        ]
+        found = [name]
+        for leader in found:  # it grows
+            for other, figure in self.figures.items():
+                by_the_clock = leader == "clock" and figure.follows in clocked and other not in clocked
+                if (figure.follows == leader or by_the_clock) and other not in found:
+                    found.append(other)
+        return found[1:]
 
     def with_figures(self, figures: Mapping[str, Figure], **fields: Any) -> Self:
         return self.model_copy(update={"figures": {**self.figures, **figures}, **fields})
+
+    def without(self, names: Collection[str]) -> Self:
+        if not names:
+            return self
+        figures = {name: figure for name, figure in self.figures.items() if name not in names}
+        extras = tuple(name for name in self.extras or () if name not in names) or None
+        return self.model_copy(update={"figures": figures, "extras": extras, "fit": self.fit.without(names)})
 
     def stated(self) -> dict[str, float]:
         """Its figures in base units, and its chip's numbers. The generic engines' guess at the workers says nothing."""

@@ -14,6 +14,8 @@ from kernelbook import files
 from kernelbook.device import datasheets
 from kernelbook.device.builds import OF_THE_FIRST_RELEASE
 from kernelbook.device.device import UNITS, Device, Figure
+from kernelbook.device.gpu import is_gpu
+from kernelbook.device.hardware import GENERIC
 from kernelbook.device.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.structured import read_toml
@@ -22,9 +24,10 @@ FORMAT = 1
 _INHERITED = ("design", "backend", "build", "chip", "sources", "figures", "fit", "generations", "extras")
 _OF_A_CALIBRATION = re.compile(r"Calibrated to \d+ test\(s\) of ")
 _COUNTS_OF_HVX = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops")
+_GONE_FROM_RDNA = ("l1_bandwidth", "l2_size", "infinity_bandwidth", "infinity_latency", "infinity_overflow")
 # By design: the parameters that a stored file may lack, and the bundled file that has their values.
 _ADDED_SINCE = {
-    "rdna": ("gfx1151", ("infinity_overflow",)),
+    "rdna": ("gfx1151", ("load_bandwidth",)),
     "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),
     "hexagon-rx2": ("hexagon", _COUNTS_OF_HVX),
 }
@@ -98,6 +101,10 @@ def _migrated(device: Device) -> Device:
     design = device.design.lower()
     if design == "et" and "tile_bandwidth" in device.figures and "reread_bandwidth" not in device.figures:
         device = device.with_figures(_split_rate_of_tiles(device.figures["tile_bandwidth"]))
+    gone = {*_GONE_FROM_RDNA} if design == "rdna" else set()
+    if is_gpu(device) and "warp_size" not in device.figures:  # guesses for the generic engines, now the architecture's
+        gone |= {name for name in device.unmeasured(device.figures) if name in GENERIC}
+    device = device.without(gone & device.figures.keys())
     base, names = _ADDED_SINCE.get(design, ("", ()))
     if any(name not in device.figures for name in names):
         bundled = _table(base_file(base))["figures"]

@@ -92,6 +92,18 @@ _OF_ANY_DEVICE = {
         local_bandwidth="local memory",
     ),
 }
+UNITS_OF_MATRICES = ("mma", "wgmma", "tcgen05")
+# What only a GPU has. `gpu.figures_of` describes each.
+OF_A_GPU = {
+    **needs("count", "warp_size", "schedulers", "threads_per_worker", "thread_registers"),
+    **needs("size", "register_size", "l1_size", "access_size"),
+    **needs("time", instruction="issuing instructions"),
+    **needs("time", address_issue="issuing loads and their addresses", convert_issue="converting integers"),
+    **needs("time", spill="spilled registers", cache_latency="waiting for L2", block_start="starting blocks"),
+    **needs("time", operand_latency="waiting for operands", spill_latency="waiting for spills"),
+    **needs("bandwidth", load_bandwidth="L1"),
+    **{f"{unit}{sums}_rate": Need("rate", "the matrix units") for unit in UNITS_OF_MATRICES for sums in ("", "_f16")},
+}
 # The fallback's rates are among the GPU backends'. Without library_call, float experts need no call each.
 _OF_THE_FORMULAS = {
     **{name: Need(UNITS[unit_of(name)].measures, one.words) for name, one in PARAMETERS.items()},
@@ -106,11 +118,12 @@ class Hardware:
     falls_back: bool = True  # on a formula, for the ops that its kernels do not take
     roofline: Callable[[Device], Roofline] = Roofline.of
     equivalents: Callable[[Device], Equivalents] = lambda device: {}
+    architecture: str = ""  # if it is a GPU whose own kernels use the generic engines
 
     @cached_property
     def parameters(self) -> dict[str, Need]:
         """All that its files may have."""
-        return {**_OF_ANY_DEVICE, **(_OF_THE_FORMULAS if self.falls_back else {}), **PEAKS, **self.needs}
+        return {**_OF_ANY_DEVICE, **(OF_A_GPU | _OF_THE_FORMULAS if self.falls_back else {}), **PEAKS, **self.needs}
 
     def require(self, device: Device) -> None:
         required = [*PEAKS, *(_TIMING if self.needs else ()), *self.needs]

@@ -5,7 +5,8 @@ Each comes from the first of these that has it, and its `source` says which that
 1. The file, and then its base (`device_files`).
 2. The fit of its backend, as a share of the chip's peaks.
 3. What is assumed for an op that no design models.
-4. If a design is laid over the device's: its `defaults`, and then what is assumed for the generic engines.
+4. If a design is laid over the device's, its `defaults`.
+5. For the generic engines: on a GPU its architecture's figures (`gpu`), and elsewhere what is assumed.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from math import exp
 
 import numpy as np
 
+from kernelbook.device import gpu
 from kernelbook.device.backends import (
     BACKENDS,
     GPU_BACKENDS,
@@ -26,12 +28,21 @@ from kernelbook.device.backends import (
 )
 from kernelbook.device.datasheets import datasheets
 from kernelbook.device.device import Chip, Device, Figure, Fit, Generation
-from kernelbook.device.hardware import FALLBACK, GENERIC, OF_THE_FALLBACK, PEAKS, RESERVE, Assumption, Hardware
+from kernelbook.device.hardware import (
+    FALLBACK,
+    GENERIC,
+    OF_A_GPU,
+    OF_THE_FALLBACK,
+    PEAKS,
+    RESERVE,
+    Assumption,
+    Hardware,
+)
 from kernelbook.device.host import HOST
 from kernelbook.device.plausibility import require_compute_units, require_plausible
 from kernelbook.errors import InputError, choose
 
-_OF_A_DATASHEET = {*PEAKS, RESERVE, "matrix_rate", "clock", "workers", "cache_size"}
+_OF_A_DATASHEET = {*PEAKS, RESERVE, "matrix_rate", "clock", "workers", "cache_size", "barrier", *OF_A_GPU}
 _NEEDED_PEAK = (
     'matrix_rate, the dense peak of its matrix units in f16, as in matrix_rate = "165 TFLOP/s". '
     "If it has none, give the greater of its vector peaks in f16 and f32"
@@ -55,18 +66,26 @@ def resolve(
         hardware = families[device.design.lower()]
     if backend:
         device = _with_backend(device, backend, fit)
-    return device.with_figures(_lacking(device, OF_THE_FALLBACK)) if hardware.falls_back else device
+    if hardware.falls_back:
+        device = device.with_figures(_lacking(device, OF_THE_FALLBACK))
+    return with_defaults(device, hardware, {}) if hardware.architecture else device
 
 
 def with_defaults(device: Device, hardware: Hardware, defaults: Mapping[str, Figure]) -> Device:
     """For a design that is laid over the device's. A chip's own equivalent of a parameter comes first."""
-    known = hardware.generic_equivalents(device)
-    wanted: dict[str, Assumption] = {name: one for name, one in GENERIC.items() if name not in known}
+    if gpu.is_gpu(device):
+        known, assumed = hardware.equivalents(device), gpu.figures_of(device, hardware, gpu.shipped_fit().constants)
+    else:
+        known, assumed = hardware.generic_equivalents(device), GENERIC
+    wanted = {name: one for name, one in assumed.items() if name not in known}
     wanted |= {name: one for name, one in known.items() if isinstance(one, Figure)}
     wanted |= {name: one for name, one in defaults.items() if name not in hardware.equivalents(device)}
     lacking = _lacking(device, wanted)
     if not lacking:
         return device
+    if "clock" in lacking:  # so that another clock moves the stock kernels too
+        peaks = {name: device.figures[name] for name in ("peak_rate", "matrix_rate") if name in device.figures}
+        device = device.with_figures({name: one.model_copy(update={"follows": "clock"}) for name, one in peaks.items()})
     equipped = device.with_figures(lacking, extras=(*(device.extras or ()), *lacking))
     hardware.require(equipped)
     return equipped
@@ -101,9 +120,10 @@ def _as_a_datasheet(device: Device, hardware: Hardware, backend: str) -> Device:
     if not hardware.needs:
         return device
     figures = {name: figure for name, figure in device.figures.items() if name in _OF_A_DATASHEET}
-    sizes = hardware.equivalents(device)
-    for name, unit in (("workers", "count"), ("cache_size", "B")):
-        figures.setdefault(name, Figure.model_validate(f"{sizes[name]} {unit}"))
+    for name, own in hardware.equivalents(device).items():
+        if isinstance(own, int):
+            own = Figure(value=own, unit="count" if hardware.parameters[name].measures == "count" else "B")
+        figures.setdefault(name, device.figures[own] if isinstance(own, str) else own)
     return device.model_copy(update={"design": FALLBACK, "figures": figures, "fit": Fit(), "extras": None})
 
 

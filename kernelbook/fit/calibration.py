@@ -129,7 +129,7 @@ def _merged(old: Device, result: fitting.Fitted, scatter: Mapping[str, float]) -
     # Timings of ops, or of a prompt and its generation together, move the rates of both phases.
     of_both = round(max(scatter.get("op", 0), scatter.get("mixed", 0)), 4)
     kept = {kind: max(error, of_both) for kind, error in old.fit.errors.items() if kind.split()[-1] not in errors}
-    both = fitting.joined(fitting.without(old.fit, new.fit.figures), _bounded(new.fit))
+    both = fitting.joined(old.fit.without(new.fit.figures), _bounded(new.fit))
     return both.model_copy(update={"errors": {"all": max(errors.values())} | kept | errors})
 
 

@@ -200,13 +200,6 @@ def joined(first: Fit, second: Fit) -> Fit:
     )
 
 
-def without(fit: Fit, names: Collection[str]) -> Fit:
-    """With no word on these figures."""
-    kept = [number for number, name in enumerate(fit.figures) if name not in names]
-    covariance = tuple(tuple(fit.covariance[a][b] for b in kept) for a in kept)
-    return fit.model_copy(update={"figures": tuple(fit.figures[number] for number in kept), "covariance": covariance})
-
-
 def _by_kind(misses: list[tuple[Observation, float]]) -> dict[str, float]:
     """Root mean squares, in which a configuration counts once however many cells it has."""
     groups: dict[str, dict[Hashable, list[float]]] = {}
