@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.design.generic import Activity, Resources
+from kernelbook.design.generic import Activity, PlainCosts, Resources
+from kernelbook.design.gpu.costs import GpuCosts
 from kernelbook.design.operands import Softmax
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown
@@ -69,6 +70,7 @@ class Block:
         chip: Callable[[], Resources],
         softmax: Softmax | None,
         rounds: Rounds | None,
+        on_a_gpu: GpuCosts | None,
     ) -> None:
         self.pipeline = pipeline
         self.device = device
@@ -76,13 +78,33 @@ class Block:
         self._chip = chip
         self._softmax = softmax
         self._rounds = rounds
+        self._on_a_gpu = on_a_gpu
         self.uses_generic_engines = False
+        self.waiting: list[list[int | None]] = []  # each engine's waits for its next step, which a barrier takes up
+        self.arriving: dict[str, int] = {}  # the latest load into each buffer of registers
         self.traces: dict[Hashable, Any] = {}  # of the functions that `compute` was given
 
     @cached_property
     def chip(self) -> Resources:
-        self.uses_generic_engines = True
         return self._chip()
+
+    @cached_property
+    def costs(self) -> PlainCosts | GpuCosts:
+        self.uses_generic_engines = True
+        return self._on_a_gpu or PlainCosts(self.chip, self.pipeline.is_timed)
+
+    @property
+    def has_threads(self) -> bool:
+        return self._on_a_gpu is not None and self._on_a_gpu.has_threads
+
+    def start_wave(self, grid: int | tuple[int, ...], numbers: np.ndarray, count: int, is_last: bool) -> None:
+        self.index = np.unravel_index(numbers, grid) if isinstance(grid, tuple) else numbers
+        self.count = count
+        self.activity = Activity(count, is_last)
+        self.waiting.clear()
+        self.arriving.clear()
+        if self._on_a_gpu:
+            self._on_a_gpu.start_wave()
 
     @property
     def width(self) -> int:
@@ -140,9 +162,11 @@ class Block:
         return self.pipeline.steady(kinds, looks_back)
 
     def barrier(self) -> int:
-        """Every step of the block before this ends before any after it starts."""
-        engine = next(reversed(self.pipeline.last_on), "block")
-        return self.pipeline.fence("barrier", engine, {self.chip.barrier: 1})
+        """Every step of the block before this ends before any after it starts, but for copies that are in flight."""
+        waits = [step for own in self.waiting for step in own]
+        for own in self.waiting:
+            own.clear()
+        return self.pipeline.barrier(self.costs.barrier, waits)
 
     def launched_with(self, work: Work) -> None:
         """What the op pays before its first step, in place of one `launch`."""

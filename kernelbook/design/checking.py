@@ -32,9 +32,9 @@ class Verdict(NamedTuple):
     op: Op  # that was followed whole
 
 
-def local_findings(kernel: Kernel) -> list[Finding]:
+def local_findings(kernel: Kernel, timed: Trace) -> list[Finding]:
     """In the buffers of the timed steps, and by the chip's own rules. This part of the check is quick."""
-    pipeline = short_trace(kernel).pipeline
+    pipeline = timed.pipeline
     found = checker.check(pipeline.steps[: pipeline.first_skip], kernel.buffers, kernel.places)
     if pipeline.is_promised:  # the rounds that were left out may write what seems unwritten
         found = [finding for finding in found if finding.rule != "unwritten"]
@@ -57,7 +57,7 @@ def _without_collections() -> Iterator[None]:
 def verdict(kernel: Kernel) -> Verdict:
     with suppress(TooLong):
         return Verdict(_followed(kernel, LONG_WAVE), kernel.op)
-    found = _joined(local_findings(kernel), _seen_in_part(kernel))
+    found = _joined(local_findings(kernel, short_trace(kernel)), _seen_in_part(kernel))
     for depth in range(short_trace(kernel).pipeline.deepest):  # to unroll them all at once would take too long
         with suppress(TooLong):
             found = found or _broken_promise(kernel, trace_with_unrolled(kernel, depth + 1))

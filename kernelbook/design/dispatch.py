@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from kernelbook.design.kernel import Choice, Kernel
+from kernelbook.design.operands import tensors_of
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import Cost, Plan
-from kernelbook.design.preparing import Request, prepared
+from kernelbook.design.preparing import HOT, Request, prepared
 from kernelbook.device.device import UNITS, Device, Figure
+from kernelbook.device.gpu import in_a_graph, is_gpu
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, choose, describe
 from kernelbook.shapes import BIG_OPS, MulMat, Op
 
 Refusals = tuple[tuple[str, str], ...]  # kernels, each with why it was not taken
 _DOUBT = 2  # a default that states no range may be off by this factor
+_OF_A_CALL = ("hot", "graph")  # overrides on a GPU
+_GRAPH = Choice(False, type=bool)
 
 
 class Formula:
@@ -252,26 +256,48 @@ def _with_unused(made: Plan, overrides: Mapping[str, Any], chain: Mapping[str, C
     """`chain` has the choices of the links that the op was dispatched among."""
     if not overrides:
         return made
-    used = {"kernel", *made.choices(), *(name for name, one in chain.items() if one.for_dispatch)}
+    used = {"kernel", HOT, *made.choices(), *(name for name, one in chain.items() if one.for_dispatch)}
     return replace(made, unused=tuple(sorted(overrides.keys() - used)))
 
 
+def override_names(chain: Chain, device: Device) -> list[str]:
+    """A choice hides anything else of its name."""
+    return list(dict.fromkeys([*chain.override_names, *device.figures, *(_OF_A_CALL if is_gpu(device) else ())]))
+
+
 def planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Mapping[str, Any]) -> Plan:
-    """With its stock plan, if it has one. An override is to a choice, or to a parameter of the device."""
+    """With its stock plan, if it has one.
+
+    An override is to a choice, to a parameter of the device, or to how the op is called, which its stock plan shares.
+    """
     if not overrides and not isinstance(chain, Overlay):
         return _if_it_fits(op, device, chain, variant, {})
-    choices = spelt_out(overrides, [*chain.override_names, *device.figures])
-    figures = {name: choices.pop(name) for name in device.figures if name in choices}
-    changed = device.with_values(figures) if figures else device
-    made = _if_it_fits(op, changed, chain, variant, chain.read(choices))
+    choices = spelt_out(overrides, override_names(chain, device))
+    others = {name: choices.pop(name) for name in list(choices) if name not in chain.override_names}
+    call = {HOT: _hot_operands(op, others.pop("hot"))} if "hot" in others else {}
+    if _GRAPH.read("graph", others.pop("graph", False)):
+        device = in_a_graph(device, chain.hardware)
+    changed = device.with_values(others) if others else device
+    made = _if_it_fits(op, changed, chain, variant, chain.read(choices) | call)
     try:
         if isinstance(chain, Overlay) and chain.adds(made):
-            return replace(made, stock=_if_it_fits(op, changed, chain.base, "after", {}))
-        return replace(made, stock=_if_it_fits(op, device, chain, variant, {})) if overrides else made
+            return replace(made, stock=_if_it_fits(op, changed, chain.base, "after", call))
+        return replace(made, stock=_if_it_fits(op, device, chain, variant, call)) if choices or others else made
     except KernelError:
         raise
     except InputError:  # only the overrides make the op possible, as with more memory
         return made
+
+
+def _hot_operands(op: Op, given: Any) -> tuple[str, ...]:
+    """From True for all, or from their names, in a list or with commas between them."""
+    names = [tensor.name for tensor in tensors_of(op, batched=True)] if isinstance(op, BIG_OPS) else []
+    if str(given).lower() in ("true", "false", "none", "") or not names:
+        return tuple(names) if str(given).lower() == "true" else ()
+    if not isinstance(given, str | tuple | list | set):
+        raise InputError(f"hot names operands, as in hot='w,x', or is True for all of them, and not {given!r:.40}")
+    wanted = {choose("operand", name, names) for name in (given.split(",") if isinstance(given, str) else given)}
+    return tuple(name for name in names if name in wanted)
 
 
 def spelt_out(overrides: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

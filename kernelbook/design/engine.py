@@ -1,23 +1,21 @@
 """An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import inf, prod
+from math import inf
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from kernelbook.design import generic
 from kernelbook.design.block import Block
-from kernelbook.design.generic import Team
+from kernelbook.design.generic import Price, Team
+from kernelbook.design.gpu import options
 from kernelbook.design.origin import Line
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError
-from kernelbook.shapes import ceil_div
-from kernelbook.sim.buffers import TYPES, Part
+from kernelbook.sim.buffers import REGISTERS, TYPES, Part
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import AMOUNTS, IN_FLIGHT, NO_WORK, Access, Work, bad_amount, require_work
 
@@ -43,6 +41,9 @@ class Engine:
         self.last: int | None = None  # its latest step
         self._parameters = block.device.columns
         self._waits: list[int | None] = []
+        block.waiting.append(self._waits)
+        self._stalls: list[int] = []  # loads that each thread waits for by itself, before its next step
+        self._asked: tuple[Any, int] | None = None  # the latest latency, after what it depends on
         self._asks_after: list[int | None] = []  # what a load cannot be asked for before
 
     def __init_subclass__(cls) -> None:
@@ -75,28 +76,86 @@ class Engine:
         for cost in (work, traffic):
             if cost is not NO_WORK:
                 require_work(cost, self._parameters)
+        return self._add(kind, Price(work, traffic), does, reads, writes, updates)
+
+    def _add(
+        self,
+        kind: str,
+        price: Price,
+        does: Callable[..., Any] | None,
+        reads: Sequence[Access],
+        writes: Sequence[Access],
+        updates: Sequence[Part] = (),
+        is_queued: bool = False,
+    ) -> int:
+        """A step that `is_queued` leaves the engine free, and ends before the next that is."""
         if reads or updates or writes:
             _require_sound(reads, updates, writes)
-        self.last = self.block.pipeline.add(
+        block, engine, waits = self.block, self.name, self._waits
+        pipeline = block.pipeline
+        follows: list[int | None] = (
+            [*self._stalls, self._latency(price.latency)] if price.latency or self._stalls else []
+        )
+        if block.arriving:  # a thread stalls where it first uses a register
+            parts = (one for one in (*reads, *updates, *writes) if type(one) is Part)
+            follows += [block.arriving.get(part.buffer.name) for part in parts]
+        if is_queued:
+            follows.append(pipeline.last_on.get(engine, pipeline.fenced))
+            engine = f"{engine}, in flight"
+            pipeline.queues.add(engine)
+        self.last = pipeline.add(
             kind,
-            self.name,
-            work,
-            traffic=traffic,
+            engine,
+            price.work,
+            traffic=price.traffic,
             reads=reads,
             writes=(*updates, *writes),
-            after=self._waits,
+            after=waits + follows,
             does=does,
             updates=len(updates),
             origin=_calling_line(),
+            use=price.use,
+            synced=tuple(step for step in waits if step is not None) if block.has_threads else None,
+            private=price.private,
         )
-        self._waits = []
+        if is_queued:  # the engine's next step has the same waits
+            waits[:] = _latest_on_each_engine(block, waits)
+        else:
+            waits.clear()
+            self._stalls = []
         return self.last
 
-    def copy(self, source: Access, *, into: Access, kind: str | None = None) -> int:
-        """Move values between an operand and a buffer, or between buffers. Loads in a row overlap their latencies."""
+    def _latency(self, work: Work) -> int | None:
+        """Loads in a row are asked for at once, so they share one."""
+        if not work:
+            return None
+        pipeline = self.block.pipeline
+        asking = work, pipeline.fenced, self._asks_after
+        if not (self._asked and self._asked[0] == asking):
+            synced = () if self.block.has_threads else None
+            self._asked = asking, pipeline.add("latency", IN_FLIGHT, work, after=self._asks_after, synced=synced)
+        return self._asked[1]
+
+    def copy(
+        self,
+        source: Access,
+        *,
+        into: Access,
+        kind: str | None = None,
+        vector: int | None = None,
+        asynchronous: bool | None = None,
+    ) -> int:
+        """Move values between an operand and a buffer, or between buffers. Loads in a row overlap their latencies.
+
+        `vector` is the most bytes that a thread moves at once. After an `asynchronous` copy the engine goes on, so
+        wait for it before you use what it wrote. On a GPU, False says that the values pass through registers.
+        """
         _require_places(source, into)
         if source.shape != into.shape:
             raise InputError(f"a copy needs equal shapes, and is from {source.shape} into {into.shape}")
+        options.require_vector(vector)
+        if asynchronous not in (None, True, False):
+            raise InputError(f"asynchronous is True or False, not {asynchronous!r:.40}")
         does = None
         if source.type != into.type:
             _require_plain(into)
@@ -104,10 +163,15 @@ class Engine:
         if isinstance(into, Operand):
             kind = kind or "store"
         kind = kind or (f"load {source.name}" if isinstance(source, Operand) else "copy")
-        team = self._team([source], [into])
-        work = self._unpacking([source], team) if does else {}
-        traffic = self._moved([source], [into], team, trips=int(_loaded([source], team) > 0))
-        return self.step(kind, work, traffic=traffic, does=does, reads=[source], writes=[into])
+        price = self.block.costs.copy(source, into, self._team([source], [into]), vector, asynchronous)
+        if isinstance(source, Part):
+            price = price._replace(private=(source,))
+        step = self._add(kind, price, does, [source], [into], is_queued=asynchronous or not price.stalls)
+        if asynchronous and price.stalls:  # the chip cannot, so each thread does it before it goes on
+            self._stalls = [step]
+        elif not price.stalls and isinstance(into, Part) and into.buffer.memory == REGISTERS:
+            self.block.arriving[into.buffer.name] = step
+        return step
 
     def reduce(self, source: Access, *, into: Operand) -> int:
         """Add each block's values to the result, atomically. Clearing the result beforehand costs another launch."""
@@ -124,12 +188,18 @@ class Engine:
         kind: str | None = None,
         flops: float | None = None,
         rate: str | None = None,
+        unit: str | None = None,
+        warp_tile: int | tuple[int, ...] | None = None,
+        thread_tile: int | tuple[int, ...] | None = None,
+        lanes: int | str | None = None,
+        vector: int | tuple[int | None, int | None] | None = None,
     ) -> int:
         """Write `function(*arguments)` into a buffer or the result, or into a tuple of them.
 
         `function` is any JAX function of one block's values, which it gets as f32 if they are quantised. An argument
         is a buffer, an operand, a number, or an array that was worked out from `block.index`. The operations are
         counted from the function, unless `flops` is given. `rate` names another parameter than `compute_rate`.
+        The rest say how a GPU's threads share out each product in the function, and `docs/gpus.md` describes them.
         """
         from kernelbook.design.tracing import Bound, traced  # it needs JAX, which checking a device does not
 
@@ -139,16 +209,14 @@ class Engine:
             _require_plain(result)
         reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
         self._require_numbers(arguments, flops, rate)
+        tiling = options.tiling(unit, warp_tile, thread_tile, lanes, vector, rate)
         arithmetic = traced(self.block, function, arguments, results)
-        chip = self.block.chip
+        has_waited = any(step is not None for step in self._waits)
         team = self._team(reads, results)
-        work = self._unpacking(reads, team)
-        work[chip.step_time] += team.presence
-        work[rate or chip.compute_rate] += self._as_whole_chip(arithmetic.flops if flops is None else flops, team)
-        traffic = self._moved(reads, results, team, trips=ceil_div(_loaded(reads, team), chip.load_size))
+        price = self.block.costs.compute(arithmetic, arguments, results, team, flops, tiling, has_waited)
         name = getattr(function, "__name__", "")
         kind = kind or (name if name.isidentifier() else "compute")
-        step = self.step(kind, work, traffic=traffic, does=Bound(arithmetic, arguments), reads=reads, writes=results)
+        step = self._add(kind, price, Bound(arithmetic, arguments), reads, results)
         self._asks_after = [step]
         return step
 
@@ -169,33 +237,10 @@ class Engine:
         return self.compute(_identity, value, into=into, kind="clear")
 
     def _team(self, reads: Sequence[Access], writes: Sequence[Access]) -> Team:
+        """For the step that is about to be added, whose loads cannot be asked for before its waits have ended."""
+        if self._waits:
+            self._asks_after = _latest_on_each_engine(self.block, [*self._asks_after, *self._waits])
         return self.block.activity.team(reads, writes, self.block.chip.workers)
-
-    def _as_whole_chip(self, operations: float, team: Team) -> float:
-        """A rate is that of all workers together, and the blocks on one worker take turns."""
-        return operations * team.sharing * self.block.chip.workers
-
-    def _unpacking(self, reads: Sequence[Access], team: Team) -> defaultdict[str, float]:
-        chip = self.block.chip
-        quantised = sum(prod(access.shape) for access in reads if TYPES[access.type][0] > 1)
-        return defaultdict(float, {chip.compute_rate: self._as_whole_chip(quantised * chip.unpack_ops, team)})
-
-    def _moved(self, reads: Sequence[Access], writes: Sequence[Access], team: Team, trips: int) -> Work:
-        """The traffic of the step that is about to be added. It first waits out the latency of so many `trips`."""
-        block = self.block
-        moved: defaultdict[str, float] = defaultdict(int)
-        for access in (*reads, *writes):
-            if isinstance(access, Part):
-                moved[block.chip.local_bandwidth] += team.sharing * access.size
-            elif block.pipeline.is_timed and access.tensor.in_use:
-                active = access.active if access.tensor.is_result else access.active & team.active
-                for name, size in generic.traffic(block.chip, access, block.width, active, team.sharing).items():
-                    moved[name] += size
-        self._asks_after = _latest_on_each_engine(block, [*self._asks_after, *self._waits])
-        if trips:
-            latency = {block.chip.copy_latency: trips * team.presence}
-            self._waits.append(block.pipeline.add("latency", IN_FLIGHT, latency, after=self._asks_after))
-        return dict(moved)
 
 
 def _register(engine: type[Engine]) -> None:
@@ -213,12 +258,6 @@ def _calling_line() -> Line:
     while id(frame.f_code) in _OF_ENGINES and frame.f_back:
         frame = frame.f_back
     return Line(frame.f_code, frame.f_lineno)
-
-
-def _loaded(reads: Sequence[Access], team: Team) -> int:
-    """The bytes that one block asks for, if any takes part."""
-    windows = [access for access in reads if isinstance(access, Operand) and access.tensor.in_use]
-    return sum(window.size for window in windows if team.sharing and np.any(window.active))
 
 
 def _latest_on_each_engine(block: Block, steps: Sequence[int | None]) -> list[int | None]:

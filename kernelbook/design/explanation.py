@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kernelbook.design.plan import Cost, Plan, require_plan, speedup, verdicts, work_of
+from kernelbook.design.gpu.profile import Profile, profile_of
+from kernelbook.design.gpu.sm import FMA, MATRIX
+from kernelbook.design.plan import Cost, Plan, require_plan, seconds_of, speedup, verdicts, work_of
 from kernelbook.device.device import Device
 from kernelbook.sim import simulator
 from kernelbook.sim.buffers import Buffer
@@ -29,9 +31,18 @@ class Stall(NamedTuple):
     share: float
 
 
+def _stretch(pipeline: Pipeline, device: Device, seconds: float) -> float:
+    """Steps on pipes are timed for one block alone. Among the others, they are taken to slow down evenly."""
+    if pipeline.pipes is None:
+        return 1
+    launch = sum(amount * device.cost(name) for name, amount in pipeline.overhead.items())
+    return (seconds - launch) / schedule(pipeline, device.timed, device.costs())[1].max()
+
+
 def engine_use(pipeline: Pipeline, device: Device, seconds: float) -> tuple[dict[str, float], list[Stall]]:
     """Each engine's busy share of `seconds`, and the stalls of the engine that finishes the op. Largest first."""
     main = pipeline.steps[-1].engine
+    seconds /= _stretch(pipeline, device, seconds)
     # Without the laps that are left out, every gap is one that a single step waits.
     starts, ends = schedule(replace(pipeline, repeats=[]), device.timed, device.costs())
     busy: dict[str, float] = defaultdict(float)
@@ -64,7 +75,8 @@ def timeline_of(plan: Plan) -> "pd.DataFrame":
     pipeline = plan.pipeline(whole=True)
     packed = pack(pipeline, device.timed)
     launch = float(packed.overhead @ costs)
-    starts, ends = (times + launch for times in simulator.schedule(pipeline, device.timed, costs))
+    stretch = _stretch(pipeline, device, seconds_of(plan))
+    starts, ends = (times * stretch + launch for times in simulator.schedule(pipeline, device.timed, costs))
     rows = [("host", "launch", 0.0, launch)]
     for step, start, end in zip(pipeline.steps, starts, ends, strict=True):
         if step.engine != IN_FLIGHT:
@@ -95,6 +107,7 @@ class Explanation(Displayed):
     stalls: list[Stall]  # of the engine that finishes the op
     findings: list[Finding]
     speedup: Interval | None  # over the plan without its overrides, or a user's kernel over the stock one
+    profile: Profile | None  # of a kernel on a GPU
 
     @cached_property
     def timeline(self) -> "pd.DataFrame":
@@ -115,7 +128,9 @@ class Explanation(Displayed):
             ),
             ("Limited by", ", ".join(limits)),
         ]
-        if len(self.busy) > 1:
+        if self.profile:
+            rows += self.profile.sections()
+        elif len(self.busy) > 1:
             rows.append(
                 ("Busy", ", ".join(f"{name} {share:.0%}" for name, share in self.busy.items() if share >= 0.01))
             )
@@ -172,6 +187,7 @@ class Explanation(Displayed):
             "stalls": [stall._asdict() for stall in self.stalls],
             "findings": [finding._asdict() for finding in self.findings],
             "speedup": self.speedup._asdict() if self.speedup else None,
+            "profile": self.profile._asdict() if self.profile else None,
         }
 
     def trace(self) -> dict[str, Any]:
@@ -198,6 +214,9 @@ def explain(plan: Plan) -> Explanation:
     time = time_of(work, device, "op")
     pipeline = plan.pipeline()
     floor = pipeline.least["dram_bandwidth"] / plan.roofline.bytes_per_s / device.headroom()
+    profile = profile_of(plan, pipeline, time.value) if pipeline.pipes else None
+    if profile:  # no error of the model takes a unit past its peak
+        floor = max(floor, time.value * max(profile.pipes[FMA], profile.pipes[MATRIX]))
     shares = work.shares(device)
     busy, stalls = engine_use(pipeline, device, time.value)
     return Explanation(
@@ -217,6 +236,7 @@ def explain(plan: Plan) -> Explanation:
         stalls=stalls,
         findings=plan.check(),
         speedup=_over_its_stock(plan),
+        profile=profile,
     )
 
 

@@ -11,12 +11,15 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from kernelbook.design import generic
 from kernelbook.design.block import Block
+from kernelbook.design.gpu import probing
+from kernelbook.design.gpu.sm import Occupancy, Sm, sm_of
+from kernelbook.design.operands import cold_bytes
 from kernelbook.design.origin import KernelError, defined_at
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, describe
 from kernelbook.shapes import BIG_OPS, MulMat
-from kernelbook.sim.buffers import LOCAL, Buffer, Memory, bytes_used
+from kernelbook.sim.buffers import LOCAL, REGISTERS, Buffer, Memory, bytes_used
 from kernelbook.sim.checker import Finding
 from kernelbook.text import Section
 
@@ -81,6 +84,7 @@ def declared(cls: type, inherited: dict[str, Choice]) -> dict[str, Choice]:
     return own | {name: one for name, one in inherited.items() if name not in own}
 
 
+_WITH_SPILLS = 16 << 20  # bytes: the most that a block may ask to keep in registers
 _SETTINGS = ("name", "defaults", "batched")  # an annotation does not make a choice of these
 _FRAMES_OWN = ("device", "variant", "buffers", "places", "chip", "local_bytes", "__init__")
 _OF_A_REQUEST = ("design", "kernel")  # arguments of `kb.plan`
@@ -90,6 +94,7 @@ class Kernel:
     """Subclass it, and write `body`. `kb.plan` makes an instance, has it `solve`, and then freezes it.
 
     The annotation of `op` says which kinds of op it takes. Each other annotated attribute with a value is a choice.
+    A method `block_threads` gives the threads of a block. They count only on a GPU, which then needs barriers.
     """
 
     name: ClassVar[str]  # by default the class's own, as in "split-k"
@@ -106,6 +111,7 @@ class Kernel:
     places: tuple[Memory, ...]  # from `memories`
     buffers: tuple[Buffer, ...]  # from `layout`, each copy with its offset
     _hardware: Hardware
+    _told_hot: tuple[str, ...] | None = None  # the override `hot`
     _is_frozen = False
 
     def declines(self) -> str | None:
@@ -134,16 +140,19 @@ class Kernel:
 
     def memories(self) -> Sequence[Memory]:
         """The local memory first."""
-        return [Memory(LOCAL, self.chip.local_size)]
+        local = Memory(LOCAL, self.chip.local_size)
+        return [local, Memory(REGISTERS, _WITH_SPILLS)] if self._sm else [local]
 
     def resident(self) -> int:
         """How many blocks the device holds at once."""
+        if self._sm:
+            return self._sm.workers * self._occupancy.blocks
         fitting = self.chip.local_size // max(self.local_bytes, 1)
         return self.chip.workers * max(min(self.chip.blocks_per_worker, fitting), 1)
 
     def compulsory_bytes(self) -> float:
         """Those that must cross from or to DRAM. No plan takes less time than they do."""
-        return self.op.bytes
+        return cold_bytes(self.op, self._hot(), self._sm.cache_size) if self._sm else self.op.bytes
 
     def check(self) -> list[Finding]:
         """The faults that break rules of the chip's own. The checker adds them to its findings."""
@@ -160,6 +169,20 @@ class Kernel:
     @property
     def chip(self) -> generic.Resources:
         return generic.resources_of(self.device, self._hardware)
+
+    def _hot(self) -> tuple[str, ...]:
+        """The operands that start in the cache."""
+        return self._told_hot or ()
+
+    @cached_property
+    def _sm(self) -> Sm | None:
+        return sm_of(self.device, self._hardware)
+
+    @cached_property
+    def _occupancy(self) -> Occupancy:
+        assert self._sm
+        vars(self)["_occupancy"] = probing.from_the_layout(self, self._sm)  # for a grid that asks what is resident
+        return probing.from_the_steps(self, self._sm, self._occupancy)
 
     @property
     def local_bytes(self) -> int:

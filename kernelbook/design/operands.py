@@ -1,6 +1,6 @@
 """The operands that a kernel's body is given for each kind of op, with the typical ids and mask that it is timed on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from kernelbook.design.generic import lost
 from kernelbook.shapes import BLOCKS, FlashAttn, MulMat, MulMatId, Op, ceil_div
 from kernelbook.sim.operands import Operand, Steering, Tensor
 
@@ -73,6 +74,12 @@ def tensors_of(op: Op, batched: bool) -> list[Tensor]:
         Tensor("x", (*slices, op.tokens, op.k), activation_type, is_transposed="x" in op.transposed),
         Tensor(RESULT, (*slices, op.tokens, op.rows), op.result_type, is_result=True),
     ]
+
+
+def cold_bytes(op: Op, hot: Collection[str], cache_size: int) -> float:
+    """The op's bytes that cross from or to DRAM, if these operands start in the cache. A mask is not among them."""
+    tensors = [one for one in tensors_of(op, batched=True) if one.name in hot and not one.steering] if hot else []
+    return max(op.bytes - sum(tensor.size for tensor in tensors) * (1 - lost(op.bytes, cache_size)), 0)
 
 
 def operands_of(op: Op, batched: bool, given: Given | None = None) -> list[Operand]:

@@ -79,7 +79,14 @@ class Plan(Displayed):
         maker = self.made_by
         if isinstance(maker, Cost):
             return self.op, self.device, self.kernel, maker.parts, str(maker._replace(reason="", parts=()))
-        return self.op, self.device, self.variant, type(maker), *(getattr(maker, name) for name in maker.CHOICES)
+        return (
+            self.op,
+            self.device,
+            self.variant,
+            type(maker),
+            maker._told_hot,
+            *(getattr(maker, name) for name in maker.CHOICES),
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self.identity == other.identity

@@ -7,6 +7,8 @@ from math import inf, prod
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
+from kernelbook.design.gpu.probing import stated_threads
+from kernelbook.design.gpu.sm import MOST_THREADS
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import tensors_of
 from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
@@ -14,9 +16,10 @@ from kernelbook.device.device import Device
 from kernelbook.device.hardware import Hardware
 from kernelbook.errors import InputError, require_count, unknown
 from kernelbook.shapes import MulMat, Op, pieces
-from kernelbook.sim.buffers import Buffer, Memory, bytes_used, placed
+from kernelbook.sim.buffers import BANKS, REGISTERS, TYPES, Buffer, Memory, bytes_used, placed
 from kernelbook.sim.checker import Finding
 
+HOT = "hot operands"  # among the overrides of a request, where it is no name that a choice could have
 SomeKernel = TypeVar("SomeKernel", bound=Kernel)
 _METHODS = ("refusal", "solve", "blocks", "layout")
 _METHODS_FOR_A_CHIP = ("declines", "memories", "resident", "compulsory_bytes", "check", "why", "remarks")
@@ -39,6 +42,7 @@ def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
     _require_signatures(cls, op)
     kernel = cls.__new__(cls)
     vars(kernel).update(op=op, device=request.device, variant=request.variant, _hardware=request.hardware)
+    kernel._told_hot = request.overrides.get(HOT)
     vars(kernel).update({name: request.overrides.get(name, getattr(cls, name)) for name in cls.CHOICES})
     is_named = request.overrides.get("kernel") == cls.name
     with blaming_the_author():
@@ -47,6 +51,9 @@ def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
         if reason:
             return reason
         _lay_out(kernel)
+    threads = stated_threads(kernel)
+    if threads and kernel._sm and threads > (most := min(MOST_THREADS, kernel._sm.threads_per_worker)):
+        return f"a block may have {most:,} threads, not {threads:,}"
     kernel._is_frozen = True
     return kernel if cls.MAY_OVERFLOW else overflow(kernel) or kernel
 
@@ -54,7 +61,9 @@ def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
 def with_op(kernel: SomeKernel, op: Op) -> SomeKernel:
     """The same kernel and choices on another op of its kind. It raises if they do not take that."""
     choices = {name: value for name in kernel.CHOICES if (value := getattr(kernel, name)) is not None}
-    request = Request(op, kernel.device, kernel.variant, choices | {"kernel": kernel.name}, kernel._hardware)
+    request = Request(
+        op, kernel.device, kernel.variant, choices | {"kernel": kernel.name, HOT: kernel._told_hot}, kernel._hardware
+    )
     other = prepared(type(kernel), request)
     if isinstance(other, str):
         raise InputError(f"the {kernel.name} kernel cannot take {op}: {other}")
@@ -185,9 +194,14 @@ def _checked_buffers(place: str, layout: Any, memories: Sequence[str]) -> list[B
                 require_count("each size, and the number of copies,", extent)
             if buffer.offset != Buffer._field_defaults["offset"]:
                 require_count("its offset", buffer.offset, least=0)
-            if buffer.memory not in memories:
-                raise unknown("memory", buffer.memory, memories)
+            if buffer.memory not in (*memories, REGISTERS):
+                raise unknown("memory", buffer.memory, dict.fromkeys([*memories, REGISTERS]))
+            if buffer.banks not in BANKS:
+                raise unknown("layout of banks", buffer.banks, BANKS)
+            if buffer.transposed and (len(buffer.shape) < 2 or TYPES.get(buffer.type, (1,))[0] > 1):
+                raise InputError("only one with two axes or more, and not quantised, can be transposed")
             require_count("its bytes", buffer.size)
         except InputError as error:
             raise KernelError(f"{place}, the buffer {buffer.name!r}: {error}") from None
-    return buffers
+    # Where there are no registers, the local memory stands for them.
+    return [one if one.memory in memories else one._replace(memory=memories[0]) for one in buffers]

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.design import generic
 from kernelbook.design.block import Block, Rounds
-from kernelbook.design.generic import Activity
+from kernelbook.design.gpu.costs import GpuCosts
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import Given, Softmax, operands_of, softmax_of
 from kernelbook.design.origin import KernelError, blaming_the_author
@@ -31,10 +30,15 @@ def short_trace(kernel: Kernel) -> Trace:
     return trace_with_unrolled(kernel, depth=0)
 
 
-def trace_with_unrolled(kernel: Kernel, depth: int) -> Trace:
+def hasty_trace(kernel: Kernel) -> Trace:
+    """As `short_trace`, but a loop that has repeated for a few rounds is taken to go on so. It is for a first sift."""
+    return trace_with_unrolled(kernel, depth=0, is_hasty=True)
+
+
+def trace_with_unrolled(kernel: Kernel, depth: int, is_hasty: bool = False) -> Trace:
     """As `short_trace`, but the steady loops at this depth within one another keep every round."""
     try:
-        return _sampled_trace(kernel, Pipeline(whole=False, unrolled=depth), skips_rounds=True)
+        return _sampled_trace(kernel, Pipeline(whole=False, unrolled=depth), skips_rounds=True, is_hasty=is_hasty)
     except Unsteady:
         return _sampled_trace(kernel, Pipeline(whole=False, unrolled=depth), skips_rounds=False)
 
@@ -73,9 +77,9 @@ def _to_be_timed(kernel: Kernel, pipeline: Pipeline) -> Trace:
     return Trace(pipeline, operands_of(kernel.op, kernel.batched))
 
 
-def _sampled_trace(kernel: Kernel, pipeline: Pipeline, skips_rounds: bool) -> Trace:
+def _sampled_trace(kernel: Kernel, pipeline: Pipeline, skips_rounds: bool, is_hasty: bool = False) -> Trace:
     trace = _to_be_timed(kernel, pipeline)
-    sampler = Sampler(*trace, kernel.device, skips_rounds)
+    sampler = Sampler(*trace, kernel.device, skips_rounds, is_hasty)
     _add_steps(kernel, *trace, softmax_of(kernel.op), sampler.waves, sampler.rounds)
     return trace
 
@@ -89,22 +93,26 @@ def _add_steps(
     pick_rounds: Rounds | None = None,
 ) -> None:
     """Blocks do not affect each other, so to be only checked they make one wave."""
-    block = Block(pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax, pick_rounds)
+    sm = kernel._sm
+    on_a_gpu = GpuCosts(sm, kernel._occupancy, kernel.device, pipeline.is_timed) if sm else None
+    block = Block(pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax, pick_rounds, on_a_gpu)
     grid, waves = grid_of(kernel), waves_of(kernel)
     if not (pipeline.is_timed or pipeline.is_run):
         waves = [sum(waves)]
+    unseen = len(waves) - 1  # the last wave, until it is traced
     for wave in pick_waves(len(waves)):
+        unseen = 0 if wave == len(waves) - 1 else unseen
         numbers = np.arange(waves[0])
         active: Any = True if waves[wave] == waves[0] else numbers < waves[wave]
         numbers = wave * waves[0] + np.minimum(numbers, waves[wave] - 1)
-        block.index = np.unravel_index(numbers, grid) if isinstance(grid, tuple) else numbers
-        block.count = waves[wave]
-        block.activity = Activity(waves[wave], is_last_wave=wave == len(waves) - 1)
+        block.start_wave(grid, numbers, waves[wave], is_last=wave == len(waves) - 1)
         with blaming_the_author():
             kernel.body(block, *(operand.seen_by(numbers, active) for operand in operands))
         if not pipeline.steps:
             raise KernelError(f"{type(kernel).__name__}.body adds no step")
         if len(waves) > 1:
             pipeline.fence(END_OF_WAVE, pipeline.steps[-1].engine)
+    if on_a_gpu and unseen:
+        on_a_gpu.stand_in_for_the_last(waves)
     if block.uses_generic_engines and pipeline.is_timed:
-        generic.settle(pipeline, block.chip, [operand.tensor for operand in operands])
+        block.costs.settle(pipeline, [operand.tensor for operand in operands], kernel._hot(), kernel.op.bytes)

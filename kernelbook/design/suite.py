@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernelbook.design.dispatch import Chain, Formula, Link, Overlay, planned, spelt_out
+from kernelbook.design.dispatch import Chain, Formula, Link, Overlay, override_names, planned, spelt_out
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import Plan, on_its_op
@@ -109,8 +109,8 @@ def trials_of(
     is_added = isinstance(chain, Overlay)
     kernels = chain.design.kernels if isinstance(chain, Overlay) else chain.all_links
     given = None if ops is None else [parse_op(op) if isinstance(op, str) else op for op in _as_list(ops)]
-    overrides = spelt_out(overrides, [*chain.override_names, *device.figures])
-    named = chain.read({name: one for name, one in overrides.items() if name not in device.figures}).get("kernel")
+    overrides = spelt_out(overrides, override_names(chain, device))
+    named = chain.read({name: one for name, one in overrides.items() if name in chain.override_names}).get("kernel")
     groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given]
     trials = Verification()
     refusals: dict[Op, str] = {}
@@ -159,6 +159,8 @@ def _ragged_ops() -> list[_Group]:
             if k % BLOCKS[type][0] == 0:
                 products.append(MulMat(rows, k, tokens, type))
                 experts.append(MulMatId(rows, k, tokens, experts=4, used=2, shared=number % 2 == 0, weight_type=type))
+    # For kernels on matrix units, which may take no f32.
+    products += [MulMat(*sizes, type, type) for type in ("f16", "bf16") for sizes in _PRODUCTS]
     kinds = [_Group(ops, _OPS_OF_EACH_KIND) for ops in (products, experts, _ATTENTION)]
     return kinds + [_Group(ops, 1) for ops in _FEATURES]
 

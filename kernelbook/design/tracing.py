@@ -1,6 +1,8 @@
 """A user's JAX function as a step's arithmetic: traced, to count its operations and to run it on every block."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from math import prod
@@ -13,6 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from kernelbook.design.block import Block
+from kernelbook.design.factors import Products, products_of
 from kernelbook.design.kernel import Kernel
 from kernelbook.errors import InputError
 from kernelbook.formats import FORMATS
@@ -28,6 +31,7 @@ _FREE = {
     "broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "iota", "reshape", "rev", "slice", "split", "squeeze",
     "stop_gradient", "transpose",
 }  # fmt: skip
+_SHARED: ContextVar[dict[Hashable, "Arithmetic"] | None] = ContextVar("shared traces", default=None)
 
 
 def decoded(stored: Any, type: str) -> Any:
@@ -84,6 +88,10 @@ class Arithmetic:
     @cached_property
     def flops(self) -> int:
         return count_operations(self._trace.jaxpr)
+
+    @cached_property
+    def products(self) -> Products:
+        return products_of(self._trace.jaxpr)
 
     @cached_property
     def types(self) -> set[str]:
@@ -196,7 +204,20 @@ def traced(
         raise InputError(f"the first argument of compute is a function, not {type(function).__name__}")
     inputs = tuple(map(_described, arguments))
     shapes = tuple(result.shape for result in results)
-    key = object() if block.pipeline.is_run else (_identity(function), inputs, shapes)
-    if key not in block.traces:
-        block.traces[key] = Arithmetic(function, inputs, shapes)
-    return block.traces[key]
+    is_traced_anew = block.pipeline.is_run and not isinstance(function, jax.stages.Wrapped)  # a jit keeps its trace
+    key = object() if is_traced_anew else (_identity(function), inputs, shapes)
+    shared = _SHARED.get()
+    traces = block.traces if shared is None or block.pipeline.is_run else shared
+    if key not in traces:
+        traces[key] = Arithmetic(function, inputs, shapes)
+    return traces[key]
+
+
+@contextmanager
+def sharing_traces() -> Iterator[None]:
+    """Among many plans that are made in a row, so that no code can be edited between them."""
+    token = _SHARED.set({})
+    try:
+        yield
+    finally:
+        _SHARED.reset(token)

@@ -1,0 +1,74 @@
+"""What a profiler would show of a kernel on a GPU."""
+
+from typing import NamedTuple
+
+from kernelbook.design.kernel import Kernel
+from kernelbook.design.plan import Plan
+from kernelbook.design.preparing import waves_of
+from kernelbook.shapes import ceil_div
+from kernelbook.sim.steps import Pipeline
+from kernelbook.text import Section
+
+_LATENCY_BOUND = 0.5  # of the time: the busiest pipe works less than this
+
+
+class Profile(NamedTuple):
+    """All of it is modelled."""
+
+    threads: int  # of a block
+    states_threads: bool
+    registers: int  # of a thread
+    spilled_registers: int  # that it needs beyond those
+    blocks_per_sm: int  # that there is room for
+    limited_by: str
+    occupancy: float  # the share of its warps that the busiest SM holds
+    blocks: int
+    waves: float
+    pipes: dict[str, float]  # the share of the time that each is busy, the busiest first
+    doubt: str  # why the interval is wider than usual, if it is
+
+    @property
+    def busiest_pipe(self) -> str:
+        return next(iter(self.pipes))
+
+    def sections(self) -> list[Section]:
+        threads = f"{self.threads:,} threads" + " (assumed: it has no method block_threads)" * (not self.states_threads)
+        room = f"room for {self.blocks_per_sm} block(s) on an SM, limited by {self.limited_by}"
+        spills = f"spills {self.spilled_registers:,} more" if self.spilled_registers else "no spills"
+        first, *others = (f"{pipe} {share:.0%}" for pipe, share in self.pipes.items())
+        pipes = f"{first} of the time, then {', '.join(others)}"
+        if self.pipes[self.busiest_pipe] < _LATENCY_BOUND:
+            pipes += ". None is busy half the time: the rest goes on waiting"
+        rows = [
+            ("Occupancy", f"blocks of {threads}; {room}. The busiest SM holds {self.occupancy:.0%} of its most warps"),
+            ("Registers", f"about {self.registers} for each thread, and {spills}"),
+            ("Waves", f"{self.waves:,.2f}, of {self.blocks:,} block(s) in all"),
+            ("Busiest pipe", pipes),
+        ]
+        return rows + [("Interval", f"wider than usual, since {self.doubt}")] * bool(self.doubt)
+
+
+def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
+    kernel, pipes = plan.made_by, pipeline.pipes
+    assert isinstance(kernel, Kernel) and kernel._sm and pipes
+    sm, occupancy, waves = kernel._sm, kernel._occupancy, waves_of(kernel)
+    resident = kernel.resident()
+    blocks_per_sm = ceil_div(resident, sm.workers)
+    warps = ceil_div(waves[0], sm.workers) * ceil_div(occupancy.threads, sm.warp_size)
+    busy = {
+        pipe: sum(pipes.load.get(name, 0) * plan.device.cost(name) for name in names) / seconds
+        for pipe, names in {**pipes.of_a_worker, **pipes.of_the_chip}.items()
+    }
+    return Profile(
+        threads=occupancy.threads,
+        states_threads=occupancy.states_threads,
+        registers=occupancy.registers,
+        spilled_registers=occupancy.spilled,
+        blocks_per_sm=blocks_per_sm,
+        limited_by=occupancy.limit if blocks_per_sm == occupancy.blocks else "its method resident",
+        occupancy=warps * sm.warp_size / sm.threads_per_worker,
+        blocks=sum(waves),
+        waves=sum(waves) / resident,
+        pipes=dict(sorted(busy.items(), key=lambda item: -round(item[1], 9))),
+        doubt=pipes.doubt.reason,
+    )
