@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelbook.design.dispatch import Chain, Formula, Habits
+from kernelbook.design.generic import lost
+from kernelbook.design.operands import cold_bytes
 from kernelbook.design.plan import Cost
-from kernelbook.design.preparing import Request
+from kernelbook.design.preparing import HOT, Request
 from kernelbook.device.backends import common
 from kernelbook.device.builds import FUSED_DELTA_NET
 from kernelbook.device.device import Device
+from kernelbook.device.gpu import f32_sums_share, shipped_fit, sustained_matrix_share
 from kernelbook.device.hardware import FALLBACK, GENERIC, Hardware
 from kernelbook.formulas.rules import Product, Rules, rules_of
 from kernelbook.shapes import (
@@ -33,6 +36,8 @@ from kernelbook.shapes import (
 Costs = dict[str, float]  # amounts of work, by parameter
 _LIBRARY_TILE = 64
 _EXPERT_LIBRARY_TILE = 16
+_HALVES = {"f16", "bf16"}
+_FIRST_READS = ("fallback_bandwidth", "weight_bandwidth", "attention_bandwidth")
 _CHUNK = 64  # tokens
 
 
@@ -56,10 +61,17 @@ def stock(request: Request) -> Cost:
     gpu = Gpu(rules_of(request.device), _size(request, "workers"), _size(request, "cache_size"))
     at_the_peak: Costs = {}  # no fitted parameter can take a product past it
     label: str
+    hot = request.overrides.get(HOT) or ()
+    cold = cold_bytes(op, hot, gpu.cache_size) if hot else None
     match op:
+        case MulMat() if gpu.rules.kernel_for(op) == "library" and {op.weight_type, op.activation_type} <= _HALVES:
+            traffic = {"fallback_bandwidth": op.bytes if cold is None else cold}
+            reason = "it is one call of the library, whose share of the matrix peak is fitted to published timings"
+            return Cost(reason, bare_library(op, gpu, request), traffic, label="library", compulsory_bytes=cold)
         case MulMat() | MulMatId():
             label = gpu.rules.kernel_for(op)
             work = {"vector": vector, "tile": tile, "library": library}[label](op, gpu)
+            work = _added(work, _turned(op, gpu) if isinstance(op, MulMat) and label != "library" else {})
             at_the_peak = {"matrix_rate": op.flops}
         case FlashAttn() if op.tokens <= gpu.rules.FEW_ATTENDING:
             label, work = "vector attention", vector_attention(op, gpu)
@@ -72,7 +84,22 @@ def stock(request: Request) -> Cost:
         case HostWork():  # a captured graph and fused ops leave less between the ops of a pass, as new builds show
             label, work = "gaps", _launches(op.ops)
     reason = f"the {request.device.backend} backend picks its {label} kernel, whose costs are fitted to models' rates"
-    return Cost(reason, work, at_the_peak, label=label)
+    if {"w", "k", "v"} & {*hot}:
+        share = 1 if "w" in hot else len({"k", "v"} & {*hot}) / 2
+        work = _from_the_cache(work, share * (1 - lost(op.bytes, gpu.cache_size)))
+    return Cost(reason, work, at_the_peak, label=label, compulsory_bytes=cold)
+
+
+def _from_the_cache(work: Costs, share: float) -> Costs:
+    """With this share of the weight, or of the keys and values, already there. The activations always are."""
+    moved = {name: share * work[name] for name in _FIRST_READS if name in work}
+    return _added(work, {name: -size for name, size in moved.items()}, {"reread_bandwidth": sum(moved.values())})
+
+
+def _turned(op: MulMat, gpu: Gpu) -> Costs:
+    """ggml's own kernels read along k, so a transposed operand is first copied."""
+    sizes = [op.weight_bytes if name == "w" else op.activation_bytes for name in op.transposed]
+    return _added(*(gpu.streamed(2 * size) | _launches(1) for size in sizes))
 
 
 def _size(request: Request, name: str) -> int:
@@ -187,6 +214,16 @@ def library(op: Product, gpu: Gpu) -> Costs:
     if is_quantised(op.weight_type):
         costs = _added(costs, {"convert_bandwidth": 2 * F16 * op.rows * op.k * tiles.matrices}, _launches(1))
     return costs
+
+
+def bare_library(op: MulMat, gpu: Gpu, request: Request) -> Costs:
+    """With 16-bit activations, nothing is converted. llama.cpp has f16 summed in f16, and bf16 can only be in f32."""
+    device = request.device
+    share = shipped_fit().constants.library_share * sustained_matrix_share(device)
+    if "bf16" in (op.weight_type, op.activation_type):
+        share *= f32_sums_share(device, request.hardware)
+    tiles = _tiles(op, gpu, _LIBRARY_TILE)
+    return {"matrix_rate": 2 * op.rows * op.k * tiles.number * tiles.tokens * _paid_for(op, gpu, tiles.number) / share}
 
 
 def vector_attention(op: FlashAttn, gpu: Gpu) -> Costs:
