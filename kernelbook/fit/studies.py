@@ -235,7 +235,7 @@ def hexagon_rx2() -> Validation:
 
 
 RDNA_KERNELS = {"before": "hipblas", "after": "tall-skinny"}  # the table forces each, even at 8 tokens
-_RDNA_FITTED = ("l1_bandwidth", "l2_bandwidth", "dram_latency", "launch", "library_setup", "library_rate")
+_RDNA_FITTED = ("instruction", "l2_bandwidth", "dram_latency", "launch", "library_setup", "library_rate")
 _RDNA_FULL_RATE = 238 * 2**30  # bytes per second that the table calls 100%
 
 

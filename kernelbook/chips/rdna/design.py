@@ -1,12 +1,13 @@
 """ggml's chain for an f32 product. It ends in hipBLASLt, which took the tall-skinny ones before the pull request."""
 
-from kernelbook.chips.rdna.gpu import first_touch, from_dram, missed
+from kernelbook.chips.rdna.gpu import hot_operands
 from kernelbook.chips.rdna.hardware import HARDWARE
 from kernelbook.chips.rdna.mmvf import Mmvf, MmvfSwapped
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
 from kernelbook.design.dispatch import Chain, Formula
+from kernelbook.design.operands import cold_bytes
 from kernelbook.design.plan import Cost
-from kernelbook.design.preparing import Request
+from kernelbook.design.preparing import HOT, Request
 from kernelbook.formulas.roofline import ROOFLINE, f32_refusal
 from kernelbook.shapes import MulMat
 
@@ -37,14 +38,15 @@ def hipblas(
     if generous:
         setup = min(op.k / _MEASURED_K, 1)
         rows_paid_for = max(min(op.rows, _MEASURED_ROWS), op.rows * _MEASURED_ROWS / _GENEROUS_ROWS)
-    cold = op.weight_bytes * missed(op, device, hot_weights) + op.activation_bytes * missed(op, device, hot_activations)
+    hot = hot_operands(request.overrides.get(HOT), hot_weights, hot_activations)
+    cold = cold_bytes(op, hot, device.size("infinity_size"))
     return Cost(
         "the library takes all the rest. Its kernels are unknown, so it is a fixed cost and a rate",
         setup={"library_setup": setup},
         work={"library_rate": op.flops * rows_paid_for / op.rows},
-        traffic={**first_touch(op.bytes, cold / op.bytes).traffic, "peak_rate": op.flops},
+        traffic={"dram_read": cold, "peak_rate": op.flops},
         engine="library",
-        compulsory_bytes=from_dram(op, device, hot_weights, hot_activations),
+        compulsory_bytes=cold,
         choices={"generous": generous, "hot_weights": hot_weights, "hot_activations": hot_activations},
         runs_as="xla",
     )

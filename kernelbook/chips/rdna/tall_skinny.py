@@ -7,31 +7,29 @@ The blocks are persistent: block b takes tiles b, b + grid, and so on.
 """
 
 from collections import deque
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kernelbook.chips.rdna.gpu import BUTTERFLY, DPP_TREE, Lanes, Load, RdnaKernel, first_touch, reduce_lanes
-from kernelbook.chips.rdna.hardware import LANES, LDS, MOST_REGISTERS, REGISTERS, WAVES
+from kernelbook.chips.rdna.gpu import BUTTERFLY, DPP_TREE, Lanes, RdnaKernel, reduce_lanes
+from kernelbook.chips.rdna.hardware import LANES, LDS, WAVES
 from kernelbook.design.block import Block, with_neighbours
 from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import choice
 from kernelbook.errors import InputError
 from kernelbook.shapes import F32, ceil_div, pieces
-from kernelbook.sim.buffers import Buffer, Part
+from kernelbook.sim.buffers import REGISTERS, Buffer, Part
 from kernelbook.sim.operands import Operand
 from kernelbook.text import Section
 
 FLOATS_PER_LOAD = 4  # of one lane
+VECTOR = FLOATS_PER_LOAD * F32
 ROWS_PER_WAVE = 4
 K_STEP = FLOATS_PER_LOAD * LANES  # values of k in one iteration of the loop
 ROWS = ROWS_PER_WAVE * WAVES  # that a block covers at once
 K = 2048  # with ROWS, the one shape that the pull request validated
-_OPS_PER_LOAD = 5  # for four products: a multiply, three multiply-adds and the add, if the compiler fuses as we expect
-_SPARE_REGISTERS = 24  # for addresses and counters
 
 
 class Launch(NamedTuple):
@@ -58,7 +56,7 @@ class TallSkinny(RdnaKernel):
     double_buffered: bool = choice()  # the next tile is fetched while this one is multiplied
     butterfly: bool = False  # sum the lanes as ggml's other kernels do
     any_shape: bool = choice(False, for_dispatch=True)
-    # Without either wait the kernel is wrong, which the checker must find.
+    # The barriers after a tile is staged, and before. The checker must find where one is needed.
     wait_staged: bool = True
     wait_consumed: bool = True
 
@@ -88,60 +86,66 @@ class TallSkinny(RdnaKernel):
 
     def layout(self) -> list[Buffer]:
         tile = (self.tile_tokens, self.op.k)
-        return [
+        buffers = [
             Buffer("tile", tile, copies=2 if self.double_buffered else 1, memory=LDS),
             Buffer("weights", (ROWS, K_STEP), copies=self.depth + 1, memory=REGISTERS),
             Buffer("sums", (self.tile_tokens, ROWS, LANES), memory=REGISTERS),
-            Buffer("next tile", tile, memory=REGISTERS),
         ]
+        return buffers + [Buffer("next tile", tile, memory=REGISTERS)] * self.double_buffered
 
     def body(self, block: Block, w: Operand, x: Operand, y: Operand) -> None:
         w, x, y = w.masked(), x.masked(), y.masked()
-        wgp = Wgp(block, self)
-        tiles = block.ring("tile")
+        waves, tiles, sums = Engine(block, "waves"), block.ring("tile"), block.buffer("sums")
         active_blocks = pieces(self.tiles, block.count)  # in each round, the blocks that still have a tile
+        sum_lanes = by_butterfly if self.butterfly else by_shifts
 
         def tokens(round: int) -> slice:
             first = (round * block.count + block.index) * self.tile_tokens
             return slice(first, first + self.tile_tokens)
 
+        def in_round(operand: Operand, round: int) -> Operand:
+            return operand.where(block.index < active_blocks[round])
+
+        def fetch(round: int, into: Part) -> None:
+            waves.copy(in_round(x, round)[tokens(round)], into=into, kind="fetch tokens", vector=VECTOR)
+
         if self.double_buffered:
-            wgp.fetch(x[tokens(0)], active_blocks[0])
+            fetch(0, into=block.buffer("next tile"))
         # A round may fetch the next tile too, so it is like another round only if the rounds after them are alike.
         for round in block.steady(with_neighbours(active_blocks, after=1), looks_back=1):
-            if not self.double_buffered:
-                wgp.fetch(x[tokens(round)], active_blocks[round])
             tile = tiles.next()
-            staged = wgp.stage(into=tile)
+            if self.wait_consumed:  # or a fast wave would write over what a slow one reads
+                block.barrier()
+            if self.double_buffered:
+                waves.copy(block.buffer("next tile"), into=tile, kind="stage", vector=VECTOR)
+            else:
+                fetch(round, into=tile)
+            if self.wait_staged:
+                block.barrier()
             if self.double_buffered and round + 1 < len(active_blocks):
-                wgp.fetch(x[tokens(round + 1)], active_blocks[round + 1])
+                fetch(round + 1, into=block.buffer("next tile"))
             for group in block.steady(ceil_div(self.op.rows, ROWS), looks_back=1):
                 rows = slice(group * ROWS, (group + 1) * ROWS)
-                if self.wait_staged:
-                    wgp.wait(staged)
-                self.multiply_rows(wgp, w[rows], tile, self._weight_load(round, active_blocks[round]))
-                reduced = wgp.sum_lanes(into=y[tokens(round), rows])
-                if self.wait_consumed:
-                    wgp.consumed = reduced
+                self.multiply_rows(block, waves, in_round(w, round)[rows], tile)
+                waves.compute(sum_lanes, sums, into=in_round(y, round)[tokens(round), rows], kind="reduce")
 
-    def multiply_rows(self, wgp: "Wgp", w: Operand, tile: Part, cost: Load) -> None:
+    def multiply_rows(self, block: Block, waves: Engine, w: Operand, tile: Part) -> None:
         """32 rows times one tile. The load for step j + depth of k is issued just before step j is multiplied."""
+        ring, sums = block.ring("weights"), block.buffer("sums")
         k_steps = [slice(first, first + K_STEP) for first in range(0, self.op.k, K_STEP)]
-        wgp.clear()
-        in_flight = deque(wgp.load_weights(w[:, k], cost) for k in k_steps[: self.depth])
+        of_a_wave = self.tile_tokens, ROWS_PER_WAVE
+
+        def load(k: slice) -> Part:
+            registers = ring.next()
+            waves.copy(w[:, k], into=registers, kind="load weights", vector=VECTOR)
+            return registers
+
+        waves.fill(sums, 0)
+        in_flight = deque(map(load, k_steps[: self.depth]))
         for number, k in enumerate(k_steps):
             if number + self.depth < len(k_steps):
-                in_flight.append(wgp.load_weights(w[:, k_steps[number + self.depth]], cost))
-            wgp.multiply(in_flight.popleft(), tile[:, k])
-
-    def _weight_load(self, round: int, blocks: int) -> Load:
-        """Blocks start together, so in the first round they want each line at once, and share it in L1."""
-        size = ROWS * K_STEP * F32
-        if round == 0:
-            return first_touch(size, self.missed(self.hot_weights)).through_l1(blocks * size)
-        if self.op.weight_bytes > self.device.size("l2_size"):
-            return Load({"infinity_latency": 1}, {"infinity_bandwidth": blocks * size})
-        return Load({"l2_latency": 1}, {"l2_bandwidth": blocks * size}).through_l1(blocks * size)
+                in_flight.append(load(k_steps[number + self.depth]))
+            waves.compute(multiply, sums, in_flight.popleft(), tile[:, k], into=sums, thread_tile=of_a_wave, lanes="k")
 
     # How many blocks the GPU holds.
 
@@ -157,34 +161,16 @@ class TallSkinny(RdnaKernel):
     def lds_bytes(self) -> int:
         return (2 if self.double_buffered else 1) * self.tile_tokens * self.op.k * F32
 
-    @property
-    def registers(self) -> int:
-        """A lane holds its sums, the tokens' values, the weights in flight, and the next tile on its way to LDS."""
-        next_tile = ceil_div(self.tile_tokens * self.op.k, WAVES * LANES) if self.double_buffered else 0
-        sums = ROWS_PER_WAVE * self.tile_tokens
-        tokens = FLOATS_PER_LOAD * self.tile_tokens
-        weights = (self.depth + 1) * ROWS_PER_WAVE * FLOATS_PER_LOAD
-        return sums + tokens + weights + next_tile + _SPARE_REGISTERS
-
     def _misfit(self) -> str | None:
         most = min(self.device.size("lds_per_block"), self.device.size("lds_size"))
         if self.lds_bytes > most:
             return f"a block needs {self.lds_bytes:,} B of LDS, and may have {most:,}"
-        if self.registers > MOST_REGISTERS:
-            return f"a lane needs about {self.registers} registers, and may have {MOST_REGISTERS}"
         return None
 
     @property
     def room(self) -> int:
         """The blocks that one WGP can hold at once."""
-        device = self.device
-        waves_per_simd = min(device.size("waves_per_simd"), device.size("registers") // self.registers)
-        by_waves = waves_per_simd * device.size("simds") // WAVES
-        by_lds = device.size("lds_size") // self.lds_bytes
-        return max(min(by_waves, by_lds), 1)
-
-    def resident(self) -> int:
-        return self.room * self.device.size("processors")
+        return self.resident() // self.device.size("processors")
 
     def blocks(self) -> int:
         """Blocks that find no room wait for others to end, which takes as long as further rounds do."""
@@ -192,86 +178,22 @@ class TallSkinny(RdnaKernel):
 
     def remarks(self) -> list[Section]:
         working = self.blocks_with_work
-        busiest = min(ceil_div(working, self.device.size("processors")), self.room)
-        work = f"{working} of {self.grid} blocks have work, in {ceil_div(self.tiles, working)} round(s)"
-        return [("Occupancy", f"{work}. The busiest WGP holds {busiest}, and has room for {self.room}")]
-
-
-class Arriving(NamedTuple):
-    """A load of weights, which is complete once both its steps have ended."""
-
-    registers: Part
-    transfer: int
-    latency: int
-
-
-class Wgp(Engine):
-    """The SIMDs of a work-group processor and its other engines, with what each step costs on the busiest one."""
-
-    def __init__(self, block: Block, kernel: TallSkinny) -> None:
-        super().__init__(block, "SIMDs")
-        self.kernel = kernel
-        self.token_loads = Engine(block, "token loads")
-        self.weight_loads = Engine(block, "weight loads")
-        self.lds = Engine(block, "LDS")
-        self.next_tile = block.buffer("next tile")
-        self.sums = block.buffer("sums")
-        self.consumed: int | None = None  # after this step no wave reads the previous tile
-        self.blocks_per_wgp = ceil_div(block.count, kernel.device.size("processors"))
-        waves_per_simd = self.blocks_per_wgp * WAVES / kernel.device.size("simds")
-        self.dots_per_simd = waves_per_simd * ROWS_PER_WAVE * kernel.tile_tokens
-
-    def fetch(self, tokens: Operand, blocks: int) -> None:
-        """Load a tile into registers, once the previous one has left them."""
-        load = first_touch(blocks * self.next_tile.size, self.kernel.missed(self.kernel.hot_activations))
-        self.token_loads.wait(self.lds.last, self.consumed)
-        self.token_loads.step(
-            "fetch tokens", load.latency, traffic=load.traffic, reads=[tokens], writes=[self.next_tile]
-        )
-
-    def stage(self, into: Part) -> int:
-        """Move the fetched tile to LDS. A barrier first keeps a fast wave from writing over what a slow one reads."""
-        self.lds.wait(self.token_loads.last, self.consumed)
-        work = {"lds_bandwidth": self.blocks_per_wgp * into.size, "barrier": 2}
-        return self.lds.step("stage", work, reads=[self.next_tile], writes=[into])
-
-    def clear(self) -> None:
-        self.weights = self.block.ring("weights")
-        self.step("clear", does=lambda: 0, writes=[self.sums])
-
-    def load_weights(self, w: Operand, cost: Load) -> Arriving:
-        """Requests queue for bandwidth one after another, but their latencies overlap."""
-        registers = self.weights.next()
-        in_flight = Engine(self.block, registers.buffer.name.replace("weights", "in flight"))
-        self.weight_loads.wait(self.last)
-        in_flight.wait(self.last)
-        transfer = self.weight_loads.step("load weights", traffic=cost.traffic)
-        latency = in_flight.step("wait", cost.latency, reads=[w], writes=[registers])
-        return Arriving(registers, transfer, latency)
-
-    def multiply(self, weights: Arriving, tokens: Part) -> None:
-        """Every wave reads the tokens' values from LDS for itself."""
-        work = {
-            "instruction": self.dots_per_simd * _OPS_PER_LOAD,
-            "lds_bandwidth": self.blocks_per_wgp * WAVES * tokens.size,
-        }
-        self.wait(weights.transfer, weights.latency)
-        self.step("multiply", work, does=multiply, reads=[self.sums, weights.registers, tokens], writes=[self.sums])
-
-    def sum_lanes(self, into: Operand) -> int:
-        work = {"instruction": self.dots_per_simd * (len(DPP_TREE) + 1)}  # the tree, and the store
-        does = partial(first_lane, butterfly=self.kernel.butterfly)
-        return self.step("reduce", work, does=does, reads=[self.sums], writes=[into])
+        return [("Rounds", f"{working} of {self.grid} blocks have work, in {ceil_div(self.tiles, working)} round(s)")]
 
 
 @jax.jit
-def multiply(sums: Lanes, weights: Float[Array, "blocks rows 128"], tokens: Float[Array, "blocks tokens 128"]) -> Lanes:
+def multiply(sums: Lanes, weights: Float[Array, "rows 128"], tokens: Float[Array, "tokens 128"]) -> Lanes:
     """Lane l takes four neighbouring values of k, and adds their products from left to right."""
-    products = tokens[:, :, None] * weights[:, None]
+    products = tokens[:, None] * weights[None]
     a, b, c, d = jnp.moveaxis(products.reshape(*sums.shape, FLOATS_PER_LOAD), -1, 0)
     return sums + (((a + b) + c) + d)
 
 
-@partial(jax.jit, static_argnames="butterfly")
-def first_lane(sums: Lanes, butterfly: bool) -> jax.Array:
-    return reduce_lanes(sums, BUTTERFLY if butterfly else DPP_TREE)[..., 0]
+@jax.jit
+def by_shifts(sums: Lanes) -> jax.Array:
+    return reduce_lanes(sums, DPP_TREE)[..., 0]
+
+
+@jax.jit
+def by_butterfly(sums: Lanes) -> jax.Array:
+    return reduce_lanes(sums, BUTTERFLY)[..., 0]
