@@ -135,7 +135,11 @@ class MulMat:
     @property
     def bytes(self) -> int:
         """Each operand and the result, once."""
-        return self.weight_bytes + self.activation_bytes + self.tokens * row_bytes(self.result_type, self.rows) * self.slices
+        return (
+            self.weight_bytes
+            + self.activation_bytes
+            + self.tokens * row_bytes(self.result_type, self.rows) * self.slices
+        )
 
     def __str__(self) -> str:
         rows = "+".join(map(str, self.parts or [self.rows]))
