@@ -11,8 +11,8 @@ import numpy as np
 
 from kernelbook.design.block import Block
 from kernelbook.design.generic import Price, Team
-from kernelbook.design.gpu import options
 from kernelbook.design.origin import Line
+from kernelbook.design.tiling import require_vector, tiling_of
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError
 from kernelbook.sim.buffers import REGISTERS, TYPES, Part
@@ -153,7 +153,7 @@ class Engine:
         _require_places(source, into)
         if source.shape != into.shape:
             raise InputError(f"a copy needs equal shapes, and is from {source.shape} into {into.shape}")
-        options.require_vector(vector)
+        require_vector(vector)
         if asynchronous not in (None, True, False):
             raise InputError(f"asynchronous is True or False, not {asynchronous!r:.40}")
         does = None
@@ -209,7 +209,7 @@ class Engine:
             _require_plain(result)
         reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
         self._require_numbers(arguments, flops, rate)
-        tiling = options.tiling(unit, warp_tile, thread_tile, lanes, vector, rate)
+        tiling = tiling_of(unit, warp_tile, thread_tile, lanes, vector, rate)
         arithmetic = traced(self.block, function, arguments, results)
         has_waited = any(step is not None for step in self._waits)
         team = self._team(reads, results)

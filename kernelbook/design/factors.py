@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from kernelbook.design.gpu.products import Factor, Product
+from kernelbook.design.tiling import Factor, Product, Products
 
 _KEEP_A_SUM = {
     "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "slice", "split", "squeeze", "transpose",
@@ -30,11 +30,6 @@ class _Made(NamedTuple):
 
 
 _Source = _Read | _Made | None
-
-
-class Products(NamedTuple):
-    products: tuple[Product, ...]  # with `is_kept` for those that are added to something
-    folded: float  # the operations that belong to them: multiplies, adds and casts
 
 
 def _shape(variable: Any) -> tuple[int, ...]:

@@ -1,24 +1,20 @@
-"""The generic engines on any device: who takes part in a step, what a load moves, and the costs without warps."""
+"""The generic engines on any device: how they see it, which blocks take part in a step, and what a load moves."""
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from kernelbook.design.tiling import Products
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import Hardware
-from kernelbook.shapes import ceil_div, round_up
+from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import TYPES, Part
 from kernelbook.sim.operands import Operand, Tensor
-from kernelbook.sim.steps import NO_WORK, Access, Pipeline, Use, Work
+from kernelbook.sim.steps import NO_WORK, Access, Use, Work
 from kernelbook.sim.windows import first_of_each
-
-if TYPE_CHECKING:
-    from kernelbook.design.gpu.products import Tiling
-    from kernelbook.design.tracing import Arithmetic
 
 # The working set at which a cache keeps nothing, over its size. gfx1151's 32 MB was measured to run one of 48 MB at
 # DRAM's speed, in theninj4/strix-halo-vulkan.
@@ -34,6 +30,16 @@ class Team(NamedTuple):
     active: Any  # True for all, or a truth value for each
     sharing: float  # how many of them take turns on one worker
     presence: float  # the share of the step's delays that the wave waits out
+
+
+class Arithmetic(Protocol):
+    """What is counted of the function of a `compute`."""
+
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def products(self) -> Products: ...
 
 
 class Price(NamedTuple):
@@ -214,92 +220,3 @@ def from_dram(tensor: Tensor, moved: float, cache_size: int, cold: float = 1) ->
         return 0
     first = min(tensor.size, moved)
     return first * cold + (moved - first) * max(1 - cache_size / tensor.size, 0)
-
-
-class PlainCosts:
-    """On a device without warps, where the blocks on a worker move in step."""
-
-    def __init__(self, chip: Resources, is_timed: bool) -> None:
-        self.chip = chip
-        self.barrier: Work = {chip.barrier: 1}
-        self._is_timed = is_timed
-
-    def copy(self, source: Access, into: Access, team: Team, vector: int | None, asynchronous: bool | None) -> Price:
-        work = self._unpacking([source], team) if source.type != into.type else {}
-        price = self._price(work, [source], [into], team, trips=int(_loaded([source], team) > 0))
-        return price._replace(stalls=not asynchronous)
-
-    def compute(
-        self,
-        arithmetic: "Arithmetic",
-        arguments: Sequence[Any],
-        results: Sequence[Access],
-        team: Team,
-        flops: float | None,
-        tiling: "Tiling",
-        has_waited: bool,
-    ) -> Price:
-        chip = self.chip
-        reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
-        work = self._unpacking(reads, team)
-        work[chip.step_time] += team.presence
-        work[tiling.rate or chip.compute_rate] += self._as_whole_chip(
-            arithmetic.flops if flops is None else flops, team
-        )
-        return self._price(work, reads, results, team, trips=ceil_div(_loaded(reads, team), chip.load_size))
-
-    def _as_whole_chip(self, operations: float, team: Team) -> float:
-        """A rate is that of all workers together, and the blocks on one worker take turns."""
-        return operations * team.sharing * self.chip.workers
-
-    def _unpacking(self, reads: Sequence[Access], team: Team) -> defaultdict[str, float]:
-        chip = self.chip
-        quantised = sum(prod(access.shape) for access in reads if TYPES[access.type][0] > 1)
-        return defaultdict(float, {chip.compute_rate: self._as_whole_chip(quantised * chip.unpack_ops, team)})
-
-    def _price(self, work: Work, reads: Sequence[Access], writes: Sequence[Access], team: Team, trips: int) -> Price:
-        moved: defaultdict[str, float] = defaultdict(int)
-        for access in (*reads, *writes):
-            if isinstance(access, Part):
-                moved[self.chip.local_bandwidth] += team.sharing * access.size
-            elif self._is_timed and access.tensor.in_use:
-                for name, size in self._traffic(access, team).items():
-                    moved[name] += size
-        return Price(work, dict(moved), {self.chip.copy_latency: trips * team.presence} if trips else NO_WORK)
-
-    def _traffic(self, window: Operand, team: Team) -> dict[str, int]:
-        chip, along = self.chip, window.tensor.contiguous_axis
-        active = window.active if window.tensor.is_result else window.active & team.active
-        rows, row, sizes = in_range(window, np.size(window.workers), active)
-        if window.stored_axes()[along].length == window.tensor.shape[along]:
-            in_lines = round_up(sizes, chip.line_size)
-        else:
-            in_lines = rows * round_up(row, chip.line_size) * (sizes > 0)
-        if window.store == "added":  # an atomic sum reads the line as well
-            in_lines *= 2
-        on_a_worker = min(ceil_div(np.count_nonzero(sizes), chip.workers), team.sharing)
-        moved = {chip.worker_bandwidth: on_a_worker * in_lines.max(), pending(window.name): sizes.sum()}
-        if chip.cache_size:
-            moved |= {chip.cache_bandwidth: in_lines.sum(), pending(window.name): distinct_bytes(window, sizes)}
-        return {name: int(size) for name, size in moved.items()}
-
-    def settle(self, pipeline: Pipeline, tensors: Sequence[Tensor], hot: Collection[str], op_bytes: int) -> None:
-        """Turn the pending traffic into DRAM's. An operand's misses are spread evenly over the steps that touch it."""
-        counts = pipeline.counts()
-        missed: dict[str, float] = {}
-        for tensor in tensors:
-            name = pending(tensor.name)
-            moved = sum(count * step.traffic.get(name, 0) for step, count in zip(pipeline.steps, counts, strict=True))
-            missed[name] = from_dram(tensor, moved, self.chip.cache_size) / (moved or 1)
-        for number, step in enumerate(pipeline.steps):
-            if missed.keys() & step.traffic.keys():
-                settled = {name: size for name, size in step.traffic.items() if name not in missed}
-                cold = sum(size * missed[name] for name, size in step.traffic.items() if name in missed)
-                settled |= {self.chip.copy_bandwidth: cold, "dram_bandwidth": cold}
-                pipeline.steps[number] = step._replace(traffic=settled)
-
-
-def _loaded(reads: Sequence[Access], team: Team) -> int:
-    """The bytes that one block asks for, if any takes part."""
-    windows = [access for access in reads if isinstance(access, Operand) and access.tensor.in_use]
-    return sum(window.size for window in windows if team.sharing and np.any(window.active))

@@ -15,8 +15,9 @@ import numpy as np
 from jax.extend import core
 
 from kernelbook.design.block import Block
-from kernelbook.design.factors import Products, products_of
+from kernelbook.design.factors import products_of
 from kernelbook.design.kernel import Kernel
+from kernelbook.design.tiling import Products
 from kernelbook.errors import InputError
 from kernelbook.formats import FORMATS
 from kernelbook.ops import blocks

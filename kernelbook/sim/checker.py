@@ -106,7 +106,7 @@ def _hazards(steps: Sequence[Step], extents: Iterable[Extent]) -> list[_Fault]:
     engines = [step.engine for step in steps]
     pasts = pasts_of(steps)
     synced = _synced_pasts(steps, pasts)
-    faults = []
+    faults: list[_Fault] = []
 
     def report(rule: str, verb: str, buffer: Buffer, fault: str, drifting: int | None = None) -> None:
         message = f"{name_of(steps, number)} {verb} {buffer.name} {fault}"

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from kernelbook.design.gpu import products
 from kernelbook.design.gpu.places import GLOBAL, SHARED, Demand, Place, in_sectors, scatter, sweep, touch
-from kernelbook.design.gpu.products import Product, Side, Tiling
+from kernelbook.design.gpu.products import Side
 from kernelbook.design.gpu.sm import Sm
+from kernelbook.design.tiling import Product, Tiling
 from kernelbook.shapes import F32, ceil_div
 from kernelbook.sim.buffers import REGISTERS
 
 _MOST_STAGED = 16  # registers that a thread gives to values on their way to shared memory
 
 
-def bypasses_registers(sm: Sm, threads: int, source: Place, into: Place, vector: int | None) -> bool:
+def bypasses_registers(sm: Sm, source: Place, into: Place, vector: int | None) -> bool:
     """Whether a copy can be cp.async or TMA, which neither convert nor transpose, and move whole words."""
     is_plain = (source.memory, into.memory) == (GLOBAL, SHARED) and (source.type, source.along) == (
         into.type,

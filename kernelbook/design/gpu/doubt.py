@@ -9,7 +9,7 @@ from kernelbook.sim.steps import Doubt
 
 # Assumed: so many times the error on what was measured.
 _BY_ANALOGY = 1.2
-_UNMEASURED = 2
+_UNMEASURED = 2.0
 
 
 def doubt_of(device: Device, sm: Sm, units: Collection[str], spills: bool) -> Doubt:

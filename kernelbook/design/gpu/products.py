@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from kernelbook.design.gpu.places import GLOBAL, SHARED, WIDEST, Demand, Loop, Place, apart, passes
 from kernelbook.design.gpu.sm import Sm
+from kernelbook.design.tiling import LANES, Factor, Product, Tile, Tiling
 from kernelbook.errors import InputError
 from kernelbook.shapes import F16, F32, ceil_div, round_up
 from kernelbook.sim.buffers import BANK_ROW, REGISTERS, TYPES
 
-Tile = tuple[int, int]
-LANES = (1, 0, "k")  # the axis along which a warp's neighbouring threads lie
 _FRAGMENT: Tile = (16, 8)  # the least that a warp's matrix instruction gives
 _FRAGMENT_DEPTH = 16
 _FRAGMENT_ROWS = 8  # of 16 bytes, that are read from shared memory at once
@@ -18,39 +17,6 @@ _WARP_GROUP = 4  # warps that issue wgmma or tcgen05 together, and share its sec
 _THREAD_DEPTH = 4  # values of k that a thread reads at once
 _MOST_OUTPUTS = 64  # that a compiler gives a thread
 _LOADS_OF_A_SHUFFLE = 2  # instructions: it and its add
-
-
-class Factor(NamedTuple):
-    """One side of a product."""
-
-    argument: int | None  # of the function, from which its values come. None if an earlier product made them
-    own_axes: tuple[int, ...]  # of that argument: those that stay in the result
-    value: int  # the bytes of one, as it is multiplied
-
-
-class Product(NamedTuple):
-    """`count` products of (height, depth) by (depth, width)."""
-
-    first: Factor
-    second: Factor
-    height: int
-    width: int
-    depth: int
-    count: float
-    in_f16: bool  # its sums
-    is_kept: bool  # it is added to running sums, so no step has to sum across lanes
-    feeds_another: bool
-
-
-class Tiling(NamedTuple):
-    """What the author said of a `compute`. None is as a good compiler would choose."""
-
-    unit: str | None = None
-    warp_tile: Tile | None = None
-    thread_tile: Tile | None = None
-    lanes: int | str | None = None
-    vectors: tuple[int | None, int | None] = (None, None)
-    rate: str | None = None
 
 
 class Side(NamedTuple):
@@ -106,7 +72,7 @@ def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Sid
     wanted = tiling.warp_tile or _warp_tile(warps, product, tiling.unit)
     whole = product.height, product.width
     tile = [round_up(min(*sizes), least) for *sizes, least in zip(wanted, whole, _FRAGMENT, strict=True)]
-    tiles = max(ceil_div(product.height, tile[0]) * ceil_div(product.width, tile[1]) * product.count, warps)
+    tiles = max(ceil_div(product.height, tile[0]) * ceil_div(product.width, tile[1]) * product.times, warps)
     widest = max(side.value for side in sides)
     depth = round_up(product.depth, int(_FRAGMENT_DEPTH * F16 / max(widest, F16)))
     multiplies = tiles * tile[0] * tile[1] * depth * widest / F16
@@ -123,7 +89,7 @@ def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Sid
         if side.factor.value > 1 and readers == 1:
             demand.widen(sm, side.place, values)
         elif side.factor.value > 1 and side.place.value < F16:
-            demand.first = _restaged(sm, warps, side.place, product.width * depth * product.count)
+            demand.first = _restaged(sm, warps, side.place, product.width * depth * product.times)
             side = side._replace(place=side.place._replace(type="f16", memory=SHARED, is_spread=True))
         if side.is_in_memory:
             _read_fragments(demand, sm, side, values, is_of_one_warp)
@@ -196,12 +162,12 @@ def _laid_out(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], ti
     elif tiling.warp_tile:
         tile = _thread_tile(region[0] * region[1] / free, *region)
     else:
-        outputs = product.height * product.width * product.count / (warps * free)
+        outputs = product.height * product.width * product.times / (warps * free)
         tile = _thread_tile(min(outputs, _MOST_OUTPUTS), *region)
     leading = 0 if tiling.lanes == 0 or region[1] == tile[1] else 1  # the axis on which neighbours differ
     line = min(free, _power_of_two(2 * ceil_div(region[leading], tile[leading]) - 1))
     lanes = (line, free // line) if leading == 0 else (free // line, line)
-    tiles = product.count * ceil_div(whole[0], tile[0] * lanes[0]) * ceil_div(whole[1], tile[1] * lanes[1])
+    tiles = product.times * ceil_div(whole[0], tile[0] * lanes[0]) * ceil_div(whole[1], tile[1] * lanes[1])
     depth = ceil_div(product.depth, along_k)  # of one thread
 
     demand = Demand(warps if along_k > 1 else min(tiles, warps))  # spare warps take a share of k, or idle
@@ -251,7 +217,7 @@ def _read_by_threads(demand: Demand, sm: Sm, side: Side, values: float, reader: 
     width = place.width(min(together, side.vector or WIDEST))
     if reader.lanes_along_k > 1:
         addresses, differ = reader.lanes_along_k * reader.lanes, True
-        step = 0 if runs_along_k else place.pitch
+        step: float = 0 if runs_along_k else place.pitch
     else:
         addresses, differ = reader.lanes, reader.neighbours_differ
         step = place.pitch if runs_along_k else 0 if reader.is_dealt else together

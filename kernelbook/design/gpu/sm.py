@@ -1,7 +1,7 @@
 """One SM: its sizes, its pipes, and how many of a kernel's blocks it holds."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelbook.device import gpu
 from kernelbook.device.device import Device
@@ -47,6 +47,9 @@ class Sm(NamedTuple):
     features: tuple[str, ...]
     renamed: tuple[tuple[str, str], ...]  # the rates and times that the chip has under a name of its own
 
+    def own_name(self, name: str) -> str:
+        return dict(self.renamed).get(name, name)
+
 
 @lru_cache(maxsize=64)
 def sm_of(device: Device, hardware: Hardware) -> Sm | None:
@@ -54,9 +57,9 @@ def sm_of(device: Device, hardware: Hardware) -> Sm | None:
     if "warp_size" not in device.figures:
         return None
     own = {name: one for name, one in hardware.equivalents(device).items() if name not in device.figures}
-    sizes = [own.get(name) or device.size(name) for name in Sm._fields[: Sm._fields.index("name")]]
+    sizes: Any = {name: own.get(name) or device.size(name) for name in Sm._fields[: Sm._fields.index("name")]}
     return Sm(
-        *sizes,  # type: ignore[arg-type]
+        **sizes,
         name=device.name,
         architecture=gpu.architecture_of(device, hardware),
         units=tuple(unit for unit in gpu.facts_of(device, hardware).units if f"{unit}_rate" in device.figures),
