@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from kernelbook.book.case import figures as parameters
 from kernelbook.book.rdna.case import TALL, Case
 from kernelbook.catalogue import plan
 from kernelbook.chips.rdna import design, gpu, mmvf, tall_skinny
 from kernelbook.chips.rdna.hardware import LANES
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
-from kernelbook.design.plan import VARIANTS, seconds_of, work_of
+from kernelbook.design.plan import VARIANTS, Plan, seconds_of, work_of
 from kernelbook.design.running import run
 from kernelbook.fit.studies import RDNA_KERNELS
 from kernelbook.ops import reference
@@ -31,6 +32,19 @@ SOURCES: dict[str, list[Any]] = {
     "tree": [gpu.reduce_lanes],
     "cpu": [outer.accumulate],
 }
+
+
+def figures(case: Case | Plan) -> pd.DataFrame:
+    """The device's parameters, as for any case, with the other sizes and rates of its caches."""
+    table = parameters(case)
+    l1_cost = table.cost["load_bandwidth"] / case.device.size("processors")
+    caches = {
+        "l1_bandwidth": (1e-9 / l1_cost, "GB/s", "derived", "The L0 caches of all WGPs together.", l1_cost),
+        "l2_size": (2, "MiB", "documented", "[specs]", np.nan),
+        "infinity_bandwidth": (950, "GB/s", "documented", "940 to 965 reading [vulkan].", 1 / 950e9),
+    }
+    further = pd.DataFrame.from_dict(caches, "index", columns=["value", "unit", "status", "source", "cost"])
+    return pd.concat([table, further.assign(low=further.value, high=further.value)])
 
 
 def launches(case: Case, prompts: Iterable[int]) -> pd.DataFrame:
