@@ -32,6 +32,7 @@ GUESS = Constants(
     convert_slots=4,
     loop_slots=10,
     spill_cycles=10,
+    spill_factor=2,
     spill_wait_cycles=10,
     operand_cycles=10,
     barrier_cycles=50,
@@ -56,6 +57,7 @@ _DELAYS = (
     "dram_bandwidth",
 )
 FIGURES = (*_DELAYS, *(name for pipes in (PIPES, OF_THE_CHIP) for own in pipes.values() for name in own))
+_SPILLS = FIGURES.index("spilling_bandwidth")
 STREAMS = "plain loops"
 _PULL = 1e-4  # toward the guess, beside a weight of 1 for all rows together
 _USUAL_MISS = 0.15  # in the logarithm. A larger one counts by its size, and not by its square
@@ -123,7 +125,7 @@ class Problem:
     def __init__(self, table: pd.DataFrame, rows: Sequence[Traced | None]) -> None:
         self.measured = np.log(table["time_us"].astype(float).to_numpy() * 1e-6)
         self.is_taken = np.array([row is not None for row in rows])
-        self.spills = np.array([row is not None and row.packed.pipes.alone[FIGURES.index("spill")] > 0 for row in rows])
+        self.spills = np.array([row is not None and row.packed.pipes.together[_SPILLS] > 0 for row in rows])
         # The five sweeps, the ladders together twice over, and the plain loops each have as much say.
         kinds = table["series"].where(table["rung"] == "", "ladders")
         self.weights = (1 + (kinds == "ladders")) / kinds.map(kinds.value_counts())

@@ -105,7 +105,7 @@ class Block:
         self.waiting.clear()
         self.arriving.clear()
         if self._on_a_gpu:
-            self._on_a_gpu.start_wave()
+            self._on_a_gpu.start_wave(count)
 
     @property
     def width(self) -> int:

@@ -144,7 +144,7 @@ class Explanation(Displayed):
             gain = self.speedup
             stock = self.plan.stock
             is_same_kernel = (stock.kernel, type(stock.made_by)) == (self.kernel, type(self.plan.made_by))
-            base = "the plan without overrides" if is_same_kernel else f"the stock {stock.kernel} kernel"
+            base = "the plan without overrides" if is_same_kernel else f"the stock {stock.backend_kernel()} kernel"
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time depends on the change"

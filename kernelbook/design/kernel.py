@@ -140,8 +140,11 @@ class Kernel:
 
     def memories(self) -> Sequence[Memory]:
         """The local memory first."""
-        local = Memory(LOCAL, self.chip.local_size)
-        return [local, Memory(REGISTERS, _WITH_SPILLS)] if self._sm else [local]
+        if not self._sm:
+            return [Memory(LOCAL, self.chip.local_size)]
+        # With no threads stated, a compiler may keep some of the buffers in registers.
+        size = self._sm.block_local_size if probing.states_threads(self) else self._sm.local_size
+        return [Memory(LOCAL, size), Memory(REGISTERS, _WITH_SPILLS)]
 
     def resident(self) -> int:
         """How many blocks the device holds at once."""

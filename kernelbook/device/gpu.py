@@ -28,6 +28,7 @@ class Facts(NamedTuple):
     register_kib: int
     thread_registers: int
     local_kib: int
+    block_local_kib: int
     l1_kib: int
     access_size: int
     lanes: int
@@ -52,6 +53,7 @@ class Constants(NamedTuple):
     convert_slots: float
     loop_slots: float
     spill_cycles: float
+    spill_factor: float  # what a spilled byte costs L2, beside one that a microbenchmark reads
     spill_wait_cycles: float
     operand_cycles: float
     barrier_cycles: float
@@ -178,6 +180,7 @@ def figures_of(device: Device, hardware: Hardware, constants: Constants) -> dict
     def slots(count: float, what: str) -> Figure:
         return fitted(count * facts.instruction_cycles, "cycles", what)
 
+    from_l2 = facts.l2_bytes_per_cycle * workers
     from_dram = facts.dram_share / device.cost("dram_bandwidth")
     if "fallback_bandwidth" in device.figures:  # the stock kernel shows that so much can be had
         from_dram = max(from_dram, 1 / device.cost("fallback_bandwidth"))
@@ -204,10 +207,11 @@ def figures_of(device: Device, hardware: Hardware, constants: Constants) -> dict
         "compute_rate": share(vector_peak / 1e12, "TFLOP/s", "The f32 peak.", "peak_rate"),
         "local_bandwidth": fact(facts.local_bytes_per_cycle, "B/cycle", "An SM's shared memory."),
         "load_bandwidth": fact(facts.l1_bytes_per_cycle, "B/cycle", "An SM's L1."),
-        "spill": fitted(constants.spill_cycles, "cycles", "A spilled register of a warp, in each step along k."),
-        "spill_latency": fitted(constants.spill_wait_cycles, "cycles", "What a warp waits for it."),
+        "spill": fitted(constants.spill_cycles, "cycles", "A spilled register of a warp that misses L1."),
+        "spill_latency": fitted(constants.spill_wait_cycles, "cycles", "For each register of a prefetch that spills."),
+        "spilling_bandwidth": fitted(from_l2 / constants.spill_factor, "B/cycle", "All spills that miss L1."),
         "worker_bandwidth": fitted(constants.port_bytes_per_cycle * joined, "B/cycle", "Between an SM and L2."),
-        "cache_bandwidth": fitted(facts.l2_bytes_per_cycle * workers * constants.l2_factor, "B/cycle", "All of L2."),
+        "cache_bandwidth": fitted(from_l2 * constants.l2_factor, "B/cycle", "All of L2."),
         "copy_bandwidth": share(from_dram / 1e9, "GB/s", "What a plain read gets from DRAM.", "dram_bandwidth"),
         "cache_latency": timed(facts.l2_latency_cycles, "cycles", "Of a load from L2."),
         "copy_latency": timed(facts.dram_latency_cycles / clock * 1e9, "ns", "Of a load from DRAM."),

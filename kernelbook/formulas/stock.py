@@ -66,7 +66,7 @@ def stock(request: Request) -> Cost:
     match op:
         case MulMat() if gpu.rules.kernel_for(op) == "library" and {op.weight_type, op.activation_type} <= _HALVES:
             traffic = {"fallback_bandwidth": op.bytes if cold is None else cold}
-            reason = "it is one call of the library, whose share of the matrix peak is fitted to published timings"
+            reason = "it is one call of the library, at a fitted share of the matrix peak. llama.cpp sums f16 in f16"
             return Cost(reason, bare_library(op, gpu, request), traffic, label="library", compulsory_bytes=cold)
         case MulMat() | MulMatId():
             label = gpu.rules.kernel_for(op)

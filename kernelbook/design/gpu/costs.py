@@ -13,7 +13,7 @@ from kernelbook.design.gpu import demands
 from kernelbook.design.gpu.demands import Computing
 from kernelbook.design.gpu.doubt import doubt_of
 from kernelbook.design.gpu.places import GLOBAL, SHARED, Demand, Place, in_sectors, place_of
-from kernelbook.design.gpu.sharing import FROM_L2, Moved, Situation, price_of
+from kernelbook.design.gpu.sharing import FROM_L2, SPILLED, Moved, Situation, price_of
 from kernelbook.design.gpu.sm import MATRIX, OF_THE_CHIP, PIPES, Occupancy, Sm
 from kernelbook.design.tiling import Product, Tiling
 from kernelbook.device.device import Device
@@ -38,6 +38,7 @@ class GpuCosts:
         self._is_timed = is_timed
         self._units: set[str] = set()
         self._named_rates: set[str] = set()
+        self._wave = 1  # its blocks
         self._is_starting = True
         self._has_staged = False  # since the last compute
         self._in_flight: dict[str, int] = {}  # the bytes of each buffer of registers that is loaded, and not yet read
@@ -45,7 +46,8 @@ class GpuCosts:
         self._prices: dict[Hashable, Price] = {}
         self._sizes: dict[Hashable, Moved] = {}
 
-    def start_wave(self) -> None:
+    def start_wave(self, blocks: int) -> None:
+        self._wave = blocks
         self._is_starting = True
         self._in_flight.clear()
 
@@ -91,7 +93,8 @@ class GpuCosts:
         # A wait holds all the threads, and so does the barrier that a compiler puts in.
         pays_barrier = has_waited or (self._has_staged and not self.has_threads)
         self._has_staged = False
-        price = self._price(computed.demand, (*arguments, *results), team, pays_barrier)
+        delays = ("barrier",) * pays_barrier
+        price = self._price(computed.demand, (*arguments, *results), team, delays)
         own = [one for number, one in enumerate(arguments) if number not in computed.shared]
         return price._replace(private=tuple([one for one in (*own, *results) if isinstance(one, Part)]))
 
@@ -105,14 +108,14 @@ class GpuCosts:
         is_free = access.buffer.name in self.running_sums if isinstance(access, Part) else not access.tensor.in_use
         return place_of(access)._replace(memory=REGISTERS) if is_free else place_of(access)
 
-    def _price(self, demand: Demand, accesses: Sequence[Any], team: Team, pays_barrier: bool = False) -> Price:
+    def _price(self, demand: Demand, accesses: Sequence[Any], team: Team, delays: tuple[str, ...] = ()) -> Price:
         self.working_registers = max(self.working_registers, demand.registers)
         if not self._is_timed:
             return Price(latency={"copy_latency": 1} if demand.loads else NO_WORK)
         moved = tuple([self._moved(one, team) for one in accesses if isinstance(one, Operand) and one.tensor.in_use])
-        delays = ("barrier",) * pays_barrier + ("block_start",) * self._is_starting
+        delays += ("block_start",) * self._is_starting
         self._is_starting = False
-        key = demand, Situation(moved, team.sharing, team.presence, delays, sum(self._in_flight.values()))
+        key = demand, Situation(moved, self._wave, team.sharing, team.presence, delays, sum(self._in_flight.values()))
         if key not in self._prices:
             self._prices[key] = price_of(self._sm, self._occupancy, *key)
         return self._prices[key]
@@ -151,11 +154,12 @@ class GpuCosts:
 
         load = {name: size * self._of_an_sm for name, size in together.items() if name in self._device.columns}
         load |= {sm.own_name("cache_bandwidth"): moved[FROM_L2], sm.own_name("copy_bandwidth"): from_dram}
+        load["spilling_bandwidth"] = moved[SPILLED]
         of_a_worker = self._as_named(PIPES)
         of_a_worker[MATRIX] += sorted(self._named_rates.difference(*of_a_worker.values()))
         fit = shipped_fit().constants
         overlap = Overlap(fit.pipes_power, fit.blocks_power, fit.memory_power)
-        doubt = doubt_of(self._device, sm, self._units, spills=load.get("spill", 0) > 0)
+        doubt = doubt_of(self._device, sm, self._units, spills=moved[SPILLED] > 0)
         pipeline.pipes = Pipes(of_a_worker, self._as_named(OF_THE_CHIP), load, overlap, doubt)
 
     def _as_named(self, pipes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

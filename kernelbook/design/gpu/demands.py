@@ -39,6 +39,8 @@ def of_a_copy(sm: Sm, threads: int, source: Place, into: Place, vector: int | No
     """If it `is_direct`, it bypasses the registers."""
     demand = Demand(ceil_div(threads, sm.warp_size))
     instructions = _swept(demand, sm, threads, source, vector)
+    if source.memory == GLOBAL:  # a warp that has nothing to load must still work that out
+        demand.amounts["address_issue"] = max(instructions, demand.warps)
     if source.type != into.type:
         demand.widen(sm, source, prod(source.shape))
         demand.amounts["instruction"] += prod(source.shape) / sm.warp_size

@@ -22,12 +22,12 @@ def doubt_of(device: Device, sm: Sm, units: Collection[str], spills: bool) -> Do
     never = [unit for unit in lacking if unit not in {own for _, own in measured}]
     like = gpu.like(sm.architecture)
     if not {sm.architecture, like} & {architecture for architecture, _ in measured}:
-        factor, reason = _UNMEASURED, f"no published timing covers {sm.architecture or 'an unknown architecture'}"
+        factor, reason = _UNMEASURED, f"no timing in the fit covers {sm.architecture or 'an unknown architecture'}"
     elif never:
-        factor, reason = _UNMEASURED, f"no published timing covers {' or '.join(never)}"
+        factor, reason = _UNMEASURED, f"no timing in the fit covers {' or '.join(never)}"
     elif lacking:
         factor = _BY_ANALOGY
-        reason = f"published timings cover {' and '.join(lacking)} only on other architectures than {sm.architecture}"
+        reason = f"the fit has timings of {' and '.join(lacking)} only on other architectures than {sm.architecture}"
     else:
         factor, reason = 1, ""
     if spills:

@@ -19,11 +19,16 @@ from kernelbook.sim.steps import Pipeline
 _MOST_STEPS = 200
 
 
-def stated_threads(kernel: Any) -> int | None:
-    """Only a method states them, so that `block_threads` is still free as the name of a choice."""
+def states_threads(kernel: Any) -> bool:
+    """Only a method does, so that `block_threads` is still free as the name of a choice."""
     method = getattr(kernel, "block_threads", None)
-    if not ismethod(method) or signature(method).parameters:
+    return ismethod(method) and not signature(method).parameters
+
+
+def stated_threads(kernel: Any) -> int | None:
+    if not states_threads(kernel):
         return None
+    method = kernel.block_threads
     with blaming_the_author():
         given = method()
     sides = given if isinstance(given, tuple) else (given,)

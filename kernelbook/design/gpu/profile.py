@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from kernelbook.design.gpu.sm import MATRIX
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.plan import Plan
 from kernelbook.design.preparing import waves_of
+from kernelbook.device.hardware import UNITS_OF_MATRICES
 from kernelbook.shapes import ceil_div
-from kernelbook.sim.steps import Pipeline
+from kernelbook.sim.steps import Pipeline, Pipes
 from kernelbook.text import Section
 
 _LATENCY_BOUND = 0.5  # of the time: the busiest pipe works less than this
@@ -24,6 +26,7 @@ class Profile(NamedTuple):
     occupancy: float  # the share of its warps that the busiest SM holds
     blocks: int
     waves: float
+    units: list[str]  # the matrix units that it uses, as in "mma with sums in f32"
     pipes: dict[str, float]  # the share of the time that each is busy, the busiest first
     doubt: str  # why the interval is wider than usual, if it is
 
@@ -43,9 +46,21 @@ class Profile(NamedTuple):
             ("Occupancy", f"blocks of {threads}; {room}. The busiest SM holds {self.occupancy:.0%} of its most warps"),
             ("Registers", f"about {self.registers} for each thread, and {spills}"),
             ("Waves", f"{self.waves:,.2f}, of {self.blocks:,} block(s) in all"),
+            *[("Products", f"on {', and on '.join(self.units)}")] * bool(self.units),
             ("Busiest pipe", pipes),
         ]
         return rows + [("Interval", f"wider than usual, since {self.doubt}")] * bool(self.doubt)
+
+
+def _units(plan: Plan, pipes: Pipes) -> list[str]:
+    found = []
+    for name in pipes.of_a_worker[MATRIX]:
+        unit, _, sums = name.removesuffix("_rate").partition("_")
+        if pipes.load.get(name) and unit in UNITS_OF_MATRICES:
+            share = plan.device.cost("matrix_rate") / plan.device.cost(name)
+            slower = f", which has {share:.0%} of the chip's matrix peak" * (share < 0.99)
+            found.append(f"{unit} with sums in {sums or 'f32'}{slower}")
+    return found
 
 
 def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
@@ -69,6 +84,7 @@ def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
         occupancy=warps * sm.warp_size / sm.threads_per_worker,
         blocks=sum(waves),
         waves=sum(waves) / resident,
+        units=_units(plan, pipes),
         pipes=dict(sorted(busy.items(), key=lambda item: -round(item[1], 9))),
         doubt=pipes.doubt.reason,
     )

@@ -12,6 +12,7 @@ from kernelbook.shapes import F32
 from kernelbook.sim.steps import NO_WORK, Use, Work
 
 FROM_L2 = pending("from L2")
+SPILLED = pending("spilled")
 _LOADS_IN_FLIGHT = 16  # of one thread, into registers
 _OF_THE_WHOLE_SM = {*PIPES[LOAD_STORE], *PIPES[LINK], "barrier"}
 
@@ -28,6 +29,7 @@ class Situation(NamedTuple):
     """What a step's price depends on, beside its demand."""
 
     moved: Sequence[Moved]
+    wave: int  # its blocks
     sharing: float  # as in `Team`
     presence: float
     delays: Sequence[str]  # the parameters that it pays once
@@ -35,24 +37,28 @@ class Situation(NamedTuple):
 
 
 def price_of(sm: Sm, occupancy: Occupancy, demand: Demand, situation: Situation) -> Price:
-    moved, sharing, presence, delays, in_flight = situation
+    moved, wave, sharing, presence, delays, in_flight = situation
     if not sharing:
         return Price()
     blocks = sharing / presence
-    taken = in_flight / (F32 * occupancy.threads)
-    spills = sum(loop.steps * occupancy.spilled_of(loop.live + taken) for loop in demand.loops)
+    prefetched = in_flight / (F32 * occupancy.threads)
+    # The registers of a thread that go out and come back, each once in the step, or else in every step of a loop.
+    in_loops = sum(loop.steps * occupancy.spilled_of(loop.live + prefetched) for loop in demand.loops)
     amounts = demand.amounts.copy()
     if demand.loops:
-        amounts["spill"] = spills * occupancy.beyond_l1 * demand.warps
-        amounts["load_bandwidth"] += 2 * F32 * occupancy.threads * occupancy.spilled  # each goes out and back once
+        amounts["load_bandwidth"] += 2 * F32 * occupancy.threads * (occupancy.spilled + in_loops)
+    amounts["spill"] = in_loops * demand.warps * occupancy.beyond_l1
+    spilled_to_l2 = F32 * occupancy.threads * in_loops * occupancy.beyond_l1 * presence * wave
 
-    waits = {"operand_latency": sum(loop.steps for loop in demand.loops), "spill_latency": spills}
+    # A thread must wait for a load before it can spill it, so a prefetch that finds no room is one no more.
+    waits = {"operand_latency": sum(loop.steps for loop in demand.loops), "spill_latency": prefetched * (in_loops > 0)}
     work: list[Work] = [dict.fromkeys(delays, 1), waits]
     together = [_load(sm, amounts, demand.warps, blocks)]
     if demand.first:
         work.append(_load(sm, demand.first.amounts, demand.first.warps, 1))
         together.append(_load(sm, demand.first.amounts, demand.first.warps, blocks))
     traffic = [{FROM_L2: one.sent, pending(one.operand): one.distinct} for one in moved]
+    traffic.append({SPILLED: spilled_to_l2})
 
     trips = max(demand.loads / demand.warps / _LOADS_IN_FLIGHT, amounts["worker_bandwidth"] / sm.load_size, 1)
     is_loading = demand.loads and any(one.sent for one in moved)

@@ -17,7 +17,7 @@ PIPES = {
     LOAD_STORE: ("local_bandwidth", "load_bandwidth", "spill"),
     LINK: ("worker_bandwidth",),
 }
-OF_THE_CHIP = {"L2": ("cache_bandwidth",), "DRAM": ("copy_bandwidth",)}
+OF_THE_CHIP = {"L2": ("cache_bandwidth", "spilling_bandwidth"), "DRAM": ("copy_bandwidth",)}
 
 MOST_THREADS = 1024  # of a block
 USUAL_THREADS = 256
@@ -42,6 +42,7 @@ class Sm(NamedTuple):
     load_size: int
     unpack_ops: int
     name: str  # of the device
+    block_local_size: int  # the most shared memory that a block may declare
     architecture: str
     units: tuple[str, ...]  # of matrices, the newest last
     features: tuple[str, ...]
@@ -56,14 +57,16 @@ def sm_of(device: Device, hardware: Hardware) -> Sm | None:
     """None if the device has no warps."""
     if "warp_size" not in device.figures:
         return None
+    facts = gpu.facts_of(device, hardware)
     own = {name: one for name, one in hardware.equivalents(device).items() if name not in device.figures}
     sizes: Any = {name: own.get(name) or device.size(name) for name in Sm._fields[: Sm._fields.index("name")]}
     return Sm(
         **sizes,
         name=device.name,
+        block_local_size=min(facts.block_local_kib << 10 or sizes["local_size"], sizes["local_size"]),
         architecture=gpu.architecture_of(device, hardware),
-        units=tuple(unit for unit in gpu.facts_of(device, hardware).units if f"{unit}_rate" in device.figures),
-        features=tuple(gpu.facts_of(device, hardware).features),
+        units=tuple(unit for unit in facts.units if f"{unit}_rate" in device.figures),
+        features=tuple(facts.features),
         renamed=tuple((name, one) for name, one in own.items() if isinstance(one, str)),
     )
 
