@@ -7,8 +7,21 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
-from kernelbook.book.plots.style import BLUE, GREEN, GREY, MEASURED, ORANGE, PUBLISHED, PURPLE, RED, WIDTH, picture
+from kernelbook.book.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    MEASURED,
+    ORANGE,
+    PUBLISHED,
+    PURPLE,
+    RED,
+    WIDTH,
+    log_log,
+    picture,
+)
 from kernelbook.text import duration
 
 
@@ -47,6 +60,35 @@ def shares(seconds: Mapping[str, pd.DataFrame]) -> Figure:
     axes.set_yticks(places, [f"{title}, {variant}" for title, variant in table.index])
     axes.set(xlabel="% of the time before the change (modelled)", xlim=(0, 101))
     figure.legend(loc="outside lower center", ncols=3)
+    return figure
+
+
+@picture
+def ladder(ladders: Mapping[str, pd.DataFrame]) -> Figure:
+    """Each step's modelled time with its 80% interval, beside its published time.
+
+    A table has a row for each step, by its label, with `seconds`, `low`, `high` and `published`, which may be NaN.
+    """
+    heights = [len(steps) for steps in ladders.values()]
+    figure = Figure((WIDTH, 0.7 + 0.55 * len(heights) + 0.27 * sum(heights)))
+    panels = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, (title, steps) in zip(panels, ladders.items(), strict=True):
+        ms, places = steps[["seconds", "low", "high", "published"]] * 1e3, np.arange(len(steps))
+        spread = ms["seconds"] - ms["low"], ms["high"] - ms["seconds"]
+        label = "modelled, with its 80% interval"
+        axes.barh(places, ms["seconds"], 0.7, xerr=spread, color=(BLUE, 0.45), ecolor=BLUE, label=label)
+        axes.plot(ms["published"], places, color="white", label="published", **PUBLISHED)
+        for place, (step, end) in enumerate(zip(steps.itertuples(), ms.max(axis=1), strict=True)):
+            text = duration(step.seconds) + ("" if np.isnan(step.published) else f" (◇ {duration(step.published)})")
+            axes.annotate(text, (end, place), (7, 0), textcoords="offset points", va="center", fontsize=8.5)
+        least, most = ms.min(axis=None) / 1.5, ms.max(axis=None)
+        log_log(axes)
+        axes.set(title=title, yscale="linear", xlim=(least, most * (most / least) ** 0.3))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.set_yticks(places, steps.index)
+        axes.invert_yaxis()
+    panels[-1].set_xlabel("ms for one call, on a logarithmic scale")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
