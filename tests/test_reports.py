@@ -398,7 +398,7 @@ def test_a_timing_cell_has_the_machine_to_itself(command, tmp_path):
     assert (len(spans), overlaps) == (15, {0})
 
 
-@pytest.mark.parametrize("number", "12345678")
+@pytest.mark.parametrize("number", "123456789")
 def test_the_bundled_notebooks_are_stored_with_their_outputs(number):
     """nbval passes a cell that was never run, whatever it prints."""
     assert all(cell.execution_count for cell in nbformat.read(find(number), 4).cells if cell.cell_type == "code")
