@@ -93,16 +93,17 @@ def test_the_gemm_runs_on_a_device_without_warps():
 def test_the_fit_recovers_the_constants_that_made_its_rows():
     """Each row has the time that `kb.explain` gives it, and the fit starts far from the constants behind that."""
     gpu_fit, shipped = tool("gpu_fit"), shipped_fit().constants
-    base = ROWS[-3] | {"tokens": "1024", "rows": "1024", "rung": ""}
+    base = ROWS[-3] | {"gpu": "h100-sxm", "clock_mhz": "", "tokens": "2048", "rows": "2048", "rung": ""}
     changes = [
-        {"k": str(8 * depth), "tile_k": str(depth), "x_vector": width, "w_vector": width}
-        for depth in (16, 64, 128)
+        {"k": str(8 * depth), "tile_k": str(depth), "x_vector": width, "w_vector": width, "w_type": type}
+        for depth in (32, 128)
+        for type in ("f16", "int8")
         for width in ("2", "16")
     ]
     rows = [base | change for change in changes]
     table = pd.DataFrame([row | {"time_us": kb.explain(gpu_timings.plan_of(row)).seconds * 1e6} for row in rows])
     truth = np.log(shipped)
-    moved = shipped._replace(address_slots=3 * shipped.address_slots, barrier_cycles=shipped.barrier_cycles / 3)
+    moved = shipped._replace(address_slots=3 * shipped.address_slots, convert_slots=shipped.convert_slots / 3)
     with jax.enable_x64(True), pytest.MonkeyPatch.context() as patch:
         problem = gpu_fit.Problem(table, [gpu_fit.traced(row) for row in rows])
         assert problem.predicted(truth)[0] == approx(problem.measured, abs=0.01)
@@ -111,6 +112,4 @@ def test_the_fit_recovers_the_constants_that_made_its_rows():
         found = problem.solved(np.ones(len(rows), bool), np.log(moved))
         assert problem.predicted(found)[0] == approx(problem.measured, abs=0.02)
     found = type(shipped)(*np.exp(found))
-    assert (found.address_slots, found.barrier_cycles) == approx(
-        (shipped.address_slots, shipped.barrier_cycles), rel=0.3
-    )
+    assert (found.address_slots, found.convert_slots) == approx((shipped.address_slots, shipped.convert_slots), rel=0.3)
