@@ -216,6 +216,5 @@ def main() -> None:
     ]
     tables = [sweeps(gemms), ladders(gemms, never_fitted(others)), Table(["Measure", "Figure"], figures)]
     print(constants, *(table.markdown() for table in tables), sep="\n\n")
-    gemms.to_pickle("/tmp/full.pkl")
     if arguments.write:
         _write_the_scores(tables)

@@ -123,7 +123,7 @@ def op_of(row: Mapping[str, str]) -> MulMat:
 def overrides_of(row: Mapping[str, str]) -> dict[str, Any]:
     """A blank is left to the compiler."""
     names = [name for name in Gemm.CHOICES if name != "lanes" and row[name]]
-    overrides: dict[str, Any] = {name: row[name].split("x") if name in _PAIRS else row[name] for name in names}
+    overrides: dict[str, Any] = {name: row[name] for name in names}
     if row["unit"] == "fma":
         overrides["lanes"] = ["tokens", "rows"].index(row["lanes"]) if row["lanes"] else None
     else:
@@ -133,9 +133,6 @@ def overrides_of(row: Mapping[str, str]) -> dict[str, Any]:
     if row["dram_gb_s"]:
         overrides["dram_bandwidth"] = float(row["dram_gb_s"])
     return overrides | {"kernel": Gemm.name, "hot": row["cold"] != "1", "graph": row["graph"] == "1"}
-
-
-_PAIRS = ("warp_tile", "thread_tile")
 
 
 def plan_of(row: Mapping[str, str]) -> Any:

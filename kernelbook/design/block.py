@@ -82,7 +82,7 @@ class Block:
         self._on_a_gpu = on_a_gpu
         self.uses_generic_engines = False
         self.waiting: list[list[int | None]] = []  # each engine's waits for its next step, which a barrier takes up
-        self.arriving: dict[str, int] = {}  # the latest load into each buffer of registers
+        self.arriving: dict[str, tuple[int, str]] = {}  # the latest prefetch into each buffer, and its engine
         self.traces: dict[Hashable, Any] = {}  # of the functions that `compute` was given
 
     @cached_property

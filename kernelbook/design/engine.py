@@ -42,7 +42,6 @@ class Engine:
         self._parameters = block.device.columns
         self._waits: list[int | None] = []
         block.waiting.append(self._waits)
-        self._stalls: list[int] = []  # loads that each thread waits for by itself, before its next step
         self._asked: tuple[Any, int] | None = None  # the latest latency, after what it depends on
         self._asks_after: list[int | None] = []  # what a load cannot be asked for before
 
@@ -93,12 +92,9 @@ class Engine:
             _require_sound(reads, updates, writes)
         block, engine, waits = self.block, self.name, self._waits
         pipeline = block.pipeline
-        follows: list[int | None] = (
-            [*self._stalls, self._latency(price.latency)] if price.latency or self._stalls else []
-        )
-        if block.arriving:  # a thread stalls where it first uses a register
-            parts = (one for one in (*reads, *updates, *writes) if type(one) is Part)
-            follows += [block.arriving.get(part.buffer.name) for part in parts]
+        follows: list[int | None] = [self._latency(price.latency)]
+        if block.arriving:
+            follows += [self._arrival(one) for one in (*reads, *updates, *writes) if type(one) is Part]
         if is_queued:
             follows.append(pipeline.last_on.get(engine, pipeline.fenced))
             engine = f"{engine}, in flight"
@@ -122,8 +118,12 @@ class Engine:
             waits[:] = _latest_on_each_engine(block, waits)
         else:
             waits.clear()
-            self._stalls = []
         return self.last
+
+    def _arrival(self, part: Part) -> int | None:
+        """A thread stalls where it first uses a register. Another engine's load also needs a wait, or a barrier."""
+        step, engine = self.block.arriving.get(part.buffer.name, (None, ""))
+        return step if step is not None and (engine == self.name or step < (self.block.pipeline.fenced or 0)) else None
 
     def _latency(self, work: Work) -> int | None:
         """Loads in a row are asked for at once, so they share one."""
@@ -166,11 +166,12 @@ class Engine:
         price = self.block.costs.copy(source, into, self._team([source], [into]), vector, asynchronous)
         if isinstance(source, Part):
             price = price._replace(private=(source,))
-        step = self._add(kind, price, does, [source], [into], is_queued=asynchronous or not price.stalls)
-        if asynchronous and price.stalls:  # the chip cannot, so each thread does it before it goes on
-            self._stalls = [step]
-        elif not price.stalls and isinstance(into, Part) and into.buffer.memory == REGISTERS:
-            self.block.arriving[into.buffer.name] = step
+        if asynchronous and price.stalls:  # the chip cannot: it costs as a plain copy, and is checked as meant
+            self._add(kind, price, None, (), ())
+            price = Price(stalls=False, private=price.private)
+        step = self._add(kind, price, does, [source], [into], is_queued=not price.stalls)
+        if not price.stalls and isinstance(into, Part) and into.buffer.memory == REGISTERS:
+            self.block.arriving[into.buffer.name] = step, self.name
         return step
 
     def reduce(self, source: Access, *, into: Operand) -> int:
@@ -228,6 +229,8 @@ class Engine:
                 raise InputError(f"{rule}, and this one has {len(argument)}: make a table within the function")
         if not (flops is None or (isinstance(flops, AMOUNTS) and 0 <= flops < inf)):
             raise bad_amount("flops", flops)
+        if rate is not None:
+            require_work({rate: 1}, self._parameters)
         figure = self.block.device.figures.get(rate or "")
         if figure and UNITS[figure.unit].measures != "rate":
             raise InputError(f"rate names a parameter in FLOP/s, and {rate} is in {figure.unit}")

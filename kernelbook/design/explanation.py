@@ -116,6 +116,8 @@ class Explanation(Displayed):
 
     def sections(self) -> list[Section]:
         roofline = self.plan.roofline.bound(self.plan.op)
+        # The roofline is the op's, whatever the plan.
+        beaten = ". It is for cold operands, and f32 on the vector units" * (self.seconds < self.roofline_seconds)
         in_words = self.plan.device_hardware.in_words
         limits = [f"{in_words(name)} {share:.0%}" for name, share in self.shares.items() if share >= 0.01]
         span = f"{duration(self.low)} to {duration(self.high)}"
@@ -124,7 +126,7 @@ class Explanation(Displayed):
             ("Time", f"{duration(self.seconds)} modelled (80% interval {span})"),
             (
                 "Roofline",
-                f"{duration(self.roofline_seconds)}, set by {roofline}: {self.flops:,} FLOP, {self.bytes:,} B",
+                f"{duration(self.roofline_seconds)}, set by {roofline}: {self.flops:,} FLOP, {self.bytes:,} B{beaten}",
             ),
             ("Limited by", ", ".join(limits)),
         ]

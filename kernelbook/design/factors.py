@@ -13,6 +13,7 @@ _KEEP_A_SUM = {
     "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "slice", "split", "squeeze", "transpose",
     "unstack",
 }  # fmt: skip
+_MOVE_VALUES = ("transpose", "rev", "cum", "sort", "gather", "scatter", "dynamic", "dot_general", "pad", "conv_")
 
 
 class _Read(NamedTuple):
@@ -39,7 +40,30 @@ def _shape(variable: Any) -> tuple[int, ...]:
 def products_of(jaxpr: core.Jaxpr) -> Products:
     finder = _Finder()
     finder.follow(jaxpr, [_Read(number, tuple(range(len(_shape(one))))) for number, one in enumerate(jaxpr.invars)], 1)
-    return Products(tuple(finder.products), finder.folded)
+    inputs = [frozenset([number]) for number in range(len(jaxpr.invars))]
+    mixed: set[int] = set()
+    _follow_values(jaxpr, inputs, mixed)
+    products = tuple(one for one in finder.products if one.height * one.width * one.depth * one.times)
+    return Products(products, finder.folded, frozenset(mixed))
+
+
+def _follow_values(jaxpr: core.Jaxpr, given: Sequence[frozenset[int]], mixed: set[int]) -> None:
+    """`given` has the arguments behind each input. Those whose values leave their places are added to `mixed`."""
+    known: dict[Any, frozenset[int]] = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
+
+    def behind(variables: Sequence[Any]) -> list[frozenset[int]]:
+        return [frozenset() if isinstance(one, core.Literal) else known.get(one, frozenset()) for one in variables]
+
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, behind(equation.invars)
+        called = list(core.jaxprs_in_params(equation.params))
+        for inner in called:
+            _follow_values(inner, inputs, mixed)
+        for variable, arguments in zip(equation.invars, inputs, strict=True):
+            is_elementwise = _shape(variable) == _shape(equation.outvars[0]) and not name.startswith(_MOVE_VALUES)
+            if not (is_elementwise or (called and name != "scan")):
+                mixed |= arguments
+        known.update(dict.fromkeys(equation.outvars, frozenset().union(*inputs)))
 
 
 class _Finder:

@@ -19,7 +19,7 @@ from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, describe
 from kernelbook.shapes import BIG_OPS, MulMat
-from kernelbook.sim.buffers import LOCAL, REGISTERS, Buffer, Memory, bytes_used
+from kernelbook.sim.buffers import LOCAL, Buffer, Memory, bytes_used
 from kernelbook.sim.checker import Finding
 from kernelbook.text import Section
 
@@ -48,6 +48,8 @@ class Choice:
             return None
         if isinstance(value, bool) and self.type not in (bool, bool | None):
             raise InputError(f"{name}: is not a switch, so it cannot be {value}")
+        if isinstance(value, str) and any(get_origin(one) is tuple for one in (self.type, *get_args(self.type))):
+            value = re.split(r",|(?<=\d)x(?=\d)", value.strip("()[] ").replace(" ", ""))
         try:
             return self._reader.validate_python(value)
         except ValidationError as error:
@@ -84,7 +86,6 @@ def declared(cls: type, inherited: dict[str, Choice]) -> dict[str, Choice]:
     return own | {name: one for name, one in inherited.items() if name not in own}
 
 
-_WITH_SPILLS = 16 << 20  # bytes: the most that a block may ask to keep in registers
 _SETTINGS = ("name", "defaults", "batched")  # an annotation does not make a choice of these
 _FRAMES_OWN = ("device", "variant", "buffers", "places", "chip", "local_bytes", "__init__")
 _OF_A_REQUEST = ("design", "kernel")  # arguments of `kb.plan`
@@ -140,22 +141,22 @@ class Kernel:
 
     def memories(self) -> Sequence[Memory]:
         """The local memory first."""
-        if not self._sm:
+        if not self._its_sm:
             return [Memory(LOCAL, self.chip.local_size)]
         # With no threads stated, a compiler may keep some of the buffers in registers.
-        size = self._sm.block_local_size if probing.states_threads(self) else self._sm.local_size
-        return [Memory(LOCAL, size), Memory(REGISTERS, _WITH_SPILLS)]
+        size = self._its_sm.block_local_size if probing.states_threads(self) else self._its_sm.local_size
+        return [Memory(LOCAL, size)]
 
     def resident(self) -> int:
         """How many blocks the device holds at once."""
-        if self._sm:
-            return self._sm.workers * self._occupancy.blocks
+        if self._its_sm:
+            return self._its_sm.workers * self._its_occupancy.blocks
         fitting = self.chip.local_size // max(self.local_bytes, 1)
         return self.chip.workers * max(min(self.chip.blocks_per_worker, fitting), 1)
 
     def compulsory_bytes(self) -> float:
         """Those that must cross from or to DRAM. No plan takes less time than they do."""
-        return cold_bytes(self.op, self._hot(), self._sm.cache_size) if self._sm else self.op.bytes
+        return cold_bytes(self.op, self._starts_hot(), self._its_sm.cache_size) if self._its_sm else self.op.bytes
 
     def check(self) -> list[Finding]:
         """The faults that break rules of the chip's own. The checker adds them to its findings."""
@@ -173,19 +174,21 @@ class Kernel:
     def chip(self) -> generic.Resources:
         return generic.resources_of(self.device, self._hardware)
 
-    def _hot(self) -> tuple[str, ...]:
+    def _starts_hot(self) -> tuple[str, ...]:
         """The operands that start in the cache."""
         return self._told_hot or ()
 
     @cached_property
-    def _sm(self) -> Sm | None:
+    def _its_sm(self) -> Sm | None:
         return sm_of(self.device, self._hardware)
 
     @cached_property
-    def _occupancy(self) -> Occupancy:
-        assert self._sm
-        vars(self)["_occupancy"] = probing.from_the_layout(self, self._sm)  # for a grid that asks what is resident
-        return probing.from_the_steps(self, self._sm, self._occupancy)
+    def _its_occupancy(self) -> Occupancy:
+        assert self._its_sm
+        vars(self)["_its_occupancy"] = probing.from_the_layout(
+            self, self._its_sm
+        )  # for a grid that asks what is resident
+        return probing.from_the_steps(self, self._its_sm, self._its_occupancy)
 
     @property
     def local_bytes(self) -> int:

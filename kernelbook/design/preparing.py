@@ -7,7 +7,7 @@ from math import inf, prod
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
-from kernelbook.design.gpu.probing import stated_threads
+from kernelbook.design.gpu.probing import threads_of
 from kernelbook.design.gpu.sm import MOST_THREADS
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.operands import tensors_of
@@ -20,6 +20,7 @@ from kernelbook.sim.buffers import BANKS, REGISTERS, TYPES, Buffer, Memory, byte
 from kernelbook.sim.checker import Finding
 
 HOT = "hot operands"  # among the overrides of a request, where it is no name that a choice could have
+_WITH_SPILLS = 16 << 20  # bytes: the most that a block may ask to keep in registers
 SomeKernel = TypeVar("SomeKernel", bound=Kernel)
 _METHODS = ("refusal", "solve", "blocks", "layout")
 _METHODS_FOR_A_CHIP = ("declines", "memories", "resident", "compulsory_bytes", "check", "why", "remarks")
@@ -51,8 +52,8 @@ def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
         if reason:
             return reason
         _lay_out(kernel)
-    threads = stated_threads(kernel)
-    if threads and kernel._sm and threads > (most := min(MOST_THREADS, kernel._sm.threads_per_worker)):
+    sm = kernel._its_sm
+    if sm and (threads := threads_of(kernel)) > (most := min(MOST_THREADS, sm.threads_per_worker)):
         return f"a block may have {most:,} threads, not {threads:,}"
     kernel._is_frozen = True
     return kernel if cls.MAY_OVERFLOW else overflow(kernel) or kernel
@@ -168,6 +169,8 @@ def _lay_out(kernel: Kernel) -> None:
         if not isinstance(value, Hashable):  # plans are compared by their choices
             raise KernelError(f"{place}.{name}: a choice cannot be of the type {type(value).__name__}, so use a tuple")
     kernel.places = _checked_memories(f"{place}.memories", kernel.memories())
+    if kernel._its_sm and REGISTERS not in (memory.name for memory in kernel.places):
+        kernel.places += (Memory(REGISTERS, _WITH_SPILLS),)
     names = [memory.name for memory in kernel.places]
     kernel.buffers = placed(_checked_buffers(f"{place}.layout", kernel.layout(), names))
 

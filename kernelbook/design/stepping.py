@@ -93,8 +93,8 @@ def _add_steps(
     pick_rounds: Rounds | None = None,
 ) -> None:
     """Blocks do not affect each other, so to be only checked they make one wave."""
-    sm = kernel._sm
-    on_a_gpu = GpuCosts(sm, kernel._occupancy, kernel.device, pipeline.is_timed) if sm else None
+    sm = kernel._its_sm
+    on_a_gpu = GpuCosts(sm, kernel._its_occupancy, kernel.device, pipeline.is_timed) if sm else None
     block = Block(pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax, pick_rounds, on_a_gpu)
     grid, waves = grid_of(kernel), waves_of(kernel)
     if not (pipeline.is_timed or pipeline.is_run):
@@ -115,4 +115,4 @@ def _add_steps(
     if on_a_gpu and unseen:
         on_a_gpu.stand_in_for_the_last(waves)
     if block.uses_generic_engines and pipeline.is_timed:
-        block.costs.settle(pipeline, [operand.tensor for operand in operands], kernel._hot(), kernel.op.bytes)
+        block.costs.settle(pipeline, [operand.tensor for operand in operands], kernel._starts_hot(), kernel.op.bytes)

@@ -44,12 +44,18 @@ class Tiling(NamedTuple):
     vectors: tuple[int | None, int | None] = (None, None)
     rate: str | None = None
 
+    @property
+    def has_its_own_unit(self) -> bool:
+        """Whether its `rate` stands for one that takes whole tiles, such as a matrix unit."""
+        return self.rate not in (None, "compute_rate")
+
 
 class Products(NamedTuple):
     """Of a function."""
 
     products: tuple[Product, ...]  # with `is_kept` for those that are added to something
     folded: float  # the operations that belong to them: multiplies, adds and casts
+    mixed: frozenset[int]  # the arguments of which a thread reads values that are not its own
 
 
 def _is_count(number: Any) -> bool:
@@ -77,7 +83,10 @@ def tiling_of(unit: Any, warp_tile: Any, thread_tile: Any, lanes: Any, vector: A
         raise InputError(f"lanes is an axis of the product's result, 0 or 1, or else 'k', not {lanes!r:.40}")
     if unit in UNITS_OF_MATRICES and not (thread_tile is None and lanes is None):
         raise InputError(f"{unit} deals a warp's tile to its threads by itself, so it takes no thread_tile or lanes")
-    vectors = vector if isinstance(vector, tuple) and len(vector) == 2 else (vector, vector)
+    vectors = tuple(vector) if isinstance(vector, tuple | list) and len(vector) == 2 else (vector, vector)
     for one in vectors:
         require_vector(one)
-    return Tiling(unit, _tile("warp_tile", warp_tile), _tile("thread_tile", thread_tile), lanes, vectors, rate)
+    of_a_warp, of_a_thread = _tile("warp_tile", warp_tile), _tile("thread_tile", thread_tile)
+    if of_a_warp and of_a_thread and (of_a_thread[0] > of_a_warp[0] or of_a_thread[1] > of_a_warp[1]):
+        raise InputError(f"the thread_tile {of_a_thread} does not fit in the warp_tile {of_a_warp}")
+    return Tiling(unit, of_a_warp, of_a_thread, lanes, (vectors[0], vectors[1]), rate)

@@ -197,7 +197,9 @@ def _searched(
             if made in found.passed:
                 continue
             kernel = made.made_by
-            is_sifted = is_hasty and isinstance(kernel, Kernel) and kernel._sm is not None and not made.is_substitute
+            is_sifted = (
+                is_hasty and isinstance(kernel, Kernel) and kernel._its_sm is not None and not made.is_substitute
+            )
             fault, work = _sifted(made) if is_sifted else (_fault(made, chain), None)
             if not fault:
                 found.works[made] = work or work_of(made)

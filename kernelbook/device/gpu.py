@@ -85,7 +85,7 @@ def _table() -> dict[str, dict]:
 
 
 def is_gpu(device: Device) -> bool:
-    return backend_of(device) in GPU_BACKENDS or "warp_size" in device.figures
+    return backend_of(device) in GPU_BACKENDS
 
 
 def architecture_of(device: Device, hardware: Hardware) -> str:
@@ -207,7 +207,7 @@ def figures_of(device: Device, hardware: Hardware, constants: Constants) -> dict
         "compute_rate": share(vector_peak / 1e12, "TFLOP/s", "The f32 peak.", "peak_rate"),
         "local_bandwidth": fact(facts.local_bytes_per_cycle, "B/cycle", "An SM's shared memory."),
         "load_bandwidth": fact(facts.l1_bytes_per_cycle, "B/cycle", "An SM's L1."),
-        "spill": fitted(constants.spill_cycles, "cycles", "A spilled register of a warp that misses L1."),
+        "spill_time": fitted(constants.spill_cycles, "cycles", "A spilled register of a warp that misses L1."),
         "spill_latency": fitted(constants.spill_wait_cycles, "cycles", "For each register of a prefetch that spills."),
         "spilling_bandwidth": fitted(from_l2 / constants.spill_factor, "B/cycle", "All spills that miss L1."),
         "worker_bandwidth": fitted(constants.port_bytes_per_cycle * joined, "B/cycle", "Between an SM and L2."),

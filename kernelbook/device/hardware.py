@@ -99,7 +99,7 @@ OF_A_GPU = {
     **needs("size", "register_size", "l1_size", "access_size"),
     **needs("time", instruction="issuing instructions"),
     **needs("time", address_issue="issuing loads and their addresses", convert_issue="converting integers"),
-    **needs("time", spill="spilled registers", cache_latency="waiting for L2", block_start="starting blocks"),
+    **needs("time", spill_time="spilled registers", cache_latency="waiting for L2", block_start="starting blocks"),
     **needs("time", operand_latency="waiting for operands", spill_latency="waiting for spills"),
     **needs("bandwidth", load_bandwidth="L1", spilling_bandwidth="spills in L2"),
     **{f"{unit}{sums}_rate": Need("rate", "the matrix units") for unit in UNITS_OF_MATRICES for sums in ("", "_f16")},
@@ -127,7 +127,9 @@ class Hardware:
 
     def require(self, device: Device) -> None:
         required = [*PEAKS, *(_TIMING if self.needs else ()), *self.needs]
-        device.require({name: self.parameters[name].measures for name in (*required, *self.parameters)}, required)
+        # A design's default may have the name of a GPU's parameter, and mean something else.
+        names = [name for name in self.parameters if not (name in OF_A_GPU and name in (device.extras or ()))]
+        device.require({name: self.parameters[name].measures for name in (*required, *names)}, required)
 
     def in_words(self, name: str) -> str:
         """What limits an op, and then the parameter's name. One that a kernel brought has only its name."""

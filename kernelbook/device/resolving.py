@@ -5,8 +5,8 @@ Each comes from the first of these that has it, and its `source` says which that
 1. The file, and then its base (`device_files`).
 2. The fit of its backend, as a share of the chip's peaks.
 3. What is assumed for an op that no design models.
-4. If a design is laid over the device's, its `defaults`.
-5. For the generic engines: on a GPU its architecture's figures (`gpu`), and elsewhere what is assumed.
+4. For the generic engines: a GPU's architecture (`gpu`), the `defaults` of a design that is laid over the device's,
+   and then what is assumed.
 """
 
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ from kernelbook.device.backends import (
     whole,
 )
 from kernelbook.device.datasheets import datasheets
-from kernelbook.device.device import Chip, Device, Figure, Fit, Generation
+from kernelbook.device.device import UNITS, Chip, Device, Figure, Fit, Generation
 from kernelbook.device.hardware import (
     FALLBACK,
     GENERIC,
@@ -66,6 +66,9 @@ def resolve(
         hardware = families[device.design.lower()]
     if backend:
         device = _with_backend(device, backend, fit)
+    stray = device.figures.keys() & OF_A_GPU.keys() - {*hardware.needs, *(device.extras or ())}
+    if stray and not gpu.is_gpu(device):
+        raise InputError(f"only a GPU has {min(stray)}: give the file a backend, or an architecture under [chip]")
     if hardware.falls_back:
         device = device.with_figures(_lacking(device, OF_THE_FALLBACK))
     return with_defaults(device, hardware, {}) if hardware.architecture else device
@@ -79,7 +82,11 @@ def with_defaults(device: Device, hardware: Hardware, defaults: Mapping[str, Fig
         known, assumed = hardware.generic_equivalents(device), GENERIC
     wanted = {name: one for name, one in assumed.items() if name not in known}
     wanted |= {name: one for name, one in known.items() if isinstance(one, Figure)}
-    wanted |= {name: one for name, one in defaults.items() if name not in hardware.equivalents(device)}
+    has = {name for name, one in wanted.items() if gpu.is_gpu(device) and getattr(one, "status", "") != "assumed"}
+    wanted |= {name: one for name, one in defaults.items() if name not in {*has, *hardware.equivalents(device)}}
+    for name in defaults.keys() & OF_A_GPU.keys() if gpu.is_gpu(device) else ():
+        if UNITS[defaults[name].unit].measures != OF_A_GPU[name].measures:
+            raise InputError(f"a GPU has its own {name}, which is not in {defaults[name].unit}: rename your default")
     lacking = _lacking(device, wanted)
     if not lacking:
         return device

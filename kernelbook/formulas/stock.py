@@ -219,9 +219,10 @@ def library(op: Product, gpu: Gpu) -> Costs:
 def bare_library(op: MulMat, gpu: Gpu, request: Request) -> Costs:
     """With 16-bit activations, nothing is converted. llama.cpp has f16 summed in f16, and bf16 can only be in f32."""
     device = request.device
-    share = shipped_fit().constants.library_share * sustained_matrix_share(device)
-    if "bf16" in (op.weight_type, op.activation_type):
-        share *= f32_sums_share(device, request.hardware)
+    share = shipped_fit().constants.library_share
+    if "bf16" in (op.weight_type, op.activation_type):  # units that are held to half their rate are easy to feed
+        share = min(share, f32_sums_share(device, request.hardware))
+    share *= sustained_matrix_share(device)
     tiles = _tiles(op, gpu, _LIBRARY_TILE)
     return {"matrix_rate": 2 * op.rows * op.k * tiles.number * tiles.tokens * _paid_for(op, gpu, tiles.number) / share}
 

@@ -45,8 +45,7 @@ class RdnaKernel(Kernel):
         return WAVES * LANES
 
     def memories(self) -> list[Memory]:
-        _, registers = super().memories()
-        return [Memory(LDS, self.device.size("lds_per_block")), registers]
+        return [Memory(LDS, self.device.size("lds_per_block"))]
 
-    def _hot(self) -> tuple[str, ...]:
+    def _starts_hot(self) -> tuple[str, ...]:
         return hot_operands(self._told_hot, self.hot_weights, self.hot_activations)

@@ -61,7 +61,7 @@ class GpuCosts:
         sm, threads = self._sm, self._occupancy.threads
         origin, goal = self._place(source), self._place(into)
         is_direct = asynchronous is not False and demands.bypasses_registers(sm, origin, goal, vector)
-        is_a_prefetch = (origin.memory, goal.memory) == (GLOBAL, REGISTERS)
+        is_a_prefetch = (origin.memory, goal.memory) == (GLOBAL, REGISTERS) and asynchronous is not False
         price = self._price(demands.of_a_copy(sm, threads, origin, goal, vector, is_direct), (source, into), team)
         self._has_staged |= goal.memory == SHARED
         self._has_read([source])
@@ -95,7 +95,7 @@ class GpuCosts:
         self._has_staged = False
         delays = ("barrier",) * pays_barrier
         price = self._price(computed.demand, (*arguments, *results), team, delays)
-        own = [one for number, one in enumerate(arguments) if number not in computed.shared]
+        own = [one for number, one in enumerate(arguments) if number not in arithmetic.products.mixed]
         return price._replace(private=tuple([one for one in (*own, *results) if isinstance(one, Part)]))
 
     def _has_read(self, accesses: Sequence[Any]) -> None:
@@ -164,7 +164,7 @@ class GpuCosts:
 
     def _as_named(self, pipes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         """With the parameters that the device has."""
-        named = {pipe: map(self._sm.own_name, names) for pipe, names in pipes.items()}
+        named = {pipe: dict.fromkeys(map(self._sm.own_name, names)) for pipe, names in pipes.items()}
         return {pipe: [name for name in names if name in self._device.columns] for pipe, names in named.items()}
 
 
@@ -172,7 +172,7 @@ def _counted(
     arithmetic: Arithmetic, flops: float | None, results: Sequence[Access], updated: Sequence[Part]
 ) -> tuple[tuple[Product, ...], float]:
     """A function's products, as its results' places show them, and its other operations. `flops` scales them."""
-    found, folded = arithmetic.products
+    found, folded, _ = arithmetic.products
     wanted = arithmetic.flops if flops is None else flops
     scale = min(wanted / folded, 1) if flops is not None and folded else 1
     products = [

@@ -9,6 +9,7 @@ from kernelbook.design.gpu.places import GLOBAL, SHARED, Demand, Place, in_secto
 from kernelbook.design.gpu.products import Side
 from kernelbook.design.gpu.sm import Sm
 from kernelbook.design.tiling import Product, Tiling
+from kernelbook.errors import InputError
 from kernelbook.shapes import F32, ceil_div
 from kernelbook.sim.buffers import REGISTERS
 
@@ -70,7 +71,6 @@ class Computing(NamedTuple):
 class Computed(NamedTuple):
     demand: Demand
     units: frozenset[str]
-    shared: frozenset[int]  # the arguments of which a thread reads values that are not its own
 
 
 @lru_cache(maxsize=4096)
@@ -78,6 +78,8 @@ def of_a_compute(sm: Sm, threads: int, step: Computing) -> Computed:
     warps = ceil_div(threads, sm.warp_size)
     demand = Demand(warps)
     units, factors = set(), set()
+    if step.tiling.unit not in (None, "fma", *sm.units):
+        raise InputError(f"{sm.name} has no {step.tiling.unit}: its units are {', '.join(['fma', *sm.units])}")
     for product in step.products:
         first, second = (
             Side(factor, None if factor.argument is None else step.arguments[factor.argument], vector)
@@ -91,13 +93,9 @@ def of_a_compute(sm: Sm, threads: int, step: Computing) -> Computed:
         units.add(unit)
         factors |= {product.first.argument, product.second.argument}
 
-    shapes = {result.shape for result in step.results}
-    shared = set()
     for number, place in enumerate(step.arguments):
         if place is None:
             continue
-        if number in factors or place.shape not in shapes:
-            shared.add(number)
         if number not in factors:
             instructions = _swept(demand, sm, threads, place, step.tiling.vectors[0] if not factors else None)
             demand.loads += instructions * (place.memory == GLOBAL)
@@ -110,7 +108,7 @@ def of_a_compute(sm: Sm, threads: int, step: Computing) -> Computed:
     # An operation takes a lane's turn, which the peak counts as two. A rate of the author's counts it as it is.
     demand.amounts[step.tiling.rate or "compute_rate"] += step.other_operations * (1 if step.tiling.rate else 2)
     demand.amounts["step_time"] += warps
-    return Computed(demand, frozenset(units), frozenset(shared))
+    return Computed(demand, frozenset(units))
 
 
 def _add(total: Demand, one: Demand, held: float) -> None:

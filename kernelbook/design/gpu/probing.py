@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from inspect import ismethod, signature
+from inspect import isroutine, signature
 from math import prod
 from typing import Any
 
@@ -10,42 +10,51 @@ import numpy as np
 
 from kernelbook.design.block import Block
 from kernelbook.design.gpu.costs import GpuCosts
-from kernelbook.design.gpu.sm import Occupancy, Sm, occupancy
+from kernelbook.design.gpu.sm import MOST_THREADS, USUAL_THREADS, Occupancy, Sm, occupancy
 from kernelbook.design.operands import operands_of, softmax_of
 from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
 from kernelbook.sim.buffers import REGISTERS
+from kernelbook.sim.sampling import LONG_WAVE
 from kernelbook.sim.steps import Pipeline
-
-_MOST_STEPS = 200
 
 
 def states_threads(kernel: Any) -> bool:
     """Only a method does, so that `block_threads` is still free as the name of a choice."""
     method = getattr(kernel, "block_threads", None)
-    return ismethod(method) and not signature(method).parameters
+    return isroutine(method) and not signature(method).parameters
 
 
-def stated_threads(kernel: Any) -> int | None:
+def _is_count(number: Any) -> bool:
+    return isinstance(number, int | np.integer) and not isinstance(number, bool) and int(number) > 0
+
+
+def threads_of(kernel: Any) -> int:
+    """A mere number of that name is taken for the costs, if a block can have so many."""
     if not states_threads(kernel):
-        return None
-    method = kernel.block_threads
+        number: Any = getattr(kernel, "block_threads", None)
+        return int(number) if _is_count(number) and number <= MOST_THREADS else USUAL_THREADS
     with blaming_the_author():
-        given = method()
+        given = kernel.block_threads()
     sides = given if isinstance(given, tuple) else (given,)
-    if not all(isinstance(side, int | np.integer) and not isinstance(side, bool) and side > 0 for side in sides):
-        raise KernelError(f"{defined_at(method)}: it gives the number of a block's threads, not {given!r:.60}")
+    if not (sides and all(map(_is_count, sides))):
+        place = defined_at(kernel.block_threads)
+        raise KernelError(f"{place}: it gives the number of a block's threads, not {given!r:.60}")
     return int(prod(sides))
 
 
-def from_the_layout(kernel: Any, sm: Sm, further_bytes: int = 0, working: float = 0) -> Occupancy:
-    held = sum(buffer.size for buffer in kernel.buffers if buffer.memory == REGISTERS)
-    return occupancy(sm, stated_threads(kernel), kernel.local_bytes, held + further_bytes, working)
+def from_the_layout(kernel: Any, sm: Sm, running_sums: int = 0, working: float = 0) -> Occupancy:
+    """A compiler moves so many bytes of `running_sums` from shared memory to registers."""
+    held = sum(buffer.size for buffer in kernel.buffers if buffer.memory == REGISTERS) + running_sums
+    shared = kernel.local_bytes - running_sums
+    return occupancy(sm, threads_of(kernel), states_threads(kernel), shared, held, working)
 
 
 def from_the_steps(kernel: Any, sm: Sm, provisional: Occupancy) -> Occupancy:
     costs = GpuCosts(sm, provisional, kernel.device, is_timed=False)
-    pipeline = Pipeline(is_timed=False, most_steps=_MOST_STEPS)
-    block = Block(pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax_of(kernel.op), _first, costs)
+    pipeline = Pipeline(is_timed=False, most_steps=LONG_WAVE)
+    block = Block(
+        pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax_of(kernel.op), _some_rounds, costs
+    )
     # A body may count on every round. A mistake of its own shows again in the whole trace, with its line.
     with suppress(Exception):
         block.start_wave(kernel.blocks(), np.arange(1), count=1, is_last=True)
@@ -53,5 +62,7 @@ def from_the_steps(kernel: Any, sm: Sm, provisional: Occupancy) -> Occupancy:
     return from_the_layout(kernel, sm, sum(costs.running_sums.values()), costs.working_registers)
 
 
-def _first(kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
-    return iter(range(min(len(kinds), 1)))
+def _some_rounds(kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
+    """The first two, the last, and the first of each further kind."""
+    last = len(kinds) - 1
+    return (number for number, kind in enumerate(kinds) if number in (0, 1, last) or kind != kinds[number - 1])

@@ -40,12 +40,14 @@ def unit_for(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], til
     fills_a_group = warps % _WARP_GROUP == 0
     if tiling.unit is None:
         is_for_threads = tiling.thread_tile or tiling.lanes is not None
-        if is_for_threads or not (sm.units and is_narrow and min(product.height, product.width) >= _FRAGMENT[1]):
+        if is_for_threads or min(product.height, product.width) < _FRAGMENT[1]:
+            return "fma"
+        if tiling.has_its_own_unit:
+            return "mma"
+        if not (sm.units and is_narrow):
             return "fma"
         return sm.units[-1 if fills_a_group and product.height >= warps * _FRAGMENT[0] else 0]
     if tiling.unit != "fma":
-        if tiling.unit not in sm.units:
-            raise InputError(f"{sm.name} has no {tiling.unit}: its units are {', '.join(['fma', *sm.units])}")
         if not (is_narrow or "f32 matrices" in sm.features):
             raise InputError(f"the matrix units of {sm.name} take no f32: cast both sides to f16")
         if tiling.unit != "mma" and not fills_a_group:
@@ -67,17 +69,19 @@ def _warp_tile(warps: int, product: Product, unit: str) -> Tile:
 
 
 def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], tiling: Tiling) -> Demand:
-    """Each warp reads the edges of its own tile. Warps that have none repeat another's work."""
+    """Each warp reads the edges of its own tile. Of those that have none, a compiler's repeat another's work."""
     assert tiling.unit
     wanted = tiling.warp_tile or _warp_tile(warps, product, tiling.unit)
     whole = product.height, product.width
     tile = [round_up(min(*sizes), least) for *sizes, least in zip(wanted, whole, _FRAGMENT, strict=True)]
-    tiles = max(ceil_div(product.height, tile[0]) * ceil_div(product.width, tile[1]) * product.times, warps)
+    tiles = ceil_div(product.height, tile[0]) * ceil_div(product.width, tile[1]) * product.times
+    working = min(tiles, warps) if tiling.warp_tile else warps
+    tiles = max(tiles, working)
     widest = max(side.value for side in sides)
     depth = round_up(product.depth, int(_FRAGMENT_DEPTH * F16 / max(widest, F16)))
-    multiplies = tiles * tile[0] * tile[1] * depth * widest / F16
+    multiplies = tiles * tile[0] * tile[1] * depth * (1 if tiling.rate else widest / F16)
     rate = tiling.rate or f"{tiling.unit}{'_f16' * product.in_f16}_rate"
-    demand = Demand(warps)
+    demand = Demand(working)
     demand.amounts[rate] += 2 * multiplies
     is_of_one_warp = tiling.unit == "mma"  # the others read shared memory themselves
     if is_of_one_warp:
@@ -96,7 +100,7 @@ def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Sid
             demand.registers += is_of_one_warp * edge * _FRAGMENT_DEPTH * F16 / (F32 * sm.warp_size)
     tile_sums = 0 if product.is_kept or product.feeds_another else tile[0] * tile[1] / sm.warp_size
     live = demand.registers + tile_sums + _in_registers(product, sides, warps * sm.warp_size)
-    demand.loops = (Loop(tiles / warps * depth / _FRAGMENT_DEPTH, live),)
+    demand.loops = (Loop(tiles / working * depth / _FRAGMENT_DEPTH, live),)
     return demand
 
 
@@ -174,7 +178,7 @@ def _laid_out(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], ti
     multiplies = tiles * tile[0] * tile[1] * depth
     in_bytes = max(side.factor.value for side in sides) == 1
     at_once = F32 if in_bytes else 2 if product.in_f16 and max(tile) > 1 else 1
-    demand.amounts["instruction"] += multiplies / at_once
+    demand.amounts["instruction"] += multiplies / at_once * (not tiling.has_its_own_unit)
     demand.amounts[tiling.rate or "compute_rate"] += 2 * multiplies * sm.warp_size / (F32 if in_bytes else 1)
     if not product.is_kept:
         demand.amounts["instruction"] += tiles * tile[0] * tile[1] * log2(along_k) * _LOADS_OF_A_SHUFFLE

@@ -35,7 +35,9 @@ class Profile(NamedTuple):
         return next(iter(self.pipes))
 
     def sections(self) -> list[Section]:
-        threads = f"{self.threads:,} threads" + " (assumed: it has no method block_threads)" * (not self.states_threads)
+        threads = f"{self.threads:,} threads"
+        if not self.states_threads:
+            threads += " (assumed: it has no method block_threads, so its barriers are a compiler's)"
         room = f"room for {self.blocks_per_sm} block(s) on an SM, limited by {self.limited_by}"
         spills = f"spills {self.spilled_registers:,} more" if self.spilled_registers else "no spills"
         first, *others = (f"{pipe} {share:.0%}" for pipe, share in self.pipes.items())
@@ -65,8 +67,8 @@ def _units(plan: Plan, pipes: Pipes) -> list[str]:
 
 def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
     kernel, pipes = plan.made_by, pipeline.pipes
-    assert isinstance(kernel, Kernel) and kernel._sm and pipes
-    sm, occupancy, waves = kernel._sm, kernel._occupancy, waves_of(kernel)
+    assert isinstance(kernel, Kernel) and kernel._its_sm and pipes
+    sm, occupancy, waves = kernel._its_sm, kernel._its_occupancy, waves_of(kernel)
     resident = kernel.resident()
     blocks_per_sm = ceil_div(resident, sm.workers)
     warps = ceil_div(waves[0], sm.workers) * ceil_div(occupancy.threads, sm.warp_size)

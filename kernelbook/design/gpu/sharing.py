@@ -47,7 +47,7 @@ def price_of(sm: Sm, occupancy: Occupancy, demand: Demand, situation: Situation)
     amounts = demand.amounts.copy()
     if demand.loops:
         amounts["load_bandwidth"] += 2 * F32 * occupancy.threads * (occupancy.spilled + in_loops)
-    amounts["spill"] = in_loops * demand.warps * occupancy.beyond_l1
+    amounts["spill_time"] = in_loops * demand.warps * occupancy.beyond_l1
     spilled_to_l2 = F32 * occupancy.threads * in_loops * occupancy.beyond_l1 * presence * wave
 
     # A thread must wait for a load before it can spill it, so a prefetch that finds no room is one no more.

@@ -14,7 +14,7 @@ PIPES = {
     ISSUE: ("instruction", "address_issue", "convert_issue", "step_time"),
     FMA: ("compute_rate",),
     MATRIX: tuple(f"{unit}{sums}_rate" for unit in UNITS_OF_MATRICES for sums in ("", "_f16")),
-    LOAD_STORE: ("local_bandwidth", "load_bandwidth", "spill"),
+    LOAD_STORE: ("local_bandwidth", "load_bandwidth", "spill_time"),
     LINK: ("worker_bandwidth",),
 }
 OF_THE_CHIP = {"L2": ("cache_bandwidth", "spilling_bandwidth"), "DRAM": ("copy_bandwidth",)}
@@ -55,17 +55,20 @@ class Sm(NamedTuple):
 @lru_cache(maxsize=64)
 def sm_of(device: Device, hardware: Hardware) -> Sm | None:
     """None if the device has no warps."""
-    if "warp_size" not in device.figures:
+    if not (gpu.is_gpu(device) and "warp_size" in device.figures):
         return None
     facts = gpu.facts_of(device, hardware)
     own = {name: one for name, one in hardware.equivalents(device).items() if name not in device.figures}
+    own |= {
+        f"{unit}_f16_rate": f"{unit}_rate" for unit in UNITS_OF_MATRICES if f"{unit}_f16_rate" not in device.figures
+    }
     sizes: Any = {name: own.get(name) or device.size(name) for name in Sm._fields[: Sm._fields.index("name")]}
     return Sm(
         **sizes,
         name=device.name,
         block_local_size=min(facts.block_local_kib << 10 or sizes["local_size"], sizes["local_size"]),
         architecture=gpu.architecture_of(device, hardware),
-        units=tuple(unit for unit in facts.units if f"{unit}_rate" in device.figures),
+        units=tuple(unit for unit in UNITS_OF_MATRICES if f"{unit}_rate" in device.figures),
         features=tuple(facts.features),
         renamed=tuple((name, one) for name, one in own.items() if isinstance(one, str)),
     )
@@ -73,7 +76,7 @@ def sm_of(device: Device, hardware: Hardware) -> Sm | None:
 
 class Occupancy(NamedTuple):
     threads: int  # of a block
-    states_threads: bool  # if not, a compiler picks them, and puts in the barriers
+    states_threads: bool  # by a method. If not, a compiler puts in the barriers
     registers: int  # of a thread
     spilled: int  # registers that a thread needs beyond those
     blocks: int  # that an SM has room for
@@ -85,9 +88,8 @@ class Occupancy(NamedTuple):
         return min(max(_SPARE_REGISTERS + live - self.registers, 0), self.spilled)
 
 
-def occupancy(sm: Sm, stated_threads: int | None, shared_bytes: int, held_bytes: int, working: float) -> Occupancy:
+def occupancy(sm: Sm, threads: int, is_stated: bool, shared_bytes: int, held_bytes: int, working: float) -> Occupancy:
     """A block holds `held_bytes` in its registers throughout, and a thread needs `working` more for a step."""
-    threads = stated_threads or min(USUAL_THREADS, sm.threads_per_worker)
     in_whole_warps = round_up(threads, sm.warp_size)
     allowed = min(sm.thread_registers, sm.register_size // F32 // in_whole_warps)
     needed = _SPARE_REGISTERS + ceil_div(held_bytes, F32 * threads) + round(working)
@@ -104,4 +106,4 @@ def occupancy(sm: Sm, stated_threads: int | None, shared_bytes: int, held_bytes:
     spilled_bytes = blocks * threads * spilled * F32
     free = sm.l1_size - blocks * shared_bytes * (sm.l1_size > sm.local_size)  # in some chips they are one memory
     beyond_l1 = spilled_bytes / (spilled_bytes + free)
-    return Occupancy(threads, bool(stated_threads), registers, spilled, blocks, limit, beyond_l1)
+    return Occupancy(threads, is_stated, registers, spilled, blocks, limit, beyond_l1)

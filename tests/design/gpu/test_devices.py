@@ -31,7 +31,7 @@ def width(*arguments, **overrides):
 @pytest.mark.parametrize(
     ("device", "warp", "shared_kib", "unit"),
     [
-        ("p100-16", 32, 64, "compute_rate"),
+        ("p100-16", 32, 48, "compute_rate"),
         ("t4", 32, 64, "mma_rate"),
         ("a100-sxm-80", 32, 164, "mma_rate"),
         ("rtx-4090", 32, 100, "mma_rate"),
@@ -39,7 +39,7 @@ def width(*arguments, **overrides):
         ("b200", 32, 228, "tcgen05_rate"),
         ("mi50", 64, 64, "compute_rate"),
         ("mi300x", 64, 64, "mma_rate"),
-        ("gfx1151", 32, 128, "mma_rate"),
+        ("gfx1151", 32, 64, "mma_rate"),
     ],
 )
 def test_a_bundled_gpu_has_the_figures_and_the_newest_unit_of_its_architecture(device, warp, shared_kib, unit):
@@ -91,14 +91,15 @@ def test_a_clock_moves_the_sm_and_the_peaks_but_not_dram():
     assert halved == approx({pipe: time * (1 if pipe == "DRAM" else 2) for pipe, time in usual.items()}, rel=1e-4)
 
 
-def test_the_stock_plan_takes_a_clock_too():
+def test_a_clock_moves_the_stock_plan_too():
     op = halves(4096, 4096, 4096)
-    assert seconds(op, "rtx-4090", clock=2.52 / 2) == approx(2 * seconds(op, "rtx-4090"), rel=0.02)
+    usual, halved = (kb.explain(kb.plan(op, "rtx-4090", Tiled, clock=clock).stock) for clock in (2.52, 1.26))
+    assert halved.seconds == approx(2 * usual.seconds, rel=0.02)
 
 
 @pytest.mark.parametrize(
     ("architecture", "reason"),
-    [("gb100", "no published timing covers tcgen05"), ("apple", "no published timing covers apple")],
+    [("gb100", "no timing in the fit covers tcgen05"), ("apple", "no timing in the fit covers apple")],
 )
 def test_the_interval_is_wider_where_nothing_was_measured(tmp_path, architecture, reason):
     measured, other = (write_gpu(tmp_path, one, one) for one in ("hopper", architecture))

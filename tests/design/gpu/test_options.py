@@ -124,12 +124,19 @@ def test_a_tile_can_be_set_from_the_command_line(gpu, command):
     assert command("explain", GEMM, *arguments)[0] == 0
 
 
-@pytest.mark.parametrize("name", ["block_threads", "threads", "hot", "graph", "warp_size", "clock", "spill"])
+@pytest.mark.parametrize("name", ["threads", "hot", "graph", "warp_size", "clock", "spill"])
 def test_a_choice_hides_whatever_has_its_name(name):
     kernel = type("Named", (SplitK,), {"__annotations__": {name: int}, name: 2})
     plan = kb.plan(SMALL, "rtx-4090", kernel, **{name: 3})
     assert getattr(plan, name) == 3 and plan.check() == []
     assert kb.explain(plan).seconds == seconds(SMALL, "rtx-4090", SplitK)
+
+
+def test_a_choice_called_block_threads_counts_for_the_costs_and_needs_no_barriers():
+    kernel = type("Named", (SplitK,), {"__annotations__": {"block_threads": int}, "block_threads": 256})
+    plan = kb.plan(SMALL, "rtx-4090", kernel, block_threads=64)
+    found = kb.explain(plan).profile
+    assert (plan.check(), found.threads, found.states_threads) == ([], 64, False)
 
 
 @pytest.mark.parametrize("name", ["_hot", "_occupancy", "_sm"])
@@ -165,6 +172,13 @@ def test_a_memory_of_its_own_called_registers_still_needs_waits(gpu):
 def test_a_default_may_have_the_name_of_a_parameter_of_gpus(device, defaults):
     kernel = type("Assuming", (SplitK,), {"defaults": defaults})
     assert seconds(SMALL, device, kernel) == approx(seconds(SMALL, device, SplitK))
+
+
+def test_a_default_that_means_something_else_to_a_gpu_is_refused():
+    kernel = type("Assuming", (SplitK,), {"defaults": {"block_start": "100 GB/s"}})
+    assert kb.plan(SMALL, "s25+", kernel).check() == []
+    with pytest.raises(kb.InputError, match="a GPU has its own block_start"):
+        kb.plan(SMALL, "rtx-4090", kernel)
 
 
 def test_a_unit_that_a_file_gives_a_rate_can_be_used(tmp_path):

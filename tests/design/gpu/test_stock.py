@@ -23,10 +23,10 @@ def test_a_16_bit_gemm_is_one_call_of_the_library_at_its_share_of_the_peak():
     assert explained.roofline_seconds < explained.seconds < seconds(MulMat(4096, 4096, 4096, "f16"), "h100-sxm")
 
 
-@pytest.mark.parametrize(("device", "slowdown"), [("rtx-4090", 2), ("h100-sxm", 1)])
-def test_bf16_is_summed_in_f32_which_halves_a_geforce_cards_peak(device, slowdown):
+def test_bf16_is_summed_in_f32_which_halves_a_geforce_cards_peak():
     op = MulMat(4096, 4096, 4096, "bf16", "bf16")
-    assert seconds(op, device) == approx(slowdown * seconds(LARGE, device), rel=0.03)
+    assert seconds(op, "rtx-4090") == approx(op.flops / 165e12, rel=0.05)
+    assert seconds(op, "h100-sxm") == seconds(LARGE, "h100-sxm")
 
 
 def test_a_hot_weight_spares_the_stock_gemv_its_reads_while_it_fits():
