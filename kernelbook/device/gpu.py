@@ -54,7 +54,6 @@ class Constants(NamedTuple):
     loop_slots: float
     spill_cycles: float
     spill_factor: float  # what a spilled byte costs L2, beside one that a microbenchmark reads
-    spill_wait_cycles: float
     operand_cycles: float
     barrier_cycles: float
     start_cycles: float
@@ -208,7 +207,6 @@ def figures_of(device: Device, hardware: Hardware, constants: Constants) -> dict
         "local_bandwidth": fact(facts.local_bytes_per_cycle, "B/cycle", "An SM's shared memory."),
         "load_bandwidth": fact(facts.l1_bytes_per_cycle, "B/cycle", "An SM's L1."),
         "spill_time": fitted(constants.spill_cycles, "cycles", "A spilled register of a warp that misses L1."),
-        "spill_latency": fitted(constants.spill_wait_cycles, "cycles", "For each register of a prefetch that spills."),
         "spilling_bandwidth": fitted(from_l2 / constants.spill_factor, "B/cycle", "All spills that miss L1."),
         "worker_bandwidth": fitted(constants.port_bytes_per_cycle * joined, "B/cycle", "Between an SM and L2."),
         "cache_bandwidth": fitted(from_l2 * constants.l2_factor, "B/cycle", "All of L2."),

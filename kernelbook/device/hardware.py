@@ -100,7 +100,7 @@ OF_A_GPU = {
     **needs("time", instruction="issuing instructions"),
     **needs("time", address_issue="issuing loads and their addresses", convert_issue="converting integers"),
     **needs("time", spill_time="spilled registers", cache_latency="waiting for L2", block_start="starting blocks"),
-    **needs("time", operand_latency="waiting for operands", spill_latency="waiting for spills"),
+    **needs("time", operand_latency="waiting for operands"),
     **needs("bandwidth", load_bandwidth="L1", spilling_bandwidth="spills in L2"),
     **{f"{unit}{sums}_rate": Need("rate", "the matrix units") for unit in UNITS_OF_MATRICES for sums in ("", "_f16")},
 }

@@ -36,6 +36,7 @@ _KINDS = {
     "copy": ORANGE,
     "compute": BLUE,
     "reduce": RED,
+    "barrier": SKY,
 }
 
 

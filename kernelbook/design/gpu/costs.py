@@ -13,7 +13,7 @@ from kernelbook.design.gpu import demands
 from kernelbook.design.gpu.demands import Computing
 from kernelbook.design.gpu.doubt import doubt_of
 from kernelbook.design.gpu.places import GLOBAL, SHARED, Demand, Place, in_sectors, place_of
-from kernelbook.design.gpu.sharing import FROM_L2, SPILLED, Moved, Situation, price_of
+from kernelbook.design.gpu.sharing import FROM_L2, SPILLED, Moved, Prefetch, Situation, price_of
 from kernelbook.design.gpu.sm import MATRIX, OF_THE_CHIP, PIPES, Occupancy, Sm
 from kernelbook.design.tiling import Product, Tiling
 from kernelbook.device.device import Device
@@ -41,7 +41,7 @@ class GpuCosts:
         self._wave = 1  # its blocks
         self._is_starting = True
         self._has_staged = False  # since the last compute
-        self._in_flight: dict[str, int] = {}  # the bytes of each buffer of registers that is loaded, and not yet read
+        self._in_flight: dict[str, Prefetch] = {}  # by each buffer of registers that is loaded, and not yet read
         self._of_an_sm = self._of_the_chip = 1.0  # the shares of the steps' load that are real
         self._prices: dict[Hashable, Price] = {}
         self._sizes: dict[Hashable, Moved] = {}
@@ -61,12 +61,13 @@ class GpuCosts:
         sm, threads = self._sm, self._occupancy.threads
         origin, goal = self._place(source), self._place(into)
         is_direct = asynchronous is not False and demands.bypasses_registers(sm, origin, goal, vector)
-        is_a_prefetch = (origin.memory, goal.memory) == (GLOBAL, REGISTERS) and asynchronous is not False
-        price = self._price(demands.of_a_copy(sm, threads, origin, goal, vector, is_direct), (source, into), team)
+        is_a_prefetch = (origin.memory, goal.memory) == (GLOBAL, REGISTERS)
+        demand = demands.of_a_copy(sm, threads, origin, goal, vector, is_direct)
+        price = self._price(demand, (source, into), team)
         self._has_staged |= goal.memory == SHARED
         self._has_read([source])
         if is_a_prefetch and isinstance(into, Part):
-            self._in_flight[into.buffer.name] = into.buffer.size
+            self._in_flight[into.buffer.name] = Prefetch(into.size, demand.amounts["address_issue"] / demand.warps)
         return price._replace(stalls=not (is_a_prefetch or (asynchronous and is_direct)))
 
     def compute(
@@ -115,7 +116,7 @@ class GpuCosts:
         moved = tuple([self._moved(one, team) for one in accesses if isinstance(one, Operand) and one.tensor.in_use])
         delays += ("block_start",) * self._is_starting
         self._is_starting = False
-        key = demand, Situation(moved, self._wave, team.sharing, team.presence, delays, sum(self._in_flight.values()))
+        key = demand, Situation(moved, self._wave, team.sharing, team.presence, delays, tuple(self._in_flight.values()))
         if key not in self._prices:
             self._prices[key] = price_of(self._sm, self._occupancy, *key)
         return self._prices[key]

@@ -25,6 +25,11 @@ class Moved(NamedTuple):
     distinct: int
 
 
+class Prefetch(NamedTuple):
+    size: int
+    loads: float  # of a thread
+
+
 class Situation(NamedTuple):
     """What a step's price depends on, beside its demand."""
 
@@ -33,7 +38,7 @@ class Situation(NamedTuple):
     sharing: float  # as in `Team`
     presence: float
     delays: Sequence[str]  # the parameters that it pays once
-    in_flight: int  # the bytes of the registers that loads are on their way to
+    in_flight: Sequence[Prefetch]
 
 
 def price_of(sm: Sm, occupancy: Occupancy, demand: Demand, situation: Situation) -> Price:
@@ -41,7 +46,7 @@ def price_of(sm: Sm, occupancy: Occupancy, demand: Demand, situation: Situation)
     if not sharing:
         return Price()
     blocks = sharing / presence
-    prefetched = in_flight / (F32 * occupancy.threads)
+    prefetched = sum(one.size for one in in_flight) / (F32 * occupancy.threads)
     # The registers of a thread that go out and come back, each once in the step, or else in every step of a loop.
     in_loops = sum(loop.steps * occupancy.spilled_of(loop.live + prefetched) for loop in demand.loops)
     amounts = demand.amounts.copy()
@@ -51,7 +56,8 @@ def price_of(sm: Sm, occupancy: Occupancy, demand: Demand, situation: Situation)
     spilled_to_l2 = F32 * occupancy.threads * in_loops * occupancy.beyond_l1 * presence * wave
 
     # A thread must wait for a load before it can spill it, so a prefetch that finds no room is one no more.
-    waits = {"operand_latency": sum(loop.steps for loop in demand.loops), "spill_latency": prefetched * (in_loops > 0)}
+    one_by_one = sum(one.loads for one in in_flight) if in_loops else 0
+    waits = {"operand_latency": sum(loop.steps for loop in demand.loops), sm.own_name("cache_latency"): one_by_one}
     work: list[Work] = [dict.fromkeys(delays, 1), waits]
     together = [_load(sm, amounts, demand.warps, blocks)]
     if demand.first:
