@@ -24,7 +24,7 @@ from kernelbook.device.gpu import Constants
 from kernelbook.text import Table
 
 CASE = ["series", "gpu", "tokens", "rows", "k", "x_type", "w_type", "x_along_k", "w_along_k"]
-_HEADING = "# Written by tools/gpu_timings.py, from published timings. docs/gpus.md says what each constant means.\n\n"
+_HEADING = "# Written by tools/gpu_timings.py, from published timings. device/gpu.py uses each constant.\n\n"
 _EDGE = NormalDist().inv_cdf(0.9)  # of an 80% interval
 _NEAR = 1.25  # the plans within this factor of the modelled best are those that a search must tell apart
 _LARGE_STEP = 1.1
@@ -212,7 +212,7 @@ def main() -> None:
         ("Those GEMMs inside their 80% interval", f"{gemms['inside'].mean():.0%}"),
         (f"Plain loops, {len(streams):,} rows: mean error", f"{streams['error'].mean():.0%}"),
         (f"The stock 16-bit GEMM, {len(of_the_library):,} rows: median error", f"{of_the_library.median():.0%}"),
-        (f"The fit's quick trace against `kb.explain`, {_COMPARED} rows: mean difference", f"{drifts.mean():.1%}"),
+        (f"The fit's quick trace against the whole one, {_COMPARED} rows: mean difference", f"{drifts.mean():.1%}"),
     ]
     tables = [sweeps(gemms), ladders(gemms, never_fitted(others)), Table(["Measure", "Figure"], figures)]
     print(constants, *(table.markdown() for table in tables), sep="\n\n")
