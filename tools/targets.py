@@ -65,6 +65,9 @@ TUNINGS = {
         block_tokens=range(16, 513, 16), block_keys=range(64, 1025, 64))""",
     "RDNA's matmul": """kb.tune("MUL_MAT(m=32,n=512,k=2048)", "gfx1151", double_buffered=[False, True],
         tile_tokens=range(1, 11), depth=range(5), grid=[8, 16, 20, 32, 40])""",
+    "a GPU's GEMM": f"""kb.tune("MUL_MAT(type_a=f16,type_b=f16,type_d=f16,m=4096,n=4096,k=4096)", "h100-sxm",
+        __import__("runpy").run_path({str(Path(__file__).with_name("gpu_timings.py"))!r})["Gemm"], stages=range(1, 6),
+        tile_tokens=[16, 32, 64, 128, 256], tile_rows=[16, 32, 64, 128, 256], tile_k=[16, 32, 64, 128])""",
     "ET's matmul": """kb.tune("MUL_MAT(m=2048,n=512,k=2048)", "et-soc-1", window=range(1, 11),
         buffer_depth=range(1, 6), reuse=[1, 2, 3, 4, 6, 8, 12, 16, 24, 32])""",
 }

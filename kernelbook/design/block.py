@@ -81,7 +81,8 @@ class Block:
         self._rounds = rounds
         self._on_a_gpu = on_a_gpu
         self.uses_generic_engines = False
-        self.waiting: list[list[int | None]] = []  # each engine's waits for its next step, which a barrier takes up
+        # Each engine's name, and the waits for its next step, which a barrier takes up.
+        self.waiting: list[tuple[str, list[int | None]]] = []
         self.arriving: dict[str, tuple[int, str]] = {}  # the latest prefetch into each buffer, and its engine
         self.traces: dict[Hashable, Any] = {}  # of the functions that `compute` was given
 
@@ -164,10 +165,10 @@ class Block:
 
     def barrier(self) -> int:
         """Every step of the block before this ends before any after it starts, but for copies that are in flight."""
-        waits = [step for own in self.waiting for step in own]
-        for own in self.waiting:
+        waits = [step for _, own in self.waiting for step in own]
+        for _, own in self.waiting:
             own.clear()
-        return self.pipeline.barrier(self.costs.barrier, waits)
+        return self.pipeline.barrier(self.waiting[0][0] if self.waiting else "block", self.costs.barrier, waits)
 
     def launched_with(self, work: Work) -> None:
         """What the op pays before its first step, in place of one `launch`."""

@@ -41,7 +41,7 @@ class Engine:
         self.last: int | None = None  # its latest step
         self._parameters = block.device.columns
         self._waits: list[int | None] = []
-        block.waiting.append(self._waits)
+        block.waiting.append((name, self._waits))
         self._asked: tuple[Any, int] | None = None  # the latest latency, after what it depends on
         self._asks_after: list[int | None] = []  # what a load cannot be asked for before
 

@@ -82,8 +82,12 @@ def with_defaults(device: Device, hardware: Hardware, defaults: Mapping[str, Fig
         known, assumed = hardware.generic_equivalents(device), GENERIC
     wanted = {name: one for name, one in assumed.items() if name not in known}
     wanted |= {name: one for name, one in known.items() if isinstance(one, Figure)}
-    has = {name for name, one in wanted.items() if gpu.is_gpu(device) and getattr(one, "status", "") != "assumed"}
-    wanted |= {name: one for name, one in defaults.items() if name not in {*has, *hardware.equivalents(device)}}
+    # A default yields to what is known of this very chip, and not to what is fitted or assumed for all.
+    own = {*hardware.equivalents(device), *(name for name, one in wanted.items() if _is_of_the_chip(one))}
+    given = {name: one for name, one in defaults.items() if name not in own}
+    wanted |= given
+    if hardware.architecture and not device.calibrated:  # it has the generic engines' parameters already
+        device = device.without(given.keys() & {*(device.extras or ())})
     for name in defaults.keys() & OF_A_GPU.keys() if gpu.is_gpu(device) else ():
         if UNITS[defaults[name].unit].measures != OF_A_GPU[name].measures:
             raise InputError(f"a GPU has its own {name}, which is not in {defaults[name].unit}: rename your default")
@@ -96,6 +100,10 @@ def with_defaults(device: Device, hardware: Hardware, defaults: Mapping[str, Fig
     equipped = device.with_figures(lacking, extras=(*(device.extras or ()), *lacking))
     hardware.require(equipped)
     return equipped
+
+
+def _is_of_the_chip(assumption: Assumption) -> bool:
+    return isinstance(assumption, Figure) and assumption.status in ("documented", "derived")
 
 
 def _lacking(device: Device, assumptions: Mapping[str, Assumption]) -> dict[str, Figure]:

@@ -169,10 +169,13 @@ class Pipeline:
         self.last_on = {engine: self.fenced}
         return self.fenced
 
-    def barrier(self, work: Work, waits: Iterable[int | None]) -> int:
-        """A fence that leaves the queues running, but for the steps that it `waits` for."""
+    def barrier(self, engine: str, work: Work, waits: Iterable[int | None]) -> int:
+        """A fence that leaves the queues running, but for the steps that it `waits` for.
+
+        It is on the engine that was last to start, or else on this one.
+        """
         queued = {name: self.last_on.pop(name) for name in self.queues if name in self.last_on}
-        engine = next(reversed(self.last_on), "block")
+        engine = next(reversed(self.last_on), engine)
         self.fenced = self.add("barrier", engine, work, after=[*self.last_on.values(), *waits])
         self.last_on = queued | {engine: self.fenced}
         return self.fenced

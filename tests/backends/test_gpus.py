@@ -43,8 +43,8 @@ def written(tmp_path, text):
     return path
 
 
-def test_the_corpus_has_63_chips():
-    assert len({name for name, _ in CHIPS} - {"8gen2", "s24u", "s25+", "s26+"}) == 63
+def test_there_are_75_gpus():
+    assert len({name for name, _ in CHIPS} - {"8gen2", "s24u", "s25+", "s26+"}) == 75
 
 
 @pytest.mark.parametrize(("name", "backend"), CHIPS)

@@ -131,5 +131,5 @@ def test_an_engines_attribute_that_changes_from_step_to_step():
             core.copy(sums, into=y[0])
 
     assert first_result(Mine) == 256
-    first, second, *_ = (step.work for step in kb.plan(OP, "rtx-4090", Mine).pipeline().steps if step.kind == "add")
+    first, second, *_ = (step.work for step in kb.plan(OP, "s25+", Mine).pipeline().steps if step.kind == "add")
     assert second["compute_rate"] / first["compute_rate"] == pytest.approx(1 + 1 / 128)

@@ -24,6 +24,8 @@ def whole_seconds(plan):
 
 def moved(plan, parameter):
     pipeline = plan.pipeline()
+    if pipeline.pipes:
+        return pipeline.pipes.load[parameter]
     return sum(n * step.traffic.get(parameter, 0) for step, n in zip(pipeline.steps, pipeline.counts(), strict=True))
 
 
@@ -197,11 +199,10 @@ def test_a_block_that_skips_only_the_mask_still_pays_for_the_rest():
             windows = q[0, 0], k[0, 0], v[0, 0], mask[0, 0].where(self.reads_mask)
             Engine(block, "core").compute(lambda q, k, v, mask: (q @ k.T + mask) @ v, *windows, into=y[0, :, 0])
 
-    steps = [
-        kb.plan(FlashAttn(1, 1, 8, 64, 64, 64), GPU, Attention, reads_mask=one).pipeline().steps[-1] for one in (1, 0)
-    ]
-    assert steps[0].work == steps[1].work
-    assert steps[0].traffic["dram_bandwidth"] - steps[1].traffic["dram_bandwidth"] == 8 * 64 * 2
+    plans = [kb.plan(FlashAttn(1, 1, 8, 64, 64, 64), GPU, Attention, reads_mask=one) for one in (1, 0)]
+    steps = [plan.pipeline().steps[-1] for plan in plans]
+    assert (steps[0].work, steps[0].use.alone) == (steps[1].work, steps[1].use.alone)
+    assert moved(plans[0], "copy_bandwidth") - moved(plans[1], "copy_bandwidth") == 8 * 64 * 2
 
 
 def test_what_is_out_of_range_is_not_moved():
@@ -212,7 +213,7 @@ def test_what_is_out_of_range_is_not_moved():
 @pytest.mark.parametrize("has_mask", [True, False])
 def test_a_mask_comes_from_dram_once_for_all_heads(has_mask):
     op = FlashAttn(8, 8, 64, 256, 64, 64, sequences=2, mask=has_mask)
-    assert moved(kb.plan(op, GPU, Flash), "dram_bandwidth") == pytest.approx(op.bytes + has_mask * 2 * 64 * 256 * 2)
+    assert moved(kb.plan(op, GPU, Flash), "copy_bandwidth") == pytest.approx(op.bytes + has_mask * 2 * 64 * 256 * 2)
 
 
 @given(st.integers(1, 40), st.integers(1, 40))
@@ -251,7 +252,7 @@ class Free(Kernel):
 
 def test_each_expert_that_is_taken_comes_from_dram_once():
     op = MulMatId(768, 2048, 8, experts=128, used=8, weight_type="q4_0")
-    assert moved(kb.plan(op, GPU, Experts), "dram_bandwidth") == pytest.approx(op.bytes)
+    assert moved(kb.plan(op, GPU, Experts), "copy_bandwidth") == pytest.approx(op.bytes)
 
 
 @pytest.mark.parametrize("device", [GPU, "gfx1151", "s25+", "npu2", "et-soc-1"])
@@ -278,6 +279,9 @@ def test_a_plain_loop_is_refused_at_the_limit_of_one_wave(monkeypatch):
             for _ in range(10**9):
                 calls.append(Engine(block, "core").step("idle"))
 
-    with pytest.raises(kb.InputError, match=r"too many steps: .* block\.rounds"):
-        kb.explain(kb.plan(MulMat(8, 8, 1), GPU, Endless))
-    assert len(calls) == 100
+    # On a GPU, the trace that counts its registers comes first.
+    for device, most in {"s25+": 100, GPU: 100 + sampling.LONG_WAVE}.items():
+        calls.clear()
+        with pytest.raises(kb.InputError, match=r"too many steps: .* block\.rounds"):
+            kb.explain(kb.plan(MulMat(8, 8, 1), device, Endless))
+        assert len(calls) == most
