@@ -80,6 +80,7 @@ class Block:
         self._softmax = softmax
         self._rounds = rounds
         self._on_a_gpu = on_a_gpu
+        self.has_threads = on_a_gpu is not None and on_a_gpu.has_threads
         self.uses_generic_engines = False
         # Each engine's name, and the waits for its next step, which a barrier takes up.
         self.waiting: list[tuple[str, list[int | None]]] = []
@@ -94,10 +95,6 @@ class Block:
     def costs(self) -> PlainCosts | GpuCosts:
         self.uses_generic_engines = True
         return self._on_a_gpu or PlainCosts(self.chip, self.pipeline.is_timed)
-
-    @property
-    def has_threads(self) -> bool:
-        return self._on_a_gpu is not None and self._on_a_gpu.has_threads
 
     def start_wave(self, grid: int | tuple[int, ...], numbers: np.ndarray, count: int, is_last: bool) -> None:
         self.index = np.unravel_index(numbers, grid) if isinstance(grid, tuple) else numbers

@@ -92,7 +92,7 @@ class Engine:
             _require_sound(reads, updates, writes)
         block, engine, waits = self.block, self.name, self._waits
         pipeline = block.pipeline
-        follows: list[int | None] = [self._latency(price.latency)]
+        follows: list[int | None] = [self._latency(price.latency)] if price.latency else []
         if block.arriving:
             follows += [self._arrival(one) for one in (*reads, *updates, *writes) if type(one) is Part]
         if is_queued:
@@ -125,10 +125,8 @@ class Engine:
         step, engine = self.block.arriving.get(part.buffer.name, (None, ""))
         return step if step is not None and (engine == self.name or step < (self.block.pipeline.fenced or 0)) else None
 
-    def _latency(self, work: Work) -> int | None:
+    def _latency(self, work: Work) -> int:
         """Loads in a row are asked for at once, so they share one."""
-        if not work:
-            return None
         pipeline = self.block.pipeline
         asking = work, pipeline.fenced, self._asks_after
         if not (self._asked and self._asked[0] == asking):
@@ -208,7 +206,7 @@ class Engine:
         _require_places(*results)
         for result in results:
             _require_plain(result)
-        reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
+        reads = [argument for argument in arguments if isinstance(argument, _PLACES)]
         self._require_numbers(arguments, flops, rate)
         tiling = tiling_of(unit, warp_tile, thread_tile, lanes, vector, rate)
         arithmetic = traced(self.block, function, arguments, results)

@@ -70,7 +70,6 @@ class Activity:
         self._picked = np.zeros(count, bool)  # the blocks that `where` has let into some step
         self._filled: dict[tuple[str, int], _Filled] = {}  # by buffer and first byte
         self._is_mixed = False
-        self._unseen: list[tuple[Sequence[Access], Sequence[Access]]] = []
 
     def team(self, reads: Sequence[Access], writes: Sequence[Access], workers: int) -> Team:
         """Call it once for each step, in order.
@@ -78,12 +77,11 @@ class Activity:
         A block that ends early makes room for one of the next wave. So a wave lasts as long as the mean of its blocks
         that have work, and only the last one as its longest.
         """
-        self._unseen.append((reads, writes))
-        self._is_mixed |= any(type(one) is Operand and one.active is not True for one in (*reads, *writes))
-        active = True
-        if self._is_mixed:  # until then all take part in everything, and nothing needs following
-            *_, active = (self._active(*step) for step in self._unseen)
-            self._unseen.clear()
+        self._is_mixed = self._is_mixed or any(
+            type(one) is Operand and one.active is not True for one in (*reads, *writes)
+        )
+        # Until then all take part in everything, and nothing needs following.
+        active = self._active(reads, writes) if self._is_mixed else True
         if active is True:
             return Team(active, ceil_div(self._count, workers), 1)
         taking_part = np.resize(active, self._count)  # without the repeats that fill up a short wave

@@ -32,6 +32,7 @@ _FREE = {
     "broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "iota", "reshape", "rev", "slice", "split", "squeeze",
     "stop_gradient", "transpose",
 }  # fmt: skip
+_PLACES = (Part, Operand)
 _SHARED: ContextVar[dict[Hashable, "Arithmetic"] | None] = ContextVar("shared traces", default=None)
 
 
@@ -166,6 +167,8 @@ def _constants(trace: core.ClosedJaxpr) -> Iterator[Any]:
 
 def _identity(value: Any, depth: int = 4) -> Hashable:
     """A body makes its lambdas anew in every round, so a function is known by its code and by what it holds now."""
+    if value is None or type(value) is ModuleType:  # most of what a function names
+        return value
     if isinstance(value, FunctionType) and depth and not str(value.__module__).startswith("jax."):
         held = [cell.cell_contents for cell in value.__closure__ or ()]
         used = [value.__globals__.get(name) for name in value.__code__.co_names]
@@ -189,7 +192,7 @@ def _identity(value: Any, depth: int = 4) -> Hashable:
 
 
 def _described(argument: Any) -> tuple[tuple[int, ...], str]:
-    if isinstance(argument, Part | Operand):
+    if isinstance(argument, _PLACES):
         return argument.shape, argument.type
     if not isinstance(argument, int | float | np.number | np.ndarray | jax.Array) or np.ndim(argument) > 1:
         kinds = "buffers, operands, numbers and arrays with a number for each block"

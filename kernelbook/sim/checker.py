@@ -125,8 +125,9 @@ def _hazards(steps: Sequence[Step], extents: Iterable[Extent]) -> list[_Fault]:
             report("race", verb, buffer, fault, other)
 
     for number, step in enumerate(steps):
+        of_all = _Touch(number, None)
         for part in _local(step.reads):
-            touch = _Touch(number, part.extent if part in step.private else None)
+            touch = _Touch(number, part.extent) if part in step.private else of_all
             for cell in cells[part.extent]:
                 cell.readers[step.engine, touch.private] = touch
                 if cell.writer is None:
@@ -137,7 +138,7 @@ def _hazards(steps: Sequence[Step], extents: Iterable[Extent]) -> list[_Fault]:
                     culprit = name_of(steps, cell.writer.step)
                     report("overlap", "reads", part.buffer, f"after {culprit} wrote {cell.written_as} over it")
         for part in _local(step.writes):
-            touch = _Touch(number, part.extent if part in step.private else None)
+            touch = _Touch(number, part.extent) if part in step.private else of_all
             for cell in cells[part.extent]:
                 if cell.writer is not None:
                     require_wait("writes", part.buffer, cell.writer, "writes")

@@ -83,7 +83,7 @@ def _whole_number(index: Any) -> Any:
 
 def _one_length(lengths: Any) -> int:
     length = lengths[0] if isinstance(lengths, np.ndarray) else lengths
-    if isinstance(lengths, np.ndarray) and np.count_nonzero(lengths - length):
+    if isinstance(lengths, np.ndarray) and lengths.tobytes() != length.tobytes() * len(lengths):
         raise InputError("every block must take a slice of the same length: use masked() for a ragged edge")
     if length < 1:
         raise InputError(f"a slice of an operand must have something in it, and this one has length {length}")

@@ -157,7 +157,8 @@ class Sampler:
         done = len(firsts) - 1
         taken = firsts[-1] - firsts[0]
         has_seen_enough = self._is_hasty or done >= _ENOUGH_ROUNDS or taken >= _ENOUGH_STEPS
-        if not (self.skips_rounds and done >= 4 and done.bit_count() == 1 and has_seen_enough):
+        is_time_to_look = done.bit_count() == 1 or (self._is_hasty and done % 4 == 0 and done < _ENOUGH_ROUNDS)
+        if not (self.skips_rounds and done >= 4 and is_time_to_look and has_seen_enough):
             return False
         counts = self.pipeline.counts()
         wave_steps = sum(counts[self._wave_start :]) + rounds_left * sum(counts[firsts[0] :]) / done

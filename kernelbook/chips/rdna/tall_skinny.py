@@ -104,7 +104,8 @@ class TallSkinny(RdnaKernel):
             return slice(first, first + self.tile_tokens)
 
         def in_round(operand: Operand, round: int) -> Operand:
-            return operand.where(block.index < active_blocks[round])
+            is_full = active_blocks[round] == block.count
+            return operand if is_full else operand.where(block.index < active_blocks[round])
 
         def fetch(round: int, into: Part) -> None:
             waves.copy(in_round(x, round)[tokens(round)], into=into, kind="fetch tokens", vector=VECTOR)

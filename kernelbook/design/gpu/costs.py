@@ -23,6 +23,8 @@ from kernelbook.sim.buffers import REGISTERS, Part
 from kernelbook.sim.operands import Operand, Tensor
 from kernelbook.sim.steps import IN_FLIGHT, NO_WORK, Access, Overlap, Pipeline, Pipes, Work
 
+_PLACES = (Part, Operand)
+
 
 class GpuCosts:
     """For one trace of a kernel. It has the methods of `PlainCosts`."""
@@ -85,7 +87,7 @@ class GpuCosts:
         if products and not self.has_threads:
             shared = (part.buffer for part in updated if part.buffer.memory != REGISTERS)
             self.running_sums.update({buffer.name: buffer.size for buffer in shared})
-        places = tuple([self._place(one) if isinstance(one, Part | Operand) else None for one in arguments])
+        places = tuple([self._place(one) if isinstance(one, _PLACES) else None for one in arguments])
         step = Computing(places, tuple(map(self._place, results)), products, other_operations, tiling)
         computed = demands.of_a_compute(self._sm, self._occupancy.threads, step)
         self._units |= computed.units
@@ -107,7 +109,8 @@ class GpuCosts:
     def _place(self, access: Access) -> Place:
         """An absent mask is as free as what a thread has already."""
         is_free = access.buffer.name in self.running_sums if isinstance(access, Part) else not access.tensor.in_use
-        return place_of(access)._replace(memory=REGISTERS) if is_free else place_of(access)
+        place = place_of(access)
+        return place._replace(memory=REGISTERS) if is_free else place
 
     def _price(self, demand: Demand, accesses: Sequence[Any], team: Team, delays: tuple[str, ...] = ()) -> Price:
         self.working_registers = max(self.working_registers, demand.registers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from inspect import isroutine, signature
 from math import prod
 from typing import Any
@@ -16,6 +17,8 @@ from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
 from kernelbook.sim.buffers import REGISTERS
 from kernelbook.sim.sampling import LONG_WAVE
 from kernelbook.sim.steps import Pipeline
+
+_SHORT_ROUND = 32  # steps
 
 
 def states_threads(kernel: Any) -> bool:
@@ -53,7 +56,13 @@ def from_the_steps(kernel: Any, sm: Sm, provisional: Occupancy) -> Occupancy:
     costs = GpuCosts(sm, provisional, kernel.device, is_timed=False)
     pipeline = Pipeline(is_timed=False, most_steps=LONG_WAVE)
     block = Block(
-        pipeline, kernel.device, kernel.buffers, lambda: kernel.chip, softmax_of(kernel.op), _some_rounds, costs
+        pipeline,
+        kernel.device,
+        kernel.buffers,
+        lambda: kernel.chip,
+        softmax_of(kernel.op),
+        partial(_some_rounds, pipeline),
+        costs,
     )
     # A body may count on every round. A mistake of its own shows again in the whole trace, with its line.
     with suppress(Exception):
@@ -62,7 +71,12 @@ def from_the_steps(kernel: Any, sm: Sm, provisional: Occupancy) -> Occupancy:
     return from_the_layout(kernel, sm, sum(costs.running_sums.values()), costs.working_registers)
 
 
-def _some_rounds(kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
-    """The first two, the last, and the first of each further kind."""
-    last = len(kinds) - 1
-    return (number for number, kind in enumerate(kinds) if number in (0, 1, last) or kind != kinds[number - 1])
+def _some_rounds(pipeline: Pipeline, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
+    """The first, and if that is short, also the second, the last, and the first of each further kind."""
+    before = len(pipeline.steps)
+    yield from range(min(len(kinds), 1))
+    if len(pipeline.steps) - before <= _SHORT_ROUND:
+        last = len(kinds) - 1
+        yield from (
+            number for number in range(1, len(kinds)) if number in (1, last) or kinds[number] != kinds[number - 1]
+        )
