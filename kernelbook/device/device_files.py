@@ -27,7 +27,7 @@ _COUNTS_OF_HVX = ("key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "
 _GONE_FROM_RDNA = ("l1_bandwidth", "l2_size", "infinity_bandwidth", "infinity_latency", "infinity_overflow")
 # By design: the parameters that a stored file may lack, and the bundled file that has their values.
 _ADDED_SINCE = {
-    "rdna": ("gfx1151", ("load_bandwidth",)),
+    "rdna": ("gfx1151", ("load_bandwidth", "instruction")),
     "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),
     "hexagon-rx2": ("hexagon", _COUNTS_OF_HVX),
 }
@@ -102,6 +102,9 @@ def _migrated(device: Device) -> Device:
     if design == "et" and "tile_bandwidth" in device.figures and "reread_bandwidth" not in device.figures:
         device = device.with_figures(_split_rate_of_tiles(device.figures["tile_bandwidth"]))
     gone = {*_GONE_FROM_RDNA} if design == "rdna" else set()
+    instruction = device.figures.get("instruction")
+    if "l1_bandwidth" in gone & device.figures.keys() and instruction and instruction.status == "documented":
+        gone.add("instruction")  # it then priced the arithmetic alone, with no dual issue
     if is_gpu(device) and "warp_size" not in device.figures:  # guesses for the generic engines, now the architecture's
         gone |= {name for name in device.unmeasured(device.figures) if name in GENERIC}
     device = device.without(gone & device.figures.keys())

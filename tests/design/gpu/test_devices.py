@@ -8,6 +8,7 @@ from gpu_kernels import Tiled, busy, halves, load, profile, seconds, write_gpu
 from pytest import approx
 
 import kernelbook as kb
+from kernelbook import files
 from kernelbook.catalogue import load_device
 from kernelbook.design import MulMat
 from kernelbook.device.device_files import device_file
@@ -136,3 +137,10 @@ def test_a_whole_file_of_the_last_release_keeps_the_rest_of_its_fit(tmp_path):
     assert "l1_bandwidth" not in device.fit.figures
     assert (device.fit.figures[0], device.fit.covariance[0][0]) == ("launch", 0.02)
     assert seconds(SKINNY, path) == approx(seconds(SKINNY, "gfx1151"))
+
+
+@pytest.mark.parametrize("release", ["074e93e", "4b9b009"])
+def test_a_released_gfx1151_file_keeps_its_times_of_the_tall_skinny_kernel(release):
+    path = files.ROOT / "tests" / "stored" / release / "calibrated" / "rdna.toml"
+    released = {512: 21e-6, 1024: 40e-6, 4096: 119.5e-6}
+    assert {tokens: seconds(MulMat(32, 2048, tokens), path) for tokens in released} == approx(released, rel=0.1)
