@@ -114,7 +114,8 @@ def _own_cards(device: Device) -> list[Card]:
             device.figures[peak].base == chip.figures[peak].base for peak in ("dram_bandwidth", "peak_rate")
         ):
             card = card_in(chip.title)
-            cards = [one for one in cards if not one.models <= card.models]
+            covered = card.models | card_in(chip.name, is_free_text=True).models  # its id may say less than its title
+            cards = [one for one in cards if not one.models <= covered]
             cards.append(card._replace(gib=card.gib and round(device.size("dram_size") / 2**30)))
     return cards
 
