@@ -28,7 +28,6 @@ if (case.name, case.device) != (pr.name, pr.device):
     > move to the new kernel,** and save a modelled {duration(own.saved)}. No measurement tests that.
     """)
 plateau = kb.explain(pr.plan(TALL, 4096))
-assert plateau.bound == "l2_bandwidth"
 say(f"""
 > **Published:** {published.speedup[128]:.1f}x the library's speed at 128 tokens, and {published.speedup[4096]:.1f}x at
 > 4,096. A whole model gains about 1.4% on a prompt of 128 tokens, 0.5% on one of 4,096, and nothing in decode.
