@@ -1,6 +1,7 @@
 """From the names and files that a user gives to a device and a design, and the calls that take those."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,9 +16,10 @@ from kernelbook.chips.et import hardware as et
 from kernelbook.chips.hexagon import hardware as hexagon
 from kernelbook.chips.rdna import hardware as rdna
 from kernelbook.design.dispatch import Chain, Design, Formula, Overlay, planned
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Kernel, stated_op
+from kernelbook.design.ops.op import Op
 from kernelbook.design.origin import KernelError, blaming_the_author
-from kernelbook.design.plan import VARIANTS, Plan, packed
+from kernelbook.design.plan import VARIANTS, Plan, packs_of
 from kernelbook.device.backends import BACKENDS, GPU_BACKENDS, backend_of, backends_of
 from kernelbook.device.datasheets import is_datasheet
 from kernelbook.device.device import Device
@@ -26,7 +28,7 @@ from kernelbook.device.hardware import FALLBACK, OF_A_GPU
 from kernelbook.device.resolving import resolve, with_defaults
 from kernelbook.errors import InputError, choose, unknown
 from kernelbook.formulas import roofline, stock
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp
 from kernelbook.spelling import parse_op
 
 if TYPE_CHECKING:
@@ -182,7 +184,7 @@ def _entry_points() -> dict[str, str]:
     return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
 
 
-def _imported(name: str) -> Any:
+def _imported(name: str, what: str = "design") -> Any:
     """From "module:NAME", or from the name of an entry point. A module may be in the working directory."""
     if ":" not in name:
         hint = 'Your own is "module:NAME".'
@@ -195,18 +197,21 @@ def _imported(name: str) -> Any:
         with blaming_the_author():
             module = import_module(module_name)
     except (ImportError, SyntaxError) as error:
-        raise InputError(f"cannot import the design {name}: {error}") from None
+        raise InputError(f"cannot import the {what} {name}: {error}") from None
     finally:
         sys.path.pop()
     if not hasattr(module, attribute):
-        designs = [key for key, value in vars(module).items() if isinstance(value, Design) or _is_kernel(value)]
+        designs = [key for key, value in vars(module).items() if isinstance(value, Design | Op) or _is_kernel(value)]
         raise unknown(f"name in {module_name},", attribute, designs)
     return getattr(module, attribute)
 
 
-def _parsed(op: Op | str) -> Op:
-    if not isinstance(op, Op | str):
-        raise InputError(f"an op is text such as 'MUL_MAT(m=8192,n=1,k=2048)', not {op!r}")
+def _parsed(op: AnyOp | str) -> AnyOp:
+    if isinstance(op, str) and re.fullmatch(r"[\w.]+:\w+", op.strip()):
+        named = _imported(op, "op")
+        op = (stated_op(named) if _is_kernel(named) else None) or named
+    if not isinstance(op, AnyOp | str):
+        raise InputError(f"an op is an Op, or text such as 'MUL_MAT(m=8192,n=1,k=2048)', not {op!r:.60}")
     return parse_op(op) if isinstance(op, str) else op
 
 
@@ -215,27 +220,31 @@ def _found(device: DeviceLike, design: DesignLike) -> tuple[Device, Chain]:
     return device, design_of(device, design)
 
 
-def plan(op: Op | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **overrides: Any) -> Plan:
+def plan(
+    op: AnyOp | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **overrides: Any
+) -> Plan:
     """How `device` runs `op`, "before" or "after" the design's pull request.
 
-    `op` is spelt as test-backend-ops spells it. `design` may be a kernel of your own. An override replaces one of the
-    design's choices, or one of the device's figures, in the unit of its device file.
+    `op` is an `Op`, or is spelt as test-backend-ops spells it. `design` may be a kernel of your own. An override
+    replaces one of the design's choices, or one of the device's figures, in the unit of its device file.
     """
     made = plan_with(op, device, design, variant, overrides)
     if not is_bundled(design):  # the code that it was given may be edited later
         with suppress(InputError):  # whoever asks for the time or the verdict gets the error
-            packed(made)
+            packs_of(made)
             made.check()
     return made
 
 
-def plan_with(op: Op | str, device: DeviceLike, design: DesignLike, variant: str, overrides: Mapping[str, Any]) -> Plan:
+def plan_with(
+    op: AnyOp | str, device: DeviceLike, design: DesignLike, variant: str, overrides: Mapping[str, Any]
+) -> Plan:
     """`plan`, for overrides whose names come from a user and might clash with its arguments."""
     return planned(_parsed(op), *_found(device, design), choose("variant", variant, VARIANTS), overrides)
 
 
 def tune(
-    op: Op | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **choices: Any
+    op: AnyOp | str, device: DeviceLike, design: DesignLike = None, variant: str = "after", **choices: Any
 ) -> "Ranking":
     """Plan, check and time every combination of these lists of values, and run the winner. One value holds for all."""
     from kernelbook.design.tuning import ranking_of, search  # it needs JAX and pandas
@@ -246,7 +255,7 @@ def tune(
 def verify(
     design: DesignLike,
     device: DeviceLike,
-    ops: Iterable[Op | str] | None = None,
+    ops: Iterable[AnyOp | str] | None = None,
     *,
     orders: int = 4,
     tolerance: float | None = None,

@@ -31,6 +31,7 @@ class BlockFormat(NamedTuple):
     factors: tuple[Bits, ...] = ()  # the sub-scales, and then the sub-minimums
     factor_offset: int = 0  # what a sub-scale is stored above its value
     has_exponent: bool = False  # its scale is a byte that stands for 2 ** (byte - 128), and not an f16
+    has_sum: bool = False  # after its scale comes the sum of its values, which spares a product with minimums some work
 
     @property
     def bits(self) -> int:
@@ -51,8 +52,8 @@ class BlockFormat(NamedTuple):
 
     @property
     def scale_bytes(self) -> int:
-        """Of the scale and the minimum."""
-        return 1 if self.has_exponent else 4 if self.minimum_sign else 2
+        """Of the scale, and the minimum or the sum."""
+        return 1 if self.has_exponent else 4 if self.minimum_sign or self.has_sum else 2
 
     @property
     def bytes(self) -> int:
@@ -80,6 +81,7 @@ _ALL = [
     BlockFormat("q5_0", 32, 0, (Bits(6, 4, 16), Bits(2, 1, 1)), offset=16),
     BlockFormat("q5_1", 32, 0, (Bits(8, 4, 16), Bits(4, 1, 1)), minimum_sign=1),
     BlockFormat("q8_0", 32, 0, (Bits(2, 8, 32),), table=_SIGNED_BYTES),
+    BlockFormat("q8_1", 32, 0, (Bits(4, 8, 32),), table=_SIGNED_BYTES, has_sum=True),
     BlockFormat("mxfp4", 32, 0, (Bits(1, 4, 16),), table=_E2M1, has_exponent=True),
     BlockFormat("iq4_nl", 32, 0, (Bits(2, 4, 16),), table=_NON_LINEAR),
     BlockFormat(

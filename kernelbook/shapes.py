@@ -3,6 +3,7 @@
 A weight is `rows` x `k` and an activation `tokens` x `k`, because authors use M and N in both senses.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -57,6 +58,10 @@ def is_quantised(type_name: str) -> bool:
     return values > 1
 
 
+def is_integer(type_name: str) -> bool:
+    return type_name in ("i8", "i16", "i32", "i64")
+
+
 def row_bytes(type_name: str, k: int) -> int:
     values, size = BLOCKS[type_name]
     if k % values:
@@ -69,8 +74,25 @@ def _require_counts(counts: dict[str, int]) -> None:
         require_count(name, count)
 
 
+class BigOp(ABC):
+    """An op that a kernel can take: one of ggml's three below, or a user's `Op`."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_narrow(self) -> bool:
+        """Whether it multiplies by values that are narrower than f32, as matrix units can."""
+
+
 @dataclass(frozen=True)
-class MulMat:
+class MulMat(BigOp):
     """ggml's MUL_MAT. The weight has `batch` slices, and the activation `repeat` times as many.
 
     If a backend fuses several products of one activation, `parts` has each weight's share of the rows.
@@ -106,6 +128,10 @@ class MulMat:
             if is_quantised(types[name]):
                 raise InputError(f"{name} cannot be transposed: the blocks of {types[name]} lie along k")
         object.__setattr__(self, "transposed", tuple(name for name in types if name in self.transposed))
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.weight_type != "f32"
 
     @property
     def is_as_in_ggml(self) -> bool:
@@ -153,7 +179,7 @@ class MulMat:
 
 
 @dataclass(frozen=True)
-class MulMatId:
+class MulMatId(BigOp):
     """ggml's MUL_MAT_ID. Each token takes `used` of the experts, which get one `shared` activation or one each."""
 
     rows: int
@@ -172,6 +198,10 @@ class MulMatId:
             raise InputError(f"a token cannot use n_used={self.used} of n_mats={self.experts} experts")
         for type_name in (self.weight_type, self.activation_type):
             row_bytes(type_name, self.k)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.weight_type != "f32"
 
     @property
     def inputs(self) -> int:
@@ -203,7 +233,7 @@ class MulMatId:
 
 
 @dataclass(frozen=True)
-class FlashAttn:
+class FlashAttn(BigOp):
     """ggml's FLASH_ATTN_EXT over a cache of `kv` positions. Masked scores count, as they do in ggml."""
 
     heads: int
@@ -232,6 +262,10 @@ class FlashAttn:
             raise InputError("max_bias needs a mask: ALiBi scales the mask, which holds the distances")
         row_bytes(self.key_type, self.dk)
         row_bytes(self.value_type, self.dv)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.key_type != "f32"
 
     @property
     def group(self) -> int:
@@ -297,6 +331,9 @@ class SmallOp:
     gelu: bool = False
     flops: int = 0
 
+    def __str__(self) -> str:
+        return f"a small op of {self.bytes:,} B"
+
 
 @dataclass(frozen=True)
 class HostWork:
@@ -308,5 +345,4 @@ class HostWork:
     flops: int = 0
 
 
-BIG_OPS = MulMat | MulMatId | FlashAttn  # those that can be run
-Op = MulMat | MulMatId | FlashAttn | Recurrence | SmallOp | HostWork
+AnyOp = BigOp | Recurrence | SmallOp | HostWork

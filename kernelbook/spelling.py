@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kernelbook.errors import InputError, choose, near_matches, unknown
-from kernelbook.shapes import BLOCKS, FlashAttn, MulMat, MulMatId, Op
+from kernelbook.shapes import BLOCKS, AnyOp, FlashAttn, MulMat, MulMatId
 
 
 class _Given(dict[str, str]):
@@ -63,7 +63,7 @@ def _flash_attn(given: _Given) -> FlashAttn:
 
 
 class _Form(NamedTuple):
-    build: Callable[[_Given], Op]
+    build: Callable[[_Given], AnyOp]
     example: str  # it has the keys that are required
     hint: str
     optional: dict[str, str]  # keys, each with its usual value
@@ -131,7 +131,7 @@ def without_the_usual(parameters: str) -> str:
     return _AT_ITS_USUAL.sub("", parameters)
 
 
-def parse_op(text: str) -> Op:
+def parse_op(text: str) -> AnyOp:
     """The op in a line of test-backend-ops output. Colour codes and the figures after it are passed over."""
     found = re.search(r"(\w+)\s*\(([^()]*)\)", re.sub(r"\x1b\[[0-9;]*m", "", text))
     if not found:

@@ -23,7 +23,7 @@ from kernelbook.ops import reference, xla
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.cpu.vector import INSTRUCTION_SET
 from kernelbook.ops.weights import DTYPES
-from kernelbook.shapes import BIG_OPS, FlashAttn
+from kernelbook.shapes import BigOp, FlashAttn
 
 NMSE_LIMIT = 5e-4  # ggml's
 USUAL_PEERS = ("ggml", "BLAS", "XLA")
@@ -126,7 +126,7 @@ def _measure_model(case: Case, rounds: int, rates: dict[str, float], builds: Seq
     tokens = case.op.tokens
     model = load_model(whole_model.PRESET, whole_model.QUANT)
     ops = (generation_ops if tokens == 1 else prompt_ops)(model, tokens, Options())
-    flops = sum(op.flops * calls for op, calls in ops.items() if isinstance(op, BIG_OPS))
+    flops = sum(op.flops * calls for op, calls in ops.items() if isinstance(op, BigOp))
     ours, peers = whole_model.timers(tokens, builds)
     reading = reader(model.bytes, 1, 1).call
     timers = {OURS: ours, **peers, _READING: lambda: alternate({_READING: reading}, 1)["seconds"][_READING]}

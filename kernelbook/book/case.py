@@ -21,7 +21,7 @@ from kernelbook.models.passes import prompt_ops
 from kernelbook.models.pricing import price, workload
 from kernelbook.models.sources import load_model
 from kernelbook.ops.weights import Weight, quantize
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp
 from kernelbook.sim.workload import Workload, speedup, time_of
 
 
@@ -55,7 +55,7 @@ class BaseCase(ABC):
         self.options = Options(self.ubatch).on(builds.in_build(self.device, builds.OF_THE_PULL_REQUESTS), self.DESIGN)
 
     @abstractmethod
-    def op(self, name: str, tokens: int) -> Op:
+    def op(self, name: str, tokens: int) -> AnyOp:
         """One of the model's ops, by the name that the case gives it."""
 
     def _overrides(self, variant: str, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class BaseCase(ABC):
     def plan(self, name: str, tokens: int, variant: str = "after", **overrides: Any) -> Plan:
         return plan(self.op(name, tokens), self.device, self.DESIGN, variant, **self._overrides(variant, overrides))
 
-    def ops(self, tokens: int, depth: int = 0) -> Counter[Op]:
+    def ops(self, tokens: int, depth: int = 0) -> Counter[AnyOp]:
         """Call counts for a prompt that follows `depth` cached tokens. One token is a step of decode."""
         return prompt_ops(self.model, tokens, self.options, depth=depth)
 

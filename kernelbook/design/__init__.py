@@ -6,6 +6,8 @@ from kernelbook.design.block import Block, Ring, with_neighbours
 from kernelbook.design.dispatch import Design
 from kernelbook.design.engine import Engine
 from kernelbook.design.kernel import Kernel, choice
+from kernelbook.design.ops.op import Op
+from kernelbook.design.passes import Pass
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, pieces, round_up
 from kernelbook.sim.buffers import Buffer, Memory, Part
 from kernelbook.sim.operands import Operand
@@ -23,8 +25,10 @@ __all__ = [
     "Memory",
     "MulMat",
     "MulMatId",
+    "Op",
     "Operand",
     "Part",
+    "Pass",
     "Ring",
     "bundled",
     "ceil_div",

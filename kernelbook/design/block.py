@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelbook.design.generic import Activity, Resources
 from kernelbook.design.gpu.costs import GpuCosts
-from kernelbook.design.operands import Softmax
+from kernelbook.design.ops.form import Softmax
 from kernelbook.design.plain_costs import PlainCosts
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count, unknown

@@ -1,19 +1,19 @@
 """How much of a kernel's steps the checker is shown: all, or else a part of them and all those of a smaller op."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kernelbook.design.generic import incoherent_line
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.operands import needed
+from kernelbook.design.ops.forms import form_of
 from kernelbook.design.origin import KernelError
 from kernelbook.design.preparing import own_findings, waves_of
 from kernelbook.design.resizing import smaller
 from kernelbook.design.stepping import Trace, short_trace, trace_of_every_round, trace_with_unrolled, untimed_trace
 from kernelbook.errors import InputError
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp
 from kernelbook.sim import checker
 from kernelbook.sim.checker import Finding
 from kernelbook.sim.coverage import check_operands, unwritten
@@ -29,16 +29,18 @@ _MOST_DRIFT = 0.02  # of the time, between loops that are cut short and the same
 
 class Verdict(NamedTuple):
     findings: list[Finding]
-    op: Op  # that was followed whole
+    op: AnyOp  # that was followed whole
 
 
-def local_findings(kernel: Kernel, timed: Trace) -> list[Finding]:
+def local_findings(kernel: Kernel, timed: Callable[[Kernel], Trace] = short_trace) -> list[Finding]:
     """In the buffers of the timed steps, and by the chip's own rules. This part of the check is quick."""
-    pipeline = timed.pipeline
-    found = checker.check(pipeline.steps[: pipeline.first_skip], kernel.buffers, kernel.places)
-    if pipeline.is_promised:  # the rounds that were left out may write what seems unwritten
-        found = [finding for finding in found if finding.rule != "unwritten"]
-    return found + own_findings(kernel)
+    findings = []
+    for one in kernel._its_passes:
+        pipeline = timed(one).pipeline
+        found = checker.check(pipeline.steps[: pipeline.first_skip], one.buffers, one.places)
+        # The rounds that were left out may write what seems unwritten.
+        findings += [finding for finding in found if finding.rule != "unwritten" or not pipeline.is_promised]
+    return findings + own_findings(kernel)
 
 
 @contextmanager
@@ -57,10 +59,11 @@ def _without_collections() -> Iterator[None]:
 def verdict(kernel: Kernel) -> Verdict:
     with suppress(TooLong):
         return Verdict(_followed(kernel, LONG_WAVE), kernel.op)
-    found = _joined(local_findings(kernel, short_trace(kernel)), _seen_in_part(kernel))
-    for depth in range(short_trace(kernel).pipeline.deepest):  # to unroll them all at once would take too long
-        with suppress(TooLong):
-            found = found or _broken_promise(kernel, trace_with_unrolled(kernel, depth + 1))
+    found = _joined(local_findings(kernel), _seen_in_part(kernel))
+    for one in kernel._its_passes:
+        for depth in range(short_trace(one).pipeline.deepest):  # to unroll them all at once would take too long
+            with suppress(TooLong):
+                found = found or _broken_promise(one, trace_with_unrolled(one, depth + 1))
     if found:
         return Verdict(found, kernel.op)
     on_smaller_ops = _on_smaller_ops(kernel)
@@ -90,7 +93,8 @@ def _joined(first: list[Finding], further: Iterable[Finding]) -> list[Finding]:
 
 
 def _is_small(kernel: Kernel, most_steps: int = LONG_WAVE) -> bool:
-    return sum(times for _, times in short_trace(kernel).pipeline.first_wave()) <= _room(kernel, most_steps)
+    waves = {one: short_trace(one).pipeline.first_wave() for one in kernel._its_passes}
+    return all(sum(times for _, times in wave) <= _room(one, most_steps) for one, wave in waves.items())
 
 
 def _room(kernel: Kernel, most_steps: int) -> int:
@@ -100,18 +104,23 @@ def _room(kernel: Kernel, most_steps: int) -> int:
 
 def _followed(kernel: Kernel, most_steps: int) -> list[Finding]:
     """Every step of every block."""
-    trace = short_trace(kernel)
-    if (trace.pipeline.repeats or trace.pipeline.is_promised) and not _is_small(kernel, most_steps):
-        raise TooLong(TOO_MANY_STEPS)
-    broken = []
-    if trace.pipeline.is_promised:
-        trace = trace_of_every_round(kernel)
-        broken = _broken_promise(kernel, trace)
-    if trace.pipeline.repeats:
-        trace = untimed_trace(kernel, 2 * _room(kernel, most_steps))  # another wave may be longer than the first
-    found = _of_operands(kernel, trace, needed(kernel.op, trace.operands))
-    local = checker.check(trace.pipeline.steps, kernel.buffers, kernel.places) + own_findings(kernel)
-    return local + found + broken
+    traces, local, broken = [], [], []
+    for one in kernel._its_passes:
+        trace = short_trace(one)
+        if (trace.pipeline.repeats or trace.pipeline.is_promised) and not _is_small(one, most_steps):
+            raise TooLong(TOO_MANY_STEPS)
+        if trace.pipeline.is_promised:
+            trace = trace_of_every_round(one)
+            broken += _broken_promise(one, trace)
+        if trace.pipeline.repeats:
+            trace = untimed_trace(one, 2 * _room(one, most_steps))  # another wave may be longer than the first
+        traces.append(trace)
+    tensors = (operand.tensor for trace in traces for operand in trace.operands)
+    consulted = {tensor.name for tensor in tensors if tensor.steering and tensor.steering.was_asked}
+    found = _of_operands(kernel, traces, form_of(kernel.op, kernel.batched).needed(consulted))
+    for one, trace in zip(kernel._its_passes, traces, strict=True):
+        local += checker.check(trace.pipeline.steps, one.buffers, one.places)
+    return local + own_findings(kernel) + found + broken
 
 
 def _broken_promise(kernel: Kernel, unrolled: Trace) -> list[Finding]:
@@ -125,25 +134,27 @@ def _broken_promise(kernel: Kernel, unrolled: Trace) -> list[Finding]:
 
 def _seen_in_part(kernel: Kernel) -> list[Finding]:
     """The faults of all the blocks in the ends of their loops, or else of the steps that are timed."""
-    short = short_trace(kernel)
+    short = list(map(short_trace, kernel._its_passes))
     with suppress(TooLong, KernelError):  # a body may count on every round
-        skimmed = untimed_trace(kernel, _room(kernel, LONG_WAVE), skims=True)
+        skimmed = [untimed_trace(one, _room(one, LONG_WAVE), skims=True) for one in kernel._its_passes]
         found = _of_operands(kernel, skimmed, needs=None)
-        has_all_stores = skimmed.pipeline.stores() >= short.pipeline.stores()
-        return found + (unwritten(skimmed.pipeline.steps, short.operands[-1].tensor) if has_all_stores else [])
+        has_all_stores = all(a.pipeline.stores() >= b.pipeline.stores() for a, b in zip(skimmed, short, strict=True))
+        steps = [step for trace in skimmed for step in trace.pipeline.steps]
+        return found + (unwritten(steps, kernel._its_tensors) if has_all_stores else [])
     with suppress(TooLong):
         return _of_operands(kernel, short, needs=None)
     return []
 
 
-def _of_operands(kernel: Kernel, trace: Trace, needs: list[Operand] | None) -> list[Finding]:
+def _of_operands(kernel: Kernel, traces: Sequence[Trace], needs: list[Operand] | None) -> list[Finding]:
     """A window is only noted down until it is needed, so this may be where a bad slice first shows."""
-    steps = trace.pipeline.steps
-    for step in steps:
+    passes = [trace.pipeline.steps for trace in traces]
+    for step in (step for steps in passes for step in steps):
         try:
             for access in step.reads + step.writes:
                 if isinstance(access, Operand):
                     access.require_whole_blocks()
         except InputError as error:
             raise KernelError(f"{step.origin}: {error}") from error
-    return check_operands(steps, trace.operands[-1].tensor, incoherent_line(kernel.device, kernel._hardware), needs)
+    tensors = [*kernel._its_tensors, *kernel._its_workspace]
+    return check_operands(passes, tensors, incoherent_line(kernel.device, kernel._hardware), needs)

@@ -1,15 +1,18 @@
 """A design is a chain of kernels and formulas. The first that takes an op makes its plan."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
-from kernelbook.design.kernel import Choice, Kernel
-from kernelbook.design.operands import tensors_of
+from kernelbook.design.generic import resources_of
+from kernelbook.design.graph import Habits, fused
+from kernelbook.design.kernel import Choice, Kernel, is_for, stated_op
+from kernelbook.design.ops.forms import cold_bytes, form_of
+from kernelbook.design.ops.op import Op
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import Cost, Plan
 from kernelbook.design.preparing import HOT, Request, prepared
@@ -17,11 +20,12 @@ from kernelbook.device.device import UNITS, Device, Figure
 from kernelbook.device.gpu import in_a_graph, is_gpu
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, choose, describe
-from kernelbook.shapes import BIG_OPS, MulMat, Op
+from kernelbook.shapes import AnyOp, BigOp
 
 Refusals = tuple[tuple[str, str], ...]  # kernels, each with why it was not taken
 _DOUBT = 2  # a default that states no range may be off by this factor
 _OF_A_CALL = ("hot", "graph")  # overrides on a GPU
+STOCK = "stock"  # the kernel's name, in the plan of the ops that an `Op` replaces
 _GRAPH = Choice(False, type=bool)
 
 
@@ -40,16 +44,6 @@ class Formula:
 
 
 Link = type[Kernel] | Formula
-
-
-class Habits(NamedTuple):
-    """How a backend changes a model's list of ops."""
-
-    joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
-    adds: bool = False  # a product takes in a sum that follows it
-    host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
-    captures: bool = False  # a pass is one captured graph, so an op pays for its gap, and not for a launch
-    skips_masked: bool = False  # attention does no work for the scores that the mask hides
 
 
 class Design:
@@ -75,6 +69,15 @@ class Design:
         """As the kernels' classes have them now."""
         given = {name: value for kernel in self.kernels for name, value in kernel.defaults.items()} | self._stated
         return {name: _as_figure(self.name, name, value) for name, value in given.items()}
+
+    def ops(self) -> list[Op]:
+        """Those that its kernels state."""
+        return list(dict.fromkeys(filter(None, map(stated_op, self.kernels))))
+
+    def kernels_for(self, op: AnyOp) -> Sequence[type[Kernel]]:
+        """An op that some of them state is not handed to those that say nothing."""
+        is_stated = isinstance(op, Op) and any(map(op.is_like, self.ops()))
+        return [kernel for kernel in self.kernels if kernel.OPS or not is_stated]
 
     def __repr__(self) -> str:
         return f"Design({self.name!r})"
@@ -135,25 +138,55 @@ class Chain:
         """Whether the plan is that of a kernel which the device's own design lacks."""
         return False
 
-    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
+    def plan(self, op: AnyOp, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
         request = self._request(op, device, variant, overrides)
+        if isinstance(op, Op):
+            return self._without_a_kernel(op, request)
         made = _first_to_take(self.all_links if _named(request) else self.in_variant(variant), request)
         assert isinstance(made, Plan)
         made = _with_unused(made, overrides, {} if made.is_fallback() else self.choices)
         return replace(made, _known=_known_of(made.identity))
 
-    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Plan:
+    def _without_a_kernel(self, op: Op, request: Request) -> Plan:
+        """The ops that it replaces, as the backend runs them. If it names none, there is only its roofline."""
+        device, hot = request.device, request.overrides.get(HOT) or ()
+        cold = cold_bytes(op, hot, resources_of(device, self.hardware).cache_size) if hot else op.bytes
+        if not op.stock:
+            peak = "matrix_rate" if op.is_narrow and "matrix_rate" in device.figures else "peak_rate"
+            reason = "the op replaces nothing, so it is one launch at the device's peaks"
+            cost = Cost(reason, traffic={"dram_bandwidth": cold, peak: op.flops}, compulsory_bytes=cold)
+            return _plan_of(FALLBACK, cost, request, ())
+        nodes = fused(op.stock, self.habits)
+        parts = []
+        for node in nodes:
+            overrides = {**request.overrides, HOT: _hot_as_in(op, hot, node.op)} if hot else request.overrides
+            parts.append(self.plan(node.op, device, request.variant, overrides))
+        label = ", ".join("+".join(node.names + node.takes_in) for node in nodes)
+        reason = f"the ops that it replaces, as the backend runs them: {label}"
+        made = _plan_of(STOCK, Cost(reason, label=label, compulsory_bytes=cold, parts=tuple(parts)), request, ())
+        return replace(made, unused=tuple(name for name in parts[0].unused if all(name in one.unused for one in parts)))
+
+    def fallback(self, op: AnyOp, device: Device, variant: str, reason: str) -> Plan:
         """The plan for an op that the design's own kernels cannot take, for this reason."""
         links = [link for link in self.links if link.name == FALLBACK]
         made = _first_to_take(links, self._request(op, device, variant, {}))
         assert isinstance(made, Plan)
         return replace(made, reason=reason)
 
-    def _request(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Request:
-        def again(other: Op) -> Plan:
+    def _request(self, op: AnyOp, device: Device, variant: str, overrides: Mapping[str, Any]) -> Request:
+        def again(other: AnyOp) -> Plan:
             return self.plan(other, device, variant, overrides)
 
         return Request(op, device, variant, overrides, self.hardware, again)
+
+
+def _hot_as_in(op: Op, hot: Collection[str], other: AnyOp) -> tuple[str, ...]:
+    """The operands of another op: its activations if all of this one's are hot, and likewise the rest."""
+    if not isinstance(other, BigOp):
+        return ()
+    form, own = form_of(other), form_of(op)
+    cold_kinds = {tensor.name in own.activations for tensor in own.tensors if tensor.name not in hot}
+    return tuple(one.name for one in form.tensors if (one.name in form.activations) not in cold_kinds)
 
 
 @lru_cache(maxsize=2048)
@@ -185,12 +218,12 @@ class Overlay(Chain):
     def adds(self, plan: Plan) -> bool:
         return type(plan.made_by) in self.design.kernels
 
-    def plan(self, op: Op, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
+    def plan(self, op: AnyOp, device: Device, variant: str, overrides: Mapping[str, Any]) -> Plan:
         names = [kernel.name for kernel in self.design.kernels]
         named = overrides.get("kernel")
         refused: Refusals = ()
-        if isinstance(op, BIG_OPS) and (named in names or (named is None and variant == "after")):
-            made = _first_to_take(self.design.kernels, self._request(op, device, variant, overrides))
+        if isinstance(op, BigOp) and (named in names or (named is None and variant == "after")):
+            made = _first_to_take(self.design.kernels_for(op), self._request(op, device, variant, overrides))
             if isinstance(made, Plan):
                 return _with_unused(made, overrides, self.own_choices)
             refused = made or ((self.name, "it takes another kind of op"),)
@@ -202,7 +235,7 @@ class Overlay(Chain):
         unused = tuple(sorted({*made.unused, *idle}))
         return replace(made, refused=refused + made.refused, is_substitute=bool(refused), unused=unused)
 
-    def fallback(self, op: Op, device: Device, variant: str, reason: str) -> Plan:
+    def fallback(self, op: AnyOp, device: Device, variant: str, reason: str) -> Plan:
         try:
             made = self.base.plan(op, device, "after", {})
         except InputError:
@@ -215,13 +248,13 @@ def _choices_of(links: Sequence[Link]) -> dict[str, Choice]:
 
 
 def _named(request: Request) -> str | None:
-    return request.overrides.get("kernel") if isinstance(request.op, BIG_OPS) else None
+    return request.overrides.get("kernel") if isinstance(request.op, BigOp) else None
 
 
 def _offered(link: Link, request: Request) -> Kernel | Cost | str | None:
     if isinstance(link, Formula):
         return link.cost(request, **{name: one for name, one in request.overrides.items() if name in link.CHOICES})
-    return prepared(link, request) if isinstance(request.op, link.OPS) else None
+    return prepared(link, request) if is_for(link, request.op) else None
 
 
 def _first_to_take(links: Sequence[Link], request: Request) -> Plan | Refusals:
@@ -236,7 +269,7 @@ def _first_to_take(links: Sequence[Link], request: Request) -> Plan | Refusals:
     if named and refused:
         raise InputError(f"the {named} kernel cannot take this op: {refused[named]}")
     if named:
-        others = dict.fromkeys(one.name for one in links if isinstance(one, type) and isinstance(request.op, one.OPS))
+        others = dict.fromkeys(one.name for one in links if isinstance(one, type) and is_for(one, request.op))
         raise InputError(f"{named} is not a kernel for this op, which has {', '.join(others) or 'only formulas'}")
     return tuple(refused.items())
 
@@ -265,7 +298,7 @@ def override_names(chain: Chain, device: Device) -> list[str]:
     return list(dict.fromkeys([*chain.override_names, *device.figures, *(_OF_A_CALL if is_gpu(device) else ())]))
 
 
-def planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Mapping[str, Any]) -> Plan:
+def planned(op: AnyOp, device: Device, chain: Chain, variant: str, overrides: Mapping[str, Any]) -> Plan:
     """With its stock plan, if it has one.
 
     An override is to a choice, to a parameter of the device, or to how the op is called, which its stock plan shares.
@@ -279,6 +312,8 @@ def planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Mappi
         device = in_a_graph(device, chain.hardware)
     changed = device.with_values(others) if others else device
     made = _if_it_fits(op, changed, chain, variant, chain.read(choices) | call)
+    if isinstance(op, Op) and not op.replaces:  # a gain over its roofline would mean nothing
+        return made
     try:
         if isinstance(chain, Overlay) and chain.adds(made):
             return replace(made, stock=_if_it_fits(op, changed, chain.base, "after", call))
@@ -289,9 +324,9 @@ def planned(op: Op, device: Device, chain: Chain, variant: str, overrides: Mappi
         return made
 
 
-def _hot_operands(op: Op, given: Any) -> tuple[str, ...]:
+def _hot_operands(op: AnyOp, given: Any) -> tuple[str, ...]:
     """From True for all, or from their names, in a list or with commas between them."""
-    names = [tensor.name for tensor in tensors_of(op, batched=True)] if isinstance(op, BIG_OPS) else []
+    names = [tensor.name for tensor in form_of(op).tensors] if isinstance(op, BigOp) else []
     if str(given).lower() in ("true", "false", "none", "") or not names:
         return tuple(names) if str(given).lower() == "true" else ()
     if not isinstance(given, str | tuple | list | set):
@@ -307,7 +342,7 @@ def spelt_out(overrides: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     return spelt
 
 
-def _if_it_fits(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Plan:
+def _if_it_fits(op: AnyOp, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Plan:
     if op.bytes > device.size("dram_size"):
         raise InputError(f"{op} needs {op.bytes:,} B, and {device.name} has {device.size('dram_size'):,}")
     return chain.plan(op, device, variant, choices)

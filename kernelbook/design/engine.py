@@ -15,7 +15,7 @@ from kernelbook.design.origin import Line
 from kernelbook.design.tiling import require_vector, tiling_of
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError
-from kernelbook.sim.buffers import REGISTERS, TYPES, Part
+from kernelbook.sim.buffers import REGISTERS, AsCodes, Part, is_in_blocks
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import AMOUNTS, IN_FLIGHT, NO_WORK, Access, Work, bad_amount, require_work
 
@@ -156,7 +156,6 @@ class Engine:
             raise InputError(f"asynchronous is True or False, not {asynchronous!r:.40}")
         does = None
         if source.type != into.type:
-            _require_plain(into)
             does = partial(_decoded, source.type)
         if isinstance(into, Operand):
             kind = kind or "store"
@@ -173,10 +172,13 @@ class Engine:
         return step
 
     def reduce(self, source: Access, *, into: Operand) -> int:
-        """Add each block's values to the result, atomically. Clearing the result beforehand costs another launch."""
+        """Add each block's values to the result, atomically. Unless a pass has set it, clearing it costs a launch."""
         if not isinstance(into, Operand):
             raise InputError("reduce adds across blocks, so it goes into the result, and not into a buffer")
-        self.block.launched_with({"launch": 2})
+        if is_in_blocks(into.type):
+            raise InputError(f"{into.name} is {into.type}, which nothing can be added to")
+        if not (into.tensor.is_from_a_pass or into.tensor.is_in_place):
+            self.block.launched_with({"launch": 2})
         return self.copy(source, into=into.stored("added"), kind="reduce")
 
     def compute(
@@ -195,21 +197,22 @@ class Engine:
     ) -> int:
         """Write `function(*arguments)` into a buffer or the result, or into a tuple of them.
 
-        `function` is any JAX function of one block's values, which it gets as f32 if they are quantised. An argument
-        is a buffer, an operand, a number, or an array that was worked out from `block.index`. The operations are
-        counted from the function, unless `flops` is given. `rate` names another parameter than `compute_rate`.
+        `function` is any JAX function of one block's values, which it gets as f32 if they are quantised, and
+        which are rounded to the type of `into`. An argument is a buffer, an operand, the `coded()` form of either, a
+        number, or an array that was worked out from `block.index`. The operations are counted from the function,
+        unless `flops` is given. `rate` names another parameter than `compute_rate`.
         The rest say how a GPU's threads share out each product in the function, and `docs/gpus.md` describes them.
         """
         from kernelbook.design.tracing import Bound, traced  # it needs JAX, which checking a device does not
 
         results = into if isinstance(into, tuple) else (into,)
         _require_places(*results)
-        for result in results:
-            _require_plain(result)
+        coded = frozenset(number for number, one in enumerate(arguments) if type(one) is AsCodes)
+        arguments = tuple(one.of if type(one) is AsCodes else one for one in arguments) if coded else arguments
         reads = [argument for argument in arguments if isinstance(argument, _PLACES)]
         self._require_numbers(arguments, flops, rate)
         tiling = tiling_of(unit, warp_tile, thread_tile, lanes, vector, rate)
-        arithmetic = traced(self.block, function, arguments, results)
+        arithmetic = traced(self.block, function, arguments, results, coded)
         has_waited = any(step is not None for step in self._waits)
         team = self._team(reads, results)
         price = self.block.costs.compute(arithmetic, arguments, results, team, flops, tiling, has_waited)
@@ -271,7 +274,7 @@ def _identity(value: Any) -> Any:
 
 
 def _decoded(type: str, stored: np.ndarray) -> Any:
-    from kernelbook.design.tracing import decoded
+    from kernelbook.design.values import decoded
 
     return decoded(stored, type)
 
@@ -286,7 +289,7 @@ def _require_sound(reads: Sequence[Access], updates: Sequence[Access], writes: S
     if type(reads) in _PLACES or type(updates) in _PLACES or type(writes) in _PLACES:
         raise InputError("reads, writes and updates are lists, as in reads=[tile]")
     for access in reads:
-        if type(access) is not Part and _operand(access).tensor.is_result:
+        if type(access) is not Part and not _operand(access).tensor.can_be_read:
             raise InputError(f"{_operand(access).name} cannot be read: keep sums in a buffer, or add to it with reduce")
     for access in writes:
         if type(access) is not Part and not _operand(access).tensor.is_result:
@@ -301,8 +304,3 @@ def _operand(access: Any) -> Operand:
     if type(access) is not Operand:
         raise InputError(f"expected an operand, block.buffer(name) or ring.next(), not {type(access).__name__}")
     return access
-
-
-def _require_plain(result: Access) -> None:
-    if TYPES[result.type][0] > 1:
-        raise InputError(f"a {result.type} buffer can only be filled by a copy from a {result.type} operand")

@@ -2,20 +2,21 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kernelbook.design.dispatch import STOCK
 from kernelbook.design.gpu.profile import Profile, profile_of
 from kernelbook.design.gpu.sm import FMA, MATRIX
-from kernelbook.design.plan import Cost, Plan, require_plan, seconds_of, speedup, verdicts, work_of
+from kernelbook.design.plan import Cost, Launch, Plan, launches_of, packs_of, require_plan, speedup, verdicts, work_of
 from kernelbook.device.device import Device
 from kernelbook.sim import simulator
 from kernelbook.sim.buffers import Buffer
 from kernelbook.sim.checker import Finding
-from kernelbook.sim.packing import pack
+from kernelbook.sim.packing import Packed, pack
 from kernelbook.sim.simulator import schedule
 from kernelbook.sim.steps import IN_FLIGHT, Pipeline
-from kernelbook.sim.workload import Interval, time_of
+from kernelbook.sim.workload import Interval, Workload, time_of
 from kernelbook.text import Displayed, Section, duration
 
 if TYPE_CHECKING:
@@ -70,12 +71,20 @@ def engine_use(pipeline: Pipeline, device: Device, seconds: float) -> tuple[dict
 def timeline_of(plan: Plan) -> "pd.DataFrame":
     import pandas as pd  # slow to import, and seldom needed
 
-    device = plan.device
+    rows, begun = [], 0.0
+    for launch, packed in zip(launches_of(plan, whole=True), packs_of(plan), strict=True):
+        seconds = Workload([(packed, 1)]).seconds(plan.device)
+        own = _timeline(launch.pipeline, plan.device, seconds)
+        rows += [(engine, kind, begun + start, begun + end) for engine, kind, start, end in own]
+        begun += seconds
+    return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
+
+
+def _timeline(pipeline: Pipeline, device: Device, seconds: float) -> list[tuple[str, str, float, float]]:
     costs = device.costs() * device.slowdowns
-    pipeline = plan.pipeline(whole=True)
     packed = pack(pipeline, device.timed)
     launch = float(packed.overhead @ costs)
-    stretch = _stretch(pipeline, device, seconds_of(plan))
+    stretch = _stretch(pipeline, device, seconds)
     starts, ends = (times * stretch + launch for times in simulator.schedule(pipeline, device.timed, costs))
     rows = [("host", "launch", 0.0, launch)]
     for step, start, end in zip(pipeline.steps, starts, ends, strict=True):
@@ -84,7 +93,23 @@ def timeline_of(plan: Plan) -> "pd.DataFrame":
     loads = packed.load * costs
     if launch + loads.max() > ends.max() * (1 + 1e-9):  # the worker alone would have finished sooner
         rows.append(("shared by all", device.timed[loads.argmax()], launch, launch + loads.max()))
-    return pd.DataFrame(rows, columns=["engine", "kind", "start", "end"])
+    return rows
+
+
+class Timed(NamedTuple):
+    """A pass of a kernel, or one of the ops that a stock plan is made of."""
+
+    name: str
+    seconds: float  # with its launch
+    bound: str
+    profile: Profile | None
+
+
+def _timed(launch: Launch, packed: Packed, device: Device) -> Timed:
+    work = Workload([(packed, 1)])
+    seconds = work.seconds(device)
+    profile = profile_of(launch.kernel, launch.pipeline, seconds) if launch.kernel and launch.pipeline.pipes else None
+    return Timed(launch.name, seconds, next(iter(work.shares(device))), profile)
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,6 +133,7 @@ class Explanation(Displayed):
     findings: list[Finding]
     speedup: Interval | None  # over the plan without its overrides, or a user's kernel over the stock one
     profile: Profile | None  # of a kernel on a GPU
+    passes: list[Timed]  # `busy`, `stalls` and `profile` are those of the longest
 
     @cached_property
     def timeline(self) -> "pd.DataFrame":
@@ -117,7 +143,9 @@ class Explanation(Displayed):
     def sections(self) -> list[Section]:
         roofline = self.plan.roofline.bound(self.plan.op)
         # The roofline is the op's, whatever the plan.
-        beaten = ". It is for cold operands, and f32 on the vector units" * (self.seconds < self.roofline_seconds)
+        beaten = ". It is for cold operands, f32 on the vector units, and no int8" * (
+            self.seconds < self.roofline_seconds
+        )
         in_words = self.plan.device_hardware.in_words
         limits = [f"{in_words(name)} {share:.0%}" for name, share in self.shares.items() if share >= 0.01]
         span = f"{duration(self.low)} to {duration(self.high)}"
@@ -130,6 +158,10 @@ class Explanation(Displayed):
             ),
             ("Limited by", ", ".join(limits)),
         ]
+        if len(self.passes) > 1:
+            times = "; ".join(f"{one.name} {duration(one.seconds)}, most in {one.bound}" for one in self.passes)
+            longest = max(self.passes, key=lambda one: one.seconds).name
+            rows.append(("Passes", times + f". The next rows are of {longest}" * bool(self.profile or self.stalls)))
         if self.profile:
             rows += self.profile.sections()
         elif len(self.busy) > 1:
@@ -147,6 +179,7 @@ class Explanation(Displayed):
             stock = self.plan.stock
             is_same_kernel = (stock.kernel, type(stock.made_by)) == (self.kernel, type(self.plan.made_by))
             base = "the plan without overrides" if is_same_kernel else f"the stock {stock.backend_kernel()} kernel"
+            base += "s" * (stock.kernel == STOCK and len(packs_of(stock)) > 1)
             text = f"{gain.value:.2f}x modelled ({gain.low:.2f}x to {gain.high:.2f}x) over {base}"
             if abs(gain.value - 1) < 1e-9:
                 text += ": none of the time depends on the change"
@@ -190,6 +223,7 @@ class Explanation(Displayed):
             "findings": [finding._asdict() for finding in self.findings],
             "speedup": self.speedup._asdict() if self.speedup else None,
             "profile": self.profile._asdict() if self.profile else None,
+            "passes": [one._asdict() | {"profile": one.profile and one.profile._asdict()} for one in self.passes],
         }
 
     def trace(self) -> dict[str, Any]:
@@ -214,13 +248,12 @@ def explain(plan: Plan) -> Explanation:
     op, device = plan.op, plan.device
     work = work_of(plan)
     time = time_of(work, device, "op")
-    pipeline = plan.pipeline()
-    floor = pipeline.least["dram_bandwidth"] / plan.roofline.bytes_per_s / device.headroom()
-    profile = profile_of(plan, pipeline, time.value) if pipeline.pipes else None
-    if profile:  # no error of the model takes a unit past its peak
-        floor = max(floor, time.value * max(profile.pipes[FMA], profile.pipes[MATRIX]))
+    launches = launches_of(plan)
+    passes = [_timed(launch, packed, device) for launch, packed in zip(launches, packs_of(plan), strict=True)]
+    floor = sum(map(partial(_least_seconds, plan), launches, passes))
+    slowest, longest = max(zip(launches, passes, strict=True), key=lambda pair: pair[1].seconds)
     shares = work.shares(device)
-    busy, stalls = engine_use(pipeline, device, time.value)
+    busy, stalls = engine_use(slowest.pipeline, device, longest.seconds)
     return Explanation(
         plan=plan,
         kernel=plan.kernel,
@@ -238,8 +271,16 @@ def explain(plan: Plan) -> Explanation:
         stalls=stalls,
         findings=plan.check(),
         speedup=_over_its_stock(plan),
-        profile=profile,
+        profile=longest.profile,
+        passes=passes,
     )
+
+
+def _least_seconds(plan: Plan, launch: Launch, timed: Timed) -> float:
+    """No error of the model takes the memory or a unit past its peak."""
+    of_its_bytes = launch.pipeline.least["dram_bandwidth"] / plan.roofline.bytes_per_s / plan.device.headroom()
+    busiest_unit = max(timed.profile.pipes[FMA], timed.profile.pipes[MATRIX]) if timed.profile else 0
+    return max(of_its_bytes, timed.seconds * busiest_unit)
 
 
 def _over_its_stock(plan: Plan) -> Interval | None:

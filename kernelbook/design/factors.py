@@ -1,6 +1,6 @@
 """The products within a traced function, and the arguments that their two sides are read from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -37,10 +37,19 @@ def _shape(variable: Any) -> tuple[int, ...]:
     return getattr(variable.aval, "shape", ())
 
 
-def products_of(jaxpr: core.Jaxpr) -> Products:
+def products_of(jaxpr: core.Jaxpr, coded: Collection[int]) -> Products:
+    """An argument that is `coded` is three inputs: its codes, with their last axis cut in two, scales and minimums."""
+    sources: list[_Source] = []
+    inputs: list[frozenset[int]] = []
+    for number in range(len(jaxpr.invars) - 2 * len(coded)):
+        axes = tuple(range(len(_shape(jaxpr.invars[len(sources)]))))
+        own: list[_Source] = [_Read(number, axes)]
+        if number in coded:
+            own = [_Read(number, (*axes[:-1], axes[-2])), None, None]
+        sources += own
+        inputs += [frozenset([number])] * len(own)
     finder = _Finder()
-    finder.follow(jaxpr, [_Read(number, tuple(range(len(_shape(one))))) for number, one in enumerate(jaxpr.invars)], 1)
-    inputs = [frozenset([number]) for number in range(len(jaxpr.invars))]
+    finder.follow(jaxpr, sources, 1)
     mixed: set[int] = set()
     _follow_values(jaxpr, inputs, mixed)
     products = tuple(one for one in finder.products if one.height * one.width * one.depth * one.times)

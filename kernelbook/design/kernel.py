@@ -13,14 +13,16 @@ from kernelbook.design import generic
 from kernelbook.design.block import Block
 from kernelbook.design.gpu import probing
 from kernelbook.design.gpu.sm import Occupancy, Sm, sm_of
-from kernelbook.design.operands import cold_bytes
+from kernelbook.design.ops.forms import cold_bytes
+from kernelbook.design.ops.op import Op
 from kernelbook.design.origin import KernelError, defined_at
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.errors import InputError, describe
-from kernelbook.shapes import BIG_OPS, MulMat
+from kernelbook.shapes import BigOp, MulMat
 from kernelbook.sim.buffers import LOCAL, Buffer, Memory, bytes_used
 from kernelbook.sim.checker import Finding
+from kernelbook.sim.operands import Tensor
 from kernelbook.text import Section
 
 
@@ -86,7 +88,7 @@ def declared(cls: type, inherited: dict[str, Choice]) -> dict[str, Choice]:
     return own | {name: one for name, one in inherited.items() if name not in own}
 
 
-_SETTINGS = ("name", "defaults", "batched")  # an annotation does not make a choice of these
+_SETTINGS = ("op", "name", "defaults", "batched")  # an annotation does not make a choice of these
 _FRAMES_OWN = ("device", "variant", "buffers", "places", "chip", "local_bytes", "__init__")
 _OF_A_REQUEST = ("design", "kernel")  # arguments of `kb.plan`
 
@@ -94,7 +96,8 @@ _OF_A_REQUEST = ("design", "kernel")  # arguments of `kb.plan`
 class Kernel:
     """Subclass it, and write `body`. `kb.plan` makes an instance, has it `solve`, and then freezes it.
 
-    The annotation of `op` says which kinds of op it takes. Each other annotated attribute with a value is a choice.
+    `op = Op(...)` states its op, or an annotation of `op` says which of ggml's it takes. Each other annotated attribute
+    with a value is a choice. A method `passes` may give several launches, and `workspace` the arrays between them.
     A method `block_threads` gives the threads of a block. They count only on a GPU, which then needs barriers.
     """
 
@@ -104,7 +107,7 @@ class Kernel:
     MAY_OVERFLOW: ClassVar[bool] = False  # buffers that do not fit are the checker's finding, and not a refusal
 
     # The frame sets these.
-    OPS: ClassVar[Any] = MulMat
+    OPS: ClassVar[Any] = None  # the annotation of `op`
     CHOICES: ClassVar[dict[str, Choice]] = {}
     op: Any
     device: Device
@@ -113,6 +116,9 @@ class Kernel:
     buffers: tuple[Buffer, ...]  # from `layout`, each copy with its offset
     _hardware: Hardware
     _told_hot: tuple[str, ...] | None = None  # the override `hot`
+    _its_passes: tuple["Kernel", ...]  # itself, or else a copy of it for each, with that one's body, grid and buffers
+    _its_tensors: Sequence[Tensor]  # that its body takes
+    _its_workspace: Sequence[Tensor] = ()
     _is_frozen = False
 
     def declines(self) -> str | None:
@@ -136,7 +142,7 @@ class Kernel:
         return ()
 
     def body(self, block: Block, *operands: Any) -> None:
-        """The steps of a block. The operands are (w, x, y), (w, x, ids, y) or (q, k, v, mask, sinks, y)."""
+        """The steps of a block. It is given the op's operands and then its results, such as (w, x, y)."""
         raise KernelError(f"{type(self).__name__} needs a method body(self, block, w, x, y)")
 
     def memories(self) -> Sequence[Memory]:
@@ -208,8 +214,11 @@ class Kernel:
         except NameError as error:
             raise KernelError(f"an annotation in {cls.__name__}: {error}") from None
         if "op" in vars(cls):
-            raise KernelError(f"{cls.__name__}.op takes an annotation and no value, as in `op: FlashAttn`")
-        if "op" in get_annotations(cls):
+            if not isinstance(cls.op, Op):
+                rule = "is an Op(...), or has an annotation and no value, as in `op: FlashAttn`"
+                raise KernelError(f"{cls.__name__}.op {rule}")
+            cls.OPS = Op
+        elif "op" in get_annotations(cls):
             cls.OPS = hints["op"]
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
@@ -233,8 +242,10 @@ def _require_sound(cls: type[Kernel]) -> None:
             raise KernelError(f"{place}: every kernel already has its own `{name}`. {hint}")
         if isinstance(value, Choice):
             raise KernelError(f"{cls.__name__}.{name}: a choice needs an annotation, as in `{name}: int = choice(...)`")
-    if not all(kind in get_args(BIG_OPS) for kind in get_args(cls.OPS) or (cls.OPS,)):
-        raise KernelError(f"{cls.__name__}.op is MulMat, MulMatId, FlashAttn or a union of them, not {cls.OPS!r:.60}")
+    kinds = get_args(cls.OPS) or (cls.OPS or MulMat,)
+    if not all(isinstance(kind, type) and issubclass(kind, BigOp) for kind in kinds):
+        rule = "is MulMat, MulMatId, FlashAttn, Op or a union of them"
+        raise KernelError(f"{cls.__name__}.op {rule}, not {cls.OPS!r:.60}")
     if not isinstance(cls.name, str) or cls.name.lower() == FALLBACK:
         raise KernelError(f"{cls.__name__} cannot have the name {cls.name!r}: set `name` to some other text")
     if not hasattr(cls.defaults, "items"):
@@ -245,6 +256,17 @@ def _require_sound(cls: type[Kernel]) -> None:
                 one.read(name, one.default)
             except InputError as error:
                 raise KernelError(f"the default of {cls.__name__}.{error}") from None
+
+
+def stated_op(cls: type[Kernel]) -> Op | None:
+    return getattr(cls, "op", None) if cls.OPS is Op else None
+
+
+def is_for(cls: type[Kernel], op: Any) -> bool:
+    """Whether the op is of the kernel's kind. One that says nothing takes a MUL_MAT, or an `Op` that it is handed."""
+    if stated := stated_op(cls):
+        return isinstance(op, Op) and op.is_like(stated)
+    return isinstance(op, cls.OPS or MulMat | Op)
 
 
 def choices_of(kernel: Kernel) -> dict[str, Any]:

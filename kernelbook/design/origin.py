@@ -3,7 +3,7 @@
 import linecache
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ def reworded(error: Exception) -> str:
     if "only integer scalar arrays" in str(error):
         return "all blocks take the same steps, so what comes from `block.index` is an array, and not one number"
     if type(error).__name__.startswith(("Tracer", "Concretization")):
-        return "the function of a compute gets JAX's values: use jax.numpy and not NumPy, and jnp.where and not `if`"
+        return "the function gets JAX's values: use jax.numpy and not NumPy, and jnp.where and not `if`"
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
@@ -76,3 +76,16 @@ def blaming_the_author() -> Iterator[None]:
         if not line or _is_deliberate(error):
             raise
         raise KernelError(f"{line}: {reworded(error)}") from error
+
+
+@contextmanager
+def blaming_the_caller() -> Iterator[None]:
+    """As `blaming_the_author`, for what a user calls. An error that is in none of their code gets the call's line."""
+    try:
+        with blaming_the_author():
+            yield
+    except KernelError:
+        raise
+    except InputError as error:
+        lines = [Line(frame.f_code, line) for frame, line in walk_stack(None) if _is_in_a_kernel(frame)]
+        raise KernelError(f"{lines[0]}: {error}" if lines else str(error)) from None

@@ -7,10 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from kernelbook.design.generic import Arithmetic, Price, Resources, Team, distinct_bytes, from_dram, in_range, pending
+from kernelbook.design.generic import (
+    CODES_AT_ONCE,
+    PACKING,
+    Arithmetic,
+    Price,
+    Resources,
+    Team,
+    distinct_bytes,
+    from_dram,
+    in_range,
+    lost,
+    pending,
+)
 from kernelbook.design.tiling import Tiling
 from kernelbook.shapes import ceil_div, round_up
-from kernelbook.sim.buffers import TYPES, Part
+from kernelbook.sim.buffers import Part, is_in_blocks
 from kernelbook.sim.operands import Operand, Tensor
 from kernelbook.sim.steps import NO_WORK, Access, Pipeline, Work
 
@@ -24,7 +36,7 @@ class PlainCosts:
         self._is_timed = is_timed
 
     def copy(self, source: Access, into: Access, team: Team, vector: int | None, asynchronous: bool | None) -> Price:
-        work = self._unpacking([source], team) if source.type != into.type else {}
+        work = self._converting([source], [into], team) if source.type != into.type else {}
         price = self._price(work, [source], [into], team, trips=int(_loaded([source], team) > 0))
         return price._replace(stalls=not asynchronous)
 
@@ -40,7 +52,7 @@ class PlainCosts:
     ) -> Price:
         chip = self.chip
         reads = [argument for argument in arguments if isinstance(argument, Part | Operand)]
-        work = self._unpacking(reads, team)
+        work = self._converting(reads, results, team, coded=[arguments[number] for number in arithmetic.coded])
         work[chip.step_time] += team.presence
         work[tiling.rate or chip.compute_rate] += self._as_whole_chip(
             arithmetic.flops if flops is None else flops, team
@@ -51,10 +63,13 @@ class PlainCosts:
         """A rate is that of all workers together, and the blocks on one worker take turns."""
         return operations * team.sharing * self.chip.workers
 
-    def _unpacking(self, reads: Sequence[Access], team: Team) -> defaultdict[str, float]:
+    def _converting(
+        self, reads: Sequence[Access], writes: Sequence[Access], team: Team, coded: Sequence[Access] = ()
+    ) -> defaultdict[str, float]:
+        """From and to block formats."""
         chip = self.chip
-        quantised = sum(prod(access.shape) for access in reads if TYPES[access.type][0] > 1)
-        return defaultdict(float, {chip.compute_rate: self._as_whole_chip(quantised * chip.unpack_ops, team)})
+        values = _quantised(reads) - _quantised(coded) * (1 - 1 / CODES_AT_ONCE) + _quantised(writes) * PACKING
+        return defaultdict(float, {chip.compute_rate: self._as_whole_chip(values * chip.unpack_ops, team)})
 
     def _price(self, work: Work, reads: Sequence[Access], writes: Sequence[Access], team: Team, trips: int) -> Price:
         moved: defaultdict[str, float] = defaultdict(int)
@@ -89,13 +104,18 @@ class PlainCosts:
         for tensor in tensors:
             name = pending(tensor.name)
             moved = sum(count * step.traffic.get(name, 0) for step, count in zip(pipeline.steps, counts, strict=True))
-            missed[name] = from_dram(tensor, moved, self.chip.cache_size) / (moved or 1)
+            cold = lost(op_bytes, self.chip.cache_size) if tensor.name in hot else 1
+            missed[name] = from_dram(tensor, moved, self.chip.cache_size, cold) / (moved or 1)
         for number, step in enumerate(pipeline.steps):
             if missed.keys() & step.traffic.keys():
                 settled = {name: size for name, size in step.traffic.items() if name not in missed}
-                cold = sum(size * missed[name] for name, size in step.traffic.items() if name in missed)
-                settled |= {self.chip.copy_bandwidth: cold, "dram_bandwidth": cold}
+                uncached = sum(size * missed[name] for name, size in step.traffic.items() if name in missed)
+                settled |= {self.chip.copy_bandwidth: uncached, "dram_bandwidth": uncached}
                 pipeline.steps[number] = step._replace(traffic=settled)
+
+
+def _quantised(accesses: Sequence[Access]) -> int:
+    return sum(prod(access.shape) for access in accesses if is_in_blocks(access.type))
 
 
 def _loaded(reads: Sequence[Access], team: Team) -> int:

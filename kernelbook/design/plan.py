@@ -1,20 +1,20 @@
 """A plan: which kernel or formula an op gets on a device. It is a frozen record, and `kb.speedup` compares two."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from kernelbook.design.checking import Verdict, verdict
 from kernelbook.design.kernel import Kernel, choices_of
 from kernelbook.design.preparing import remarks_of
-from kernelbook.design.stepping import short_trace, whole_trace
+from kernelbook.design.stepping import short_trace, timed_passes, whole_trace
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.device.roofline import Roofline
 from kernelbook.errors import InputError
-from kernelbook.shapes import BIG_OPS
+from kernelbook.shapes import BigOp
 from kernelbook.sim import workload
 from kernelbook.sim.buffers import Buffer, Memory
 from kernelbook.sim.checker import Finding
@@ -113,7 +113,7 @@ class Plan(Displayed):
     def _kernels(self) -> list[Kernel]:
         """Those whose steps it is made of. Most formulas have none."""
         if isinstance(self.made_by, Kernel):
-            return [self.made_by]
+            return list(self.made_by._its_passes)
         return [kernel for part in self.made_by.parts for kernel in part._kernels()]
 
     def choices(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Plan(Displayed):
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        """Of one block."""
+        """Of one block, in the pass that has most."""
         return self._largest.buffers if self._largest else ()
 
     @property
@@ -147,21 +147,9 @@ class Plan(Displayed):
         return self._largest.local_bytes if self._largest else 0
 
     def pipeline(self, whole: bool = False) -> Pipeline:
-        """The steps of the busiest worker, for timing. Unless it is `whole`, long loops are cut short."""
-        cost = self.made_by
-        if isinstance(cost, Kernel):
-            return (whole_trace if whole else short_trace)(cost).pipeline
-        compulsory = cost.compulsory_bytes
-        if compulsory is None:
-            compulsory = self.op.bytes if isinstance(self.op, BIG_OPS) else 0
-        pipeline = Pipeline(overhead=cost.launch, least={"dram_bandwidth": compulsory})
-        for part in cost.parts:
-            pipeline.append(part.pipeline(whole))
-        if cost.setup:
-            pipeline.add("set up", cost.engine, cost.setup)
-        if not cost.parts:
-            pipeline.add("op", cost.engine, cost.work, traffic=cost.traffic)
-        return pipeline
+        """The steps of the busiest worker, in a plan of one launch. Unless it is `whole`, long loops are cut short."""
+        (launch,) = launches_of(self, whole)
+        return launch.pipeline
 
     def check(self) -> list[Finding]:
         return list(dict.fromkeys(finding for one in verdicts(self) for finding in one.findings))
@@ -175,9 +163,10 @@ class Plan(Displayed):
 
     def remarks(self) -> list[Section]:
         if isinstance(self.made_by, Kernel):
-            return remarks_of(self.made_by)
+            arrays = "; ".join(f"{one.name} ({one.size:,} B)" for one in self.made_by._its_workspace)
+            return [("Workspace", arrays)] * bool(arrays) + remarks_of(self.made_by)
         calls = Counter(self.made_by.parts)
-        return [("Costed as", f"{count} x {part.op} on {part.kernel}") for part, count in calls.items()]
+        return [("Costed as", f"{count} x {part.op} on {part.backend_kernel()}") for part, count in calls.items()]
 
     def sections(self) -> list[Section]:
         rows = [("Op", str(self.op)), ("Device", f"{self.device.name}, {self.variant} the change")]
@@ -195,6 +184,42 @@ class Plan(Displayed):
         if self.unused:
             rows.append(("Unused", f"{', '.join(self.unused)}: no effect on the {self.kernel} kernel"))
         return rows + self.remarks()
+
+
+class Launch(NamedTuple):
+    """One of those that a plan takes in turn: a pass of its kernel, or a part of its formula."""
+
+    name: str
+    pipeline: Pipeline
+    kernel: Kernel | None = None
+
+
+def launches_of(plan: Plan, whole: bool = False) -> list[Launch]:
+    cost = plan.made_by
+    if isinstance(cost, Kernel):
+        pipelines = timed_passes(cost, whole_trace if whole else short_trace)
+        return [Launch(one.name, own, one) for one, own in zip(cost._its_passes, pipelines, strict=True)]
+    compulsory = cost.compulsory_bytes
+    if compulsory is None:
+        compulsory = plan.op.bytes if isinstance(plan.op, BigOp) else 0
+    if cost.parts:
+        return _of_the_parts(cost.parts, compulsory, whole)
+    pipeline = Pipeline(overhead=cost.launch, least={"dram_bandwidth": compulsory})
+    if cost.setup:
+        pipeline.add("set up", cost.engine, cost.setup)
+    pipeline.add("op", cost.engine, cost.work, traffic=cost.traffic)
+    return [Launch(plan.backend_kernel(), pipeline)]
+
+
+def _of_the_parts(parts: Sequence[Plan], compulsory: float, whole: bool) -> list[Launch]:
+    """If together they need not move as much as the op must, they share the rest by their own bytes."""
+    launches = [(one, part.op.bytes) for part in parts for one in launches_of(part, whole)]
+    floors = [one.pipeline.least["dram_bandwidth"] for one, _ in launches]
+    rest = max(compulsory - sum(floors), 0) / sum(size for _, size in launches)
+    return [
+        one._replace(pipeline=replace(one.pipeline, least={"dram_bandwidth": floor + rest * size}))
+        for (one, size), floor in zip(launches, floors, strict=True)
+    ]
 
 
 def _once(plan: Plan, question: str, answer: Callable[[], Answer]) -> Answer:
@@ -217,13 +242,14 @@ def verdicts(plan: Plan) -> list[Verdict]:
     return [_once(plan, "verdict", lambda: verdict(maker))]
 
 
-def packed(plan: Plan) -> Packed:
-    return _once(plan, "packed", lambda: packed_for(plan.pipeline(), plan.device))
+def packs_of(plan: Plan) -> list[Packed]:
+    """One for each launch."""
+    return _once(plan, "packs", lambda: [packed_for(one.pipeline, plan.device) for one in launches_of(plan)])
 
 
 def work_of(plan: Plan) -> Workload:
     """One call of a plan."""
-    return Workload([(packed(plan), 1)])
+    return Workload([(packed, 1) for packed in packs_of(plan)])
 
 
 def seconds_of(plan: Plan) -> float:

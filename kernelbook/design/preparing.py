@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from math import inf, prod
 from numbers import Real
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 from kernelbook.design.gpu.probing import threads_of
 from kernelbook.design.gpu.sm import MOST_THREADS
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.operands import tensors_of
+from kernelbook.design.ops.forms import form_of
+from kernelbook.design.ops.op import Op
 from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
+from kernelbook.design.passes import Pass
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import Hardware
 from kernelbook.errors import InputError, require_count, unknown
-from kernelbook.shapes import MulMat, Op, pieces
-from kernelbook.sim.buffers import BANKS, REGISTERS, TYPES, Buffer, Memory, bytes_used, placed
+from kernelbook.shapes import AnyOp, MulMat, pieces
+from kernelbook.sim.buffers import BANKS, LOCAL, REGISTERS, TYPES, Buffer, Memory, bytes_used, placed
 from kernelbook.sim.checker import Finding
+from kernelbook.sim.operands import Tensor
 
 HOT = "hot operands"  # among the overrides of a request, where it is no name that a choice could have
 _WITH_SPILLS = 16 << 20  # bytes: the most that a block may ask to keep in registers
@@ -29,7 +33,7 @@ _METHODS_FOR_A_CHIP = ("declines", "memories", "resident", "compulsory_bytes", "
 class Request(NamedTuple):
     """What `kb.plan` was asked, with the overrides read into their types."""
 
-    op: Op
+    op: AnyOp
     device: Device
     variant: str
     overrides: Mapping[str, Any]
@@ -40,7 +44,7 @@ class Request(NamedTuple):
 def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
     """The kernel, solved and laid out, or the reason why it does not take the op."""
     op = request.op
-    _require_signatures(cls, op)
+    _require_signatures(cls, dict.fromkeys(_METHODS + _METHODS_FOR_A_CHIP, ("self",)))
     kernel = cls.__new__(cls)
     vars(kernel).update(op=op, device=request.device, variant=request.variant, _hardware=request.hardware)
     kernel._told_hot = request.overrides.get(HOT)
@@ -51,19 +55,39 @@ def prepared(cls: type[SomeKernel], request: Request) -> SomeKernel | str:
         reason = reason or _reason_from(kernel.refusal) or _about_batches(kernel) or _reason_from(kernel.solve)
         if reason:
             return reason
-        _lay_out(kernel)
+        _require_hashable(kernel)
+        _lay_out(kernel, type(kernel).__name__)
+        kernel._its_passes = _passes_of(kernel)
+    reason = _about_threads(kernel) or _about_the_workspace(kernel)
+    for one in (kernel, *kernel._its_passes):
+        vars(one)["_is_frozen"] = True
+    return reason or (None if cls.MAY_OVERFLOW else overflow(kernel)) or kernel
+
+
+def _about_threads(kernel: Kernel) -> str | None:
     sm = kernel._its_sm
-    if sm and (threads := threads_of(kernel)) > (most := min(MOST_THREADS, sm.threads_per_worker)):
+    if sm and (threads := max(map(threads_of, kernel._its_passes))) > (
+        most := min(MOST_THREADS, sm.threads_per_worker)
+    ):
         return f"a block may have {most:,} threads, not {threads:,}"
-    kernel._is_frozen = True
-    return kernel if cls.MAY_OVERFLOW else overflow(kernel) or kernel
+    return None
 
 
-def with_op(kernel: SomeKernel, op: Op) -> SomeKernel:
-    """The same kernel and choices on another op of its kind. It raises if they do not take that."""
+def _about_the_workspace(kernel: Kernel) -> str | None:
+    size = round(sum(tensor.size for tensor in kernel._its_workspace))
+    is_too_large = size and kernel.op.bytes + size > kernel.device.size("dram_size")
+    return f"its workspace of {size:,} B does not fit in the memory beside the op" if is_too_large else None
+
+
+def with_op(kernel: SomeKernel, op: AnyOp, hot: tuple[str, ...] | None = None) -> SomeKernel:
+    """The same kernel and choices on another op of its kind, or with other operands hot. It raises if they refuse."""
     choices = {name: value for name in kernel.CHOICES if (value := getattr(kernel, name)) is not None}
     request = Request(
-        op, kernel.device, kernel.variant, choices | {"kernel": kernel.name, HOT: kernel._told_hot}, kernel._hardware
+        op,
+        kernel.device,
+        kernel.variant,
+        choices | {"kernel": kernel.name, HOT: hot or kernel._told_hot},
+        kernel._hardware,
     )
     other = prepared(type(kernel), request)
     if isinstance(other, str):
@@ -73,8 +97,8 @@ def with_op(kernel: SomeKernel, op: Op) -> SomeKernel:
 
 def overflow(kernel: Kernel) -> str | None:
     """Which memory the buffers do not fit in, if any."""
-    for memory in kernel.places:
-        needed = bytes_used(kernel.buffers, memory)
+    for memory, buffers in ((memory, one.buffers) for one in kernel._its_passes for memory in one.places):
+        needed = bytes_used(buffers, memory)
         if needed > memory.size:
             return f"it needs {needed:,} B, and {memory.name} holds {memory.size:,}"
     return None
@@ -129,15 +153,13 @@ def _counts_from(kernel: Kernel, method: Callable[[], Any], what: str) -> Any:
     return counts
 
 
-def _require_signatures(cls: type[Kernel], op: Op) -> None:
+def _require_signatures(cls: type[Kernel], wanted: Mapping[str, tuple[str, ...]], hint: str = "") -> None:
     """Python would report a wrong one at the frame's call, and not at the author's line."""
-    operands = (tensor.name for tensor in tensors_of(op, cls.batched))
-    wanted = dict.fromkeys(_METHODS + _METHODS_FOR_A_CHIP, ("self",)) | {"body": ("self", "block", *operands)}
     for name, parameters in wanted.items():
         method = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
         if not (isinstance(method, staticmethod | classmethod) or (callable(method) and _takes(method, parameters))):
             place = defined_at(method) or f"{cls.__name__}.{name}"
-            raise KernelError(f"{place}: it must be a method, `def {name}({', '.join(parameters)})`")
+            raise KernelError(f"{place}: it must be a method, `def {name}({', '.join(parameters)})`{hint}")
 
 
 @lru_cache(maxsize=1024)
@@ -162,17 +184,84 @@ def _about_batches(kernel: Kernel) -> str | None:
     return "it takes no batches" if has_batches and not kernel.batched else None
 
 
-def _lay_out(kernel: Kernel) -> None:
-    place = type(kernel).__name__
+def _require_hashable(kernel: Kernel) -> None:
+    """Plans are compared by their choices."""
     for name in kernel.CHOICES:
         value = getattr(kernel, name)
-        if not isinstance(value, Hashable):  # plans are compared by their choices
-            raise KernelError(f"{place}.{name}: a choice cannot be of the type {type(value).__name__}, so use a tuple")
+        if not isinstance(value, Hashable):
+            rule = f"a choice cannot be of the type {type(value).__name__}, so use a tuple"
+            raise KernelError(f"{type(kernel).__name__}.{name}: {rule}")
+
+
+def _lay_out(kernel: Kernel, place: str) -> None:
+    kernel._its_tensors = form_of(kernel.op, kernel.batched).tensors
     kernel.places = _checked_memories(f"{place}.memories", kernel.memories())
     if kernel._its_sm and REGISTERS not in (memory.name for memory in kernel.places):
         kernel.places += (Memory(REGISTERS, _WITH_SPILLS),)
     names = [memory.name for memory in kernel.places]
     kernel.buffers = placed(_checked_buffers(f"{place}.layout", kernel.layout(), names))
+
+
+def _passes_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    """`passes` and `workspace` are looked for and not inherited, so beside a `body` they are free as other names."""
+    cls = type(kernel)
+    method: Any = getattr(kernel, "passes", None)
+    has_a_body = cls.body is not Kernel.body
+    is_callable = inspect.isroutine(method) and not inspect.signature(method).parameters
+    given = method() if is_callable else None
+    passes: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    if not (is_callable and (not has_a_body or any(isinstance(one, Pass) for one in passes))):
+        _require_a_body(kernel)
+        return (kernel,)
+    if not (passes and all(isinstance(one, Pass) for one in passes)):
+        rule = "it gives a list such as [Pass(self.split, blocks=8), Pass(self.combine)]"
+        raise KernelError(f"{defined_at(method)}: {rule}, not {given!r:.60}")
+    kernel._its_workspace = _workspace_of(kernel)
+    tensors = [*kernel._its_tensors, *kernel._its_workspace]
+    launches = []
+    for one in passes:
+        launches.append(_as_a_kernel(one, kernel, tensors))
+        taken = {tensor.name for tensor in launches[-1]._its_tensors}
+        tensors = [tensor._replace(is_from_a_pass=True) if tensor.name in taken else tensor for tensor in tensors]
+    return tuple(launches)
+
+
+def _require_a_body(kernel: Kernel) -> None:
+    cls = type(kernel)
+    names = [tensor.name for tensor in kernel._its_tensors]
+    is_a_guess = cls.OPS is None and isinstance(kernel.op, MulMat)
+    hint = ". For another op than a MUL_MAT, say so in the class, as in `op = Op(...)`" * is_a_guess
+    _require_signatures(cls, {"body": ("self", "block", *names)}, hint)
+    own = list(inspect.signature(kernel.body).parameters)[1:]
+    if own != names and sorted(own) == sorted(names) and isinstance(kernel.op, Op):
+        raise KernelError(f"{defined_at(cls.body)}: the operands come in the function's order, {', '.join(names)}")
+
+
+def _workspace_of(kernel: Kernel) -> list[Tensor]:
+    method: Any = getattr(kernel, "workspace", list)
+    _require_signatures(type(kernel), {"workspace": ("self",)} if method is not list else {})
+    arrays = _checked_buffers(defined_at(method), method(), [LOCAL])
+    for array in arrays:
+        if array != Buffer(array.name, array.shape, array.type):
+            raise KernelError(f"{defined_at(method)}: {array.name} is in DRAM, so it has only a shape and a type")
+        if not array.name.isidentifier() or array.name in (tensor.name for tensor in kernel._its_tensors):
+            raise KernelError(f"{defined_at(method)}: {array.name!r} must be a name in Python that the op lacks")
+    return [Tensor(one.name, one.shape, one.type, is_result=True, is_workspace=True) for one in arrays]
+
+
+def _as_a_kernel(one: Pass, kernel: Kernel, tensors: Sequence[Tensor]) -> Kernel:
+    launch = copy(kernel)
+    stated = {"blocks": one.blocks, "layout": one.layout, "block_threads": one.threads}
+    vars(launch).update({name: _giving(value) for name, value in stated.items() if value is not None})
+    vars(launch).update(body=one.body, name=one.name, compulsory_bytes=_giving(0), _its_passes=(launch,))
+    vars(launch).pop("_its_occupancy", None)
+    _lay_out(launch, f"{one.line}: Pass")
+    launch._its_tensors = one.takes(tensors)
+    return launch
+
+
+def _giving(value: Any) -> Callable[[], Any]:
+    return lambda: value
 
 
 def _checked_memories(place: str, memories: Any) -> tuple[Memory, ...]:

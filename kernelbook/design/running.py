@@ -9,24 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kernelbook.design import arguments
 from kernelbook.design.generic import incoherent_line
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.operands import Given
+from kernelbook.design.ops.form import Given
+from kernelbook.design.ops.forms import form_of
 from kernelbook.design.origin import KernelError, failing_line, reworded
 from kernelbook.design.plan import Cost, Plan, require_plan
 from kernelbook.design.preparing import waves_of
 from kernelbook.design.stepping import steps_to_run
-from kernelbook.design.tracing import DTYPES
+from kernelbook.design.values import DTYPES, decoded, encoded
 from kernelbook.errors import InputError
-from kernelbook.shapes import F32, MulMat
-from kernelbook.sim.buffers import BYTES, TYPES, Memory, Part, size_of
+from kernelbook.shapes import MulMat, is_integer
+from kernelbook.sim.buffers import BYTES, TYPES, Memory, Part, is_in_blocks, size_of, values_in
 from kernelbook.sim.checker import unlucky_order
-from kernelbook.sim.operands import Axis, Operand, spread
+from kernelbook.sim.operands import Axis, Operand, Tensor, spread
 from kernelbook.sim.steps import Access, Pipeline, Step
 
 _UNWRITTEN = 0xFF  # NaN in every float type
 _NOBODY = -1
+_EARLIER = -2  # a pass before this one, or else the caller
 
 
 class LocalMemory:
@@ -73,14 +74,24 @@ class LocalMemory:
 
 
 class Dram:
-    """The operands and the result. A value has a first axis for the blocks, if its window differs by block."""
+    """The operands, the results and the workspace. A block format is kept as bytes, and rounded floats as f32.
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], result_size: int, line: int) -> None:
+    A value has a first axis for the blocks, if its window differs by block.
+    """
+
+    def __init__(self, given: Mapping[str, np.ndarray], tensors: Sequence[Tensor], line: int) -> None:
         """`line` is the bytes of a cache line if the caches are incoherent, and else 0."""
-        self.arrays = arrays
-        self.result = np.full(result_size, np.nan, np.float32)
-        self.writer = np.full(result_size, _NOBODY, np.int32)
-        self.line = line // F32
+        written = {one.name: _at_the_start(one, given) for one in tensors if one.is_result}
+        self.arrays = {**given, **written}
+        self.writers = {
+            name: np.full(array.size, _EARLIER if name in given else _NOBODY, np.int32)
+            for name, array in written.items()
+        }
+        self.line = line
+
+    def end_pass(self) -> None:
+        for writers in self.writers.values():
+            writers[writers != _NOBODY] = _EARLIER
 
     def read(self, window: Operand) -> np.ndarray:
         array = self.arrays[window.name].reshape(*window.tensor.shape[:-1], -1)
@@ -103,35 +114,50 @@ class Dram:
         return values.reshape(len(values), *(axis.length for axis in axes if axis.is_kept))
 
     def write(self, window: Operand, values: Any) -> None:
-        axes = window.axes()
+        array, writers = self.arrays[window.name].reshape(-1), self.writers[window.name]
+        axes = list(window.axes())
+        axes[-1] = _in_bytes(axes[-1], window)
         places = [axis.places() for axis in axes]
         column = (-1,) + (1,) * len(axes)
+        stored_shape = array.reshape(*window.tensor.shape[:-1], -1).shape
         address = sum(
-            spread(own, number, len(axes)) * prod(window.tensor.shape[number + 1 :])
-            for number, own in enumerate(places)
+            spread(own, number, len(axes)) * prod(stored_shape[number + 1 :]) for number, own in enumerate(places)
         )
-        with np.errstate(over="ignore"):
-            values = np.asarray(values).astype(DTYPES[window.type]).astype(np.float32)
-        if values.shape[values.ndim - len(window.shape) :] != window.shape:
-            raise InputError(f"a value of shape {values.shape} does not fit a window of shape {window.shape}")
+        values = np.asarray(values if is_in_blocks(window.type) else encoded(values, window.type), array.dtype)
+        shape = tuple(axis.length for axis in axes if axis.is_kept)
+        if values.shape[values.ndim - len(shape) :] != shape:
+            raise InputError(f"a value of shape {values.shape} does not fit a window of shape {shape}")
         values = values.reshape(-1, *(axis.length for axis in axes))
         is_real = _in_range(axes, places) & np.reshape(window.active, column)
         everything = np.broadcast_arrays(address, values, np.reshape(window.workers, column), is_real)
-        address, values, worker = (array[everything[-1]] for array in everything[:-1])
+        address, values, worker = (own[everything[-1]] for own in everything[:-1])
         if window.store == "added":
-            self.result[address[self.writer[address] == _NOBODY]] = 0
-            np.add.at(self.result, address, values)
+            array[address[writers[address] == _NOBODY]] = 0
+            np.add.at(array, address, values)
         else:
-            self.result[address] = values
-        self.writer[address] = worker
+            array[address] = values
+        writers[address] = worker
         if self.line and window.store == "cached":
-            self._write_back(address // self.line, worker)
+            line = self.line if is_in_blocks(window.type) else values_in(self.line, window.type)
+            _write_back(array, writers, address, worker, line)
 
-    def _write_back(self, lines: np.ndarray, workers: np.ndarray) -> None:
-        """The last worker to store into a line writes all of it back, without what others have stored there."""
-        lines, last = np.unique(lines[::-1], return_index=True)
-        address = np.minimum(lines[:, None] * self.line + np.arange(self.line), len(self.result) - 1)
-        self.result[address[self.writer[address] != workers[::-1][last, None]]] = np.nan
+    def result(self, tensor: Tensor) -> np.ndarray:
+        return np.asarray(decoded(self.arrays[tensor.name], tensor.type))
+
+
+def _at_the_start(tensor: Tensor, given: Mapping[str, np.ndarray]) -> np.ndarray:
+    shape, dtype = tensor.shape, np.dtype(DTYPES.get(tensor.type, np.uint8) if is_integer(tensor.type) else np.float32)
+    if is_in_blocks(tensor.type):
+        shape, dtype = (*shape[:-1], size_of(shape[-1:], tensor.type)), np.dtype(np.uint8)
+    return np.array(given[tensor.name], dtype) if tensor.is_in_place else np.full(shape, _unwritten(dtype))
+
+
+def _write_back(array: np.ndarray, writers: np.ndarray, stored: np.ndarray, workers: np.ndarray, line: int) -> None:
+    """The last worker to store into a line writes all of it back, without what others have stored there."""
+    lines, last = np.unique(stored[::-1] // line, return_index=True)
+    address = np.minimum(lines[:, None] * line + np.arange(line), len(array) - 1)
+    is_lost = (writers[address] != workers[::-1][last, None]) & (writers[address] != _EARLIER)
+    array[address[is_lost]] = _unwritten(array.dtype)
 
 
 def _unwritten(dtype: np.dtype) -> np.ndarray:
@@ -156,57 +182,72 @@ def _in_bytes(axis: Axis, window: Operand) -> Axis:
 
 
 Order = Callable[[Pipeline], Iterable[Step]]
+Results = tuple[jax.Array, ...]
 
 
-def run(plan: Plan, *arrays: Any, **options: Any) -> jax.Array:
-    """The op's result from the op's arguments, computed step by step as the device would.
+def run(plan: Plan, *arrays: Any, **options: Any) -> Any:
+    """The op's result from the op's arguments, computed step by step as the device would. Several come as a tuple.
 
     The steps run in an unlucky legal order, so that a plan with a missing wait gives a wrong answer.
     """
     require_plan(plan)
-    return run_in_orders(plan, arguments.given(plan.op, arrays, options), [unlucky_order])[0]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arrays, options), _is_list)):
+        raise InputError("kb.run takes concrete arrays; use kb.mul_mat and the other ops under jit, vmap or grad")
+    (results,) = run_in_orders(plan, form_of(plan.op).given(arrays, options), [unlucky_order])
+    return results if len(results) > 1 else results[0]
 
 
-def run_in_orders(plan: Plan, given: Given, orders: Sequence[Order]) -> list[jax.Array]:
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def run_in_orders(plan: Plan, given: Given, orders: Sequence[Order]) -> list[Results]:
     maker = plan.made_by
     if isinstance(maker, Kernel):
-        pipeline = steps_to_run(maker, given)
-        return [_result(maker, given, pipeline, order) for order in orders]
+        pipelines = [steps_to_run(one, given) for one in maker._its_passes]
+        return [_results(maker, given, pipelines, order) for order in orders]
     if isinstance(plan.op, MulMat) and plan.op.parts and maker.parts:
         return _side_by_side(maker, given, orders)
     if not maker.runs_as:
         refusals = [f"{kernel} was refused: {reason}" for kernel, reason in plan.refused]
         raise InputError(f"there is no device kernel to run: {'; '.join([*refusals, plan.reason])}")
-    return [given.call(implementation=maker.runs_as).reshape(given.result_shape)] * len(orders)
+    return [(given.call(implementation=maker.runs_as).reshape(given.result_shapes["y"]),)] * len(orders)
 
 
-def _side_by_side(cost: Cost, given: Given, orders: Sequence[Order]) -> list[jax.Array]:
+def _side_by_side(cost: Cost, given: Given, orders: Sequence[Order]) -> list[Results]:
     """Each part multiplies the activation by the next rows of the weight."""
     results = []
     w = given.arrays["w"]
     for part in cost.parts:
-        assert isinstance(part.op, MulMat)
         own, w = w[..., : part.op.rows, :], w[..., part.op.rows :, :]
-        shape = (*given.result_shape[:-1], part.op.rows)
+        shapes = {"y": (*given.result_shapes["y"][:-1], part.op.rows)}
         results.append(
-            run_in_orders(part, given._replace(arrays={**given.arrays, "w": own}, result_shape=shape), orders)
+            run_in_orders(part, given._replace(arrays={**given.arrays, "w": own}, result_shapes=shapes), orders)
         )
-    return [jnp.concatenate(pieces, axis=-1) for pieces in zip(*results, strict=True)]
+    return [(jnp.concatenate([y for (y,) in pieces], axis=-1),) for pieces in zip(*results, strict=True)]
 
 
-def _result(kernel: Kernel, given: Given, pipeline: Pipeline, order: Order) -> jax.Array:
-    machine = _Machine(kernel, pipeline.steps, given)
-    for step in order(pipeline):
-        try:
-            machine.take(step)
-        except Exception as error:
-            raise KernelError(f"{failing_line(error) or step.origin}: {reworded(error)}") from error
-    return jax.device_put(machine.dram.result.reshape(given.result_shape))
+def _results(kernel: Kernel, given: Given, pipelines: Sequence[Pipeline], order: Order) -> Results:
+    tensors = {tensor.name: tensor for tensor in (*kernel._its_tensors, *kernel._its_workspace)}
+    dram = Dram(given.arrays, list(tensors.values()), incoherent_line(kernel.device, kernel._hardware))
+    for one, pipeline in zip(kernel._its_passes, pipelines, strict=True):
+        machine = _Machine(one, pipeline.steps, dram)
+        for step in order(pipeline):
+            try:
+                machine.take(step)
+            except Exception as error:
+                raise KernelError(f"{failing_line(error) or step.origin}: {reworded(error)}") from error
+        dram.end_pass()
+    return tuple(
+        jax.device_put(dram.result(tensors[name]).reshape(shape)) for name, shape in given.result_shapes.items()
+    )
 
 
 class _Machine:
-    def __init__(self, kernel: Kernel, steps: Iterable[Step], given: Given) -> None:
-        self.dram = Dram(given.arrays, prod(given.result_shape), incoherent_line(kernel.device, kernel._hardware))
+    """For one pass, which finds nothing in the local memories."""
+
+    def __init__(self, kernel: Kernel, steps: Iterable[Step], dram: Dram) -> None:
+        self.dram = dram
         used = {memory.name: 0 for memory in kernel.places}
         for part in (access for step in steps for access in step.reads + step.writes if isinstance(access, Part)):
             used[part.buffer.memory] = max(used[part.buffer.memory], part.stop)
@@ -226,4 +267,5 @@ class _Machine:
         if len(results) != len(step.writes):
             raise ValueError(f"the step {step.kind!r} gives {len(results)} value(s) for {len(step.writes)} place(s)")
         for access, result in zip(step.writes, results, strict=True):
-            self._holder(access).write(access, result)
+            is_to_be_quantised = is_in_blocks(access.type) and np.asarray(result).dtype != np.uint8
+            self._holder(access).write(access, encoded(result, access.type) if is_to_be_quantised else result)

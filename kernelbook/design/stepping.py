@@ -1,6 +1,7 @@
-"""Calling a kernel's body, wave by wave, for the steps that are timed, checked or run."""
+"""Calling a kernel's body, wave by wave, for the steps that are timed, checked or run. Each pass is a kernel here."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,15 @@ import numpy as np
 from kernelbook.design.block import Block, Rounds
 from kernelbook.design.gpu.costs import GpuCosts
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.operands import Given, Softmax, operands_of, softmax_of
-from kernelbook.design.origin import KernelError, blaming_the_author
+from kernelbook.design.ops.form import Given, Softmax
+from kernelbook.design.ops.forms import form_of
+from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
 from kernelbook.design.preparing import compulsory_bytes_of, grid_of, waves_of
-from kernelbook.sim.operands import Operand
+from kernelbook.sim.operands import Operand, Steering
 from kernelbook.sim.sampling import Sampler, Unsteady, ends_of_loop
 from kernelbook.sim.steps import END_OF_WAVE, MOST_STEPS, Pipeline
+
+_TINY = 1e-9  # bytes: what no pass touches is shared equally
 
 
 class Trace(NamedTuple):
@@ -24,7 +28,7 @@ class Trace(NamedTuple):
     operands: list[Operand]
 
 
-@lru_cache(maxsize=4)  # a plan is often timed and checked in a row
+@lru_cache(maxsize=8)  # a plan is often timed and checked in a row
 def short_trace(kernel: Kernel) -> Trace:
     """For timing. Long loops are cut short, and waves that are alike left out."""
     return trace_with_unrolled(kernel, depth=0)
@@ -52,35 +56,72 @@ def whole_trace(kernel: Kernel) -> Trace:
     """For a timeline: every round of every wave."""
     short_trace(kernel).pipeline.require_room_for_the_whole()
     trace = _to_be_timed(kernel, Pipeline())
-    _add_steps(kernel, *trace, softmax_of(kernel.op))
+    _add_steps(kernel, *trace, form_of(kernel.op).softmax)
     return trace
 
 
 def untimed_trace(kernel: Kernel, most_steps: int = MOST_STEPS, skims: bool = False) -> Trace:
     """For the checker. If it `skims`, a loop that does not write the result keeps only its ends."""
-    trace = Trace(Pipeline(is_timed=False, most_steps=most_steps), operands_of(kernel.op, kernel.batched))
+    trace = Trace(Pipeline(is_timed=False, most_steps=most_steps), _operands_of(kernel))
     rounds = partial(ends_of_loop, trace.pipeline) if skims else None
-    _add_steps(kernel, *trace, softmax_of(kernel.op), pick_rounds=rounds)
+    _add_steps(kernel, *trace, form_of(kernel.op).softmax, pick_rounds=rounds)
     return trace
 
 
 def steps_to_run(kernel: Kernel, given: Given) -> Pipeline:
     short_trace(kernel).pipeline.require_room_for_the_whole()
     pipeline = Pipeline(is_timed=False, is_run=True)
-    _add_steps(kernel, pipeline, operands_of(kernel.op, kernel.batched, given), given.softmax)
+    _add_steps(kernel, pipeline, _operands_of(kernel, given), given.softmax)
     return pipeline
+
+
+def steps_of(kernel: Kernel) -> int:
+    """That a run of all its passes takes."""
+    return sum(short_trace(one).pipeline.whole_length() for one in kernel._its_passes)
+
+
+def timed_passes(kernel: Kernel, trace_of: Callable[[Kernel], Trace]) -> list[Pipeline]:
+    """Each with its share of the bytes that the op must move, which goes by how much of each operand it touches."""
+    traces = list(map(trace_of, kernel._its_passes))
+    if kernel._its_passes == (kernel,):
+        return [traces[0].pipeline]
+    cold = [tensor for tensor in kernel._its_tensors if tensor.name not in kernel._starts_hot()]
+    touched = np.array([[_touched(trace, tensor.name) for tensor in cold] for trace in traces]) + _TINY
+    shares = touched / touched.sum(axis=0) @ [tensor.size for tensor in cold] + _TINY
+    floors = compulsory_bytes_of(kernel) * shares / shares.sum()
+    return [
+        replace(one.pipeline, least={"dram_bandwidth": floor})
+        for one, floor in zip(traces, floors.tolist(), strict=True)
+    ]
+
+
+def _touched(trace: Trace, name: str) -> int:
+    """The bytes of an operand, in all steps and blocks."""
+    steps = zip(trace.pipeline.steps, trace.pipeline.counts(), strict=True)
+    windows = [(one, count) for step, count in steps for one in step.reads + step.writes if isinstance(one, Operand)]
+    return sum(count * one.size * np.size(one.workers) for one, count in windows if one.name == name)
+
+
+def _operands_of(kernel: Kernel, given: Given | None = None) -> list[Operand]:
+    operands = []
+    for tensor in kernel._its_tensors:
+        if tensor.steering:
+            steering = Steering(partial(given.arrays.__getitem__, tensor.name)) if given else tensor.steering.unasked()
+            tensor = tensor._replace(steering=steering)
+        operands.append(Operand(tensor))
+    return operands
 
 
 def _to_be_timed(kernel: Kernel, pipeline: Pipeline) -> Trace:
     pipeline.overhead = {"launch": 1}
     pipeline.least = {"dram_bandwidth": compulsory_bytes_of(kernel)}
-    return Trace(pipeline, operands_of(kernel.op, kernel.batched))
+    return Trace(pipeline, _operands_of(kernel))
 
 
 def _sampled_trace(kernel: Kernel, pipeline: Pipeline, skips_rounds: bool, is_hasty: bool = False) -> Trace:
     trace = _to_be_timed(kernel, pipeline)
     sampler = Sampler(*trace, kernel.device, skips_rounds, is_hasty)
-    _add_steps(kernel, *trace, softmax_of(kernel.op), sampler.waves, sampler.rounds)
+    _add_steps(kernel, *trace, form_of(kernel.op).softmax, sampler.waves, sampler.rounds)
     return trace
 
 
@@ -109,10 +150,13 @@ def _add_steps(
         with blaming_the_author():
             kernel.body(block, *(operand.seen_by(numbers, active) for operand in operands))
         if not pipeline.steps:
-            raise KernelError(f"{type(kernel).__name__}.body adds no step")
+            raise KernelError(f"{defined_at(kernel.body) or type(kernel).__name__}: the body adds no step")
         if len(waves) > 1:
             pipeline.fence(END_OF_WAVE, pipeline.steps[-1].engine)
     if on_a_gpu and unseen:
         on_a_gpu.stand_in_for_the_last(waves)
     if block.uses_generic_engines and pipeline.is_timed:
-        block.costs.settle(pipeline, [operand.tensor for operand in operands], kernel._starts_hot(), kernel.op.bytes)
+        tensors = [operand.tensor for operand in operands]
+        hot = [*kernel._starts_hot(), *(one.name for one in tensors if one.is_workspace or one.is_from_a_pass)]
+        workspace = round(sum(tensor.size for tensor in kernel._its_workspace))
+        block.costs.settle(pipeline, tensors, hot, kernel.op.bytes + workspace)

@@ -1,21 +1,24 @@
 """`verify`: the tests that every kernel must pass, whoever wrote it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from kernelbook.design.dispatch import Chain, Formula, Link, Overlay, override_names, planned, spelt_out
-from kernelbook.design.kernel import Kernel
+from kernelbook.design.kernel import Kernel, is_for, stated_op
+from kernelbook.design.ops.op import Op
+from kernelbook.design.ops.stated import Stated
 from kernelbook.design.origin import KernelError
 from kernelbook.design.plan import Plan, on_its_op
 from kernelbook.design.resizing import past_the_first_tile, with_more_turns
-from kernelbook.design.trying import tried, why_not_run
+from kernelbook.design.trying import to_run, tried, why_not_run
 from kernelbook.device.device import Device, Figure
 from kernelbook.device.hardware import FALLBACK
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops.weights import TYPES
-from kernelbook.shapes import BIG_OPS, BLOCKS, FlashAttn, MulMat, MulMatId, Op
+from kernelbook.shapes import BLOCKS, AnyOp, FlashAttn, MulMat, MulMatId
 from kernelbook.spelling import parse_op
 from kernelbook.text import Document, Table
 
@@ -55,7 +58,7 @@ _OF_ATTENTION: list[dict[str, Any]] = [
     {"key_type": "q8_0", "value_type": "q8_0"},
 ]
 # Each has one feature that is easy to forget, so that a kernel that refuses one is still tried on the others.
-_FEATURES: list[Sequence[Op]] = [
+_FEATURES: list[Sequence[AnyOp]] = [
     *([replace(op, **one) for op in (_SMALL_ATTENTION, *_ATTENTION) if op.dk % 32 == 0] for one in _OF_ATTENTION),
     [
         MulMat(48, 256, tokens, type, batch=batch, repeat=repeat)
@@ -64,6 +67,7 @@ _FEATURES: list[Sequence[Op]] = [
         for type in TYPES
     ],
 ]
+_PlanOf = Callable[[AnyOp, Device], Plan | None]
 _FEW_WORKERS = {"workers": Figure(value=3, unit="count"), "blocks_per_worker": Figure(value=1, unit="count")}
 
 
@@ -99,7 +103,7 @@ class Verification(Document, list[Trial]):
 def trials_of(
     chain: Chain,
     device: Device,
-    ops: Iterable[Op | str] | None,
+    ops: Iterable[AnyOp | str] | None,
     orders: int,
     tolerance: float | None,
     overrides: Mapping[str, Any],
@@ -112,16 +116,20 @@ def trials_of(
     overrides = spelt_out(overrides, override_names(chain, device))
     named = chain.read({name: one for name, one in overrides.items() if name in chain.override_names}).get("kernel")
     groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given]
+    few = device.with_figures(_FEW_WORKERS)
     trials = Verification()
-    refusals: dict[Op, str] = {}
+    refusals: dict[AnyOp, str] = {}
     for kernel in kernels:
         if kernel.name == FALLBACK or named not in (None, kernel.name):
             continue
-        refused: dict[Op, str] = {}
-        plans = list(_plans(kernel, groups, device, chain, overrides, refused))
+        refused: dict[AnyOp, str] = {}
+        plan_of = partial(_plan, kernel, chain, overrides, refused)
+        stated = stated_op(kernel) if given is None and not isinstance(kernel, Formula) else None
+        own = _on_its_own_op(plan_of(stated, device), orders, tolerance) if stated else []
+        plans = list(_plans(plan_of, _around(stated, plan_of, device) if stated else groups, (device, few)))
         if plans and given is None:
             plans += _larger(plans)
-        own = [_trial(made, orders, tolerance) for made in plans]
+        own += [_trial(made, orders, tolerance) for made in plans]
         if not own and is_added:
             reason = next(iter(refused.values()), "they are of another kind")
             own = [Trial(kernel.name, "any op", None, [f"it takes none of the ops, so give ops=[...]: {reason}"])]
@@ -137,21 +145,21 @@ def trials_of(
     return trials
 
 
-def _as_list(ops: Iterable[Op | str]) -> list[Op | str]:
-    return [ops] if isinstance(ops, Op | str) else list(ops)
+def _as_list(ops: Iterable[AnyOp | str]) -> list[AnyOp | str]:
+    return [ops] if isinstance(ops, AnyOp | str) else list(ops)
 
 
 class _Group(NamedTuple):
     """A kernel is tried on the first few of these that it takes, each of another shape."""
 
-    ops: Sequence[Op]
+    ops: Sequence[AnyOp]
     most: int
 
 
 def _ragged_ops() -> list[_Group]:
     """Each shape comes in every type in turn, starting from another type than the shape before it."""
-    products: list[Op] = []
-    experts: list[Op] = []
+    products: list[AnyOp] = []
+    experts: list[AnyOp] = []
     rarer_types = [type for type in TYPES if type not in _TYPES]
     for number, (rows, k, tokens) in enumerate(_PRODUCTS):
         first = number % len(_TYPES)
@@ -165,38 +173,54 @@ def _ragged_ops() -> list[_Group]:
     return kinds + [_Group(ops, 1) for ops in _FEATURES]
 
 
-def _plans(
-    kernel: Link,
-    groups: Iterable[_Group],
-    device: Device,
-    chain: Chain,
-    overrides: Mapping[str, Any],
-    refusals: dict[Op, str],
-) -> Iterator[Plan]:
-    """Every other one has only a few workers for the generic engines, so that it runs in waves."""
+def _around(op: Op, plan_of: _PlanOf, device: Device) -> list[_Group]:
+    form = Stated(op)
+    others = dict.fromkeys(form.awkward(lambda other: plan_of(other, device) is not None))
+    return [_Group([other], 1) for other in others if other != op]
+
+
+def _on_its_own_op(made: Plan | None, orders: int, tolerance: float | None) -> list[Trial]:
+    """It is checked as it stands. If it is large, a smaller one is run in its place."""
+    if made is None:
+        return []
+    with _naming(made.op):
+        if failures := _findings(made):
+            return [Trial(made.kernel, str(made.op), None, failures)]
+        small = next((one for one in to_run(made) if not one.check()), made)
+    trial = _trial(small, orders, tolerance)
+    return [trial] if small is made else [Trial(made.kernel, str(made.op), None, []), trial]
+
+
+def _plan(
+    kernel: Link, chain: Chain, overrides: Mapping[str, Any], refusals: dict[AnyOp, str], op: AnyOp, device: Device
+) -> Plan | None:
+    """If the kernel takes the op."""
+    if not (isinstance(kernel, Formula) or is_for(kernel, op)):
+        return None
     variant = "after" if kernel in chain.links else "before"
-    kinds = BIG_OPS if isinstance(kernel, Formula) else kernel.OPS
+    try:
+        with _naming(op):
+            made = planned(op, device, chain, variant, {**overrides, "kernel": kernel.name})
+    except KernelError:
+        raise
+    except InputError as error:
+        refusals[op] = str(error)
+        return None
+    is_another_of_its_name = isinstance(kernel, Formula) == isinstance(made.made_by, Kernel)
+    return None if is_another_of_its_name else made
+
+
+def _plans(plan_of: _PlanOf, groups: Iterable[_Group], devices: tuple[Device, Device]) -> Iterator[Plan]:
+    """The second device has only a few workers for the generic engines, so that every other plan runs in waves."""
     count = 0
     for ops, most in groups:
         shapes: list[Any] = []
         for op in ops:
             shape = (op.rows, op.k, op.tokens) if isinstance(op, MulMat | MulMatId) else op
-            if not isinstance(op, kinds) or shape in shapes or len(shapes) == most:
-                continue
-            chip = device.with_figures(_FEW_WORKERS) if count % 2 else device
-            try:
-                with _naming(op):
-                    made = planned(op, chip, chain, variant, {**overrides, "kernel": kernel.name})
-            except KernelError:
-                raise
-            except InputError as error:
-                refusals[op] = str(error)
-                continue
-            if isinstance(kernel, Formula) == isinstance(made.made_by, Kernel):  # another of the same name
-                continue
-            shapes.append(shape)
-            count += 1
-            yield made
+            if shape not in shapes and len(shapes) < most and (made := plan_of(op, devices[count % 2])):
+                shapes.append(shape)
+                count += 1
+                yield made
 
 
 def _larger(plans: list[Plan]) -> list[Plan]:
@@ -209,7 +233,7 @@ def _larger(plans: list[Plan]) -> list[Plan]:
 
 
 @contextmanager
-def _naming(op: Op) -> Iterator[None]:
+def _naming(op: AnyOp) -> Iterator[None]:
     """The author did not choose the op, and so cannot know on which one their code failed."""
     try:
         yield
@@ -217,9 +241,13 @@ def _naming(op: Op) -> Iterator[None]:
         raise KernelError(f"{error} (for {op})") from error
 
 
+def _findings(made: Plan) -> list[str]:
+    return [f"{rule}: {message}" for rule, message in made.check()]
+
+
 def _trial(made: Plan, orders: int, tolerance: float | None) -> Trial:
     with _naming(made.op):
-        failures = [f"{rule}: {message}" for rule, message in made.check()]
+        failures = _findings(made)
         cause = why_not_run(made)
         if cause:
             return Trial(

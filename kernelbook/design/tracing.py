@@ -1,13 +1,12 @@
 """A user's JAX function as a step's arithmetic: traced, to count its operations and to run it on every block."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from math import prod
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,68 +14,45 @@ import numpy as np
 from jax.extend import core
 
 from kernelbook.design.block import Block
+from kernelbook.design.counting import count_operations, equations
 from kernelbook.design.factors import products_of
 from kernelbook.design.kernel import Kernel
 from kernelbook.design.tiling import Products
+from kernelbook.design.values import DTYPES, TYPE_NAMES, coded, decoded, format_of
 from kernelbook.errors import InputError
-from kernelbook.formats import FORMATS
-from kernelbook.ops import blocks
-from kernelbook.shapes import Op
-from kernelbook.sim.buffers import TYPES, Part
+from kernelbook.ops.blocks import Coded
+from kernelbook.shapes import AnyOp
+from kernelbook.sim.buffers import Part
 from kernelbook.sim.operands import Operand
 from kernelbook.sim.steps import Access
 
-DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": jnp.bfloat16, "i32": np.int32, "i16": np.int16, "i8": np.int8}
-# These only say where values are, which a compiler folds into the addresses of the operations around them.
-_FREE = {
-    "broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "iota", "reshape", "rev", "slice", "split", "squeeze",
-    "stop_gradient", "transpose",
-}  # fmt: skip
 _PLACES = (Part, Operand)
 _SHARED: ContextVar[dict[Hashable, "Arithmetic"] | None] = ContextVar("shared traces", default=None)
 
 
-def decoded(stored: Any, type: str) -> Any:
-    """The values of an array. A block format is stored as rows of bytes."""
-    values, size = TYPES[type]
-    if values == 1:
-        return stored
-    if type not in FORMATS:
-        raise InputError(f"{type} can be costed but not run")
-    rows = stored.shape[:-1]
-    fields = blocks.split(jnp.reshape(stored, (*rows, -1, size)), FORMATS[type])
-    return blocks.decoded(fields, FORMATS[type]).reshape(*rows, -1)
+class _Input(NamedTuple):
+    shape: tuple[int, ...]
+    type: str
+    is_coded: bool = False
 
+    def example(self) -> Any:
+        if not self.is_coded:
+            return jax.ShapeDtypeStruct(self.shape, DTYPES.get(self.type, np.float32))
+        group = format_of(self.type).group
+        groups = jax.ShapeDtypeStruct((*self.shape[:-1], self.shape[-1] // group), np.float32)
+        return Coded(jax.ShapeDtypeStruct((*groups.shape, group), np.int8), groups, groups)
 
-def count_operations(jaxpr: core.Jaxpr) -> int:
-    """Two for each multiply-add of a matmul, and one for each value that anything else gives or sums."""
-    total = 0
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        sizes = [prod(getattr(variable.aval, "shape", ())) for variable in (*equation.invars, *equation.outvars)]
-        inner = [count_operations(called) for called in core.jaxprs_in_params(equation.params)]
-        if name == "while":
-            raise InputError("the rounds of a while loop cannot be counted: give flops=, or use a fixed length")
-        if inner:
-            total += max(inner) * equation.params.get("length", 1)
-        elif name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            shape = getattr(equation.invars[0].aval, "shape", ())
-            total += 2 * sizes[-1] * prod(shape[axis] for axis in summed)
-        elif name.startswith(("reduce", "arg", "cum")):
-            total += sizes[0]
-        elif name not in _FREE:
-            total += sizes[-1]
-    return total
+    def leaves(self, stored: Any) -> Sequence[Any]:
+        return coded(stored, self.type) if self.is_coded else [decoded(stored, self.type)]
 
 
 class Arithmetic:
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], shapes: Sequence[Any]) -> None:
-        """`inputs` has the shape and the type of each argument, and `shapes` those of the places for the results."""
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[_Input], shapes: Sequence[Any]) -> None:
+        """`shapes` are those of the places for the results."""
         self._inputs = inputs
-        examples = [jax.ShapeDtypeStruct(shape, DTYPES.get(type, np.float32)) for shape, type in inputs]
+        self.coded = frozenset(number for number, one in enumerate(inputs) if one.is_coded)
         # The wrapper is new each time, or JAX would reuse a trace that holds old values of the function's closure.
-        trace = jax.make_jaxpr(lambda *values: function(*values))(*examples)
+        trace = jax.make_jaxpr(lambda *values: function(*values))(*(one.example() for one in inputs))
         # While its own copy of an array lives, JAX takes the array not to have changed.
         self._trace = core.ClosedJaxpr(trace.jaxpr, [np.array(constant) for constant in trace.consts])
         results = [value.shape for value in self._trace.out_avals]
@@ -93,16 +69,15 @@ class Arithmetic:
 
     @cached_property
     def products(self) -> Products:
-        return products_of(self._trace.jaxpr)
+        return products_of(self._trace.jaxpr, self.coded)
 
     @cached_property
     def types(self) -> set[str]:
         """Those that it rounds to. Rounding to a whole number counts as a step in quantising."""
-        names = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
         found = set()
-        for equation in _equations(self._trace.jaxpr):
+        for equation in equations(self._trace.jaxpr):
             dtypes = (getattr(variable.aval, "dtype", None) for variable in equation.outvars)
-            found |= {names[dtype] for dtype in dtypes if dtype in names}
+            found |= {TYPE_NAMES[dtype] for dtype in dtypes if dtype in TYPE_NAMES}
             if equation.primitive.name in ("round", "floor", "reduce_precision"):
                 found.add("i8")
         return found
@@ -120,14 +95,14 @@ class Arithmetic:
         return isinstance(other, Arithmetic) and self._key == other._key
 
     def _on_one_block(self, *stored: Any) -> tuple[Any, ...]:
-        values = [decoded(array, type) for array, (_, type) in zip(stored, self._inputs, strict=True)]
+        values = [leaf for array, one in zip(stored, self._inputs, strict=True) for leaf in one.leaves(array)]
         values = [value.astype(wanted.dtype) for value, wanted in zip(values, self._trace.in_avals, strict=True)]
         with jax.default_matmul_precision("highest"):
             results = core.jaxpr_as_fun(self._trace)(*values)
         return tuple(jnp.broadcast_to(result, shape) for result, shape in zip(results, self._shapes, strict=True))
 
     def on_all_blocks(self, *stored: Any) -> Any:
-        axes = [0 if array.ndim > len(shape) else None for array, (shape, _) in zip(stored, self._inputs, strict=True)]
+        axes = [0 if array.ndim > len(one.shape) else None for array, one in zip(stored, self._inputs, strict=True)]
         return jax.vmap(self._on_one_block, axes)(*stored) if 0 in axes else self._on_one_block(*stored)
 
 
@@ -149,17 +124,9 @@ def _compiled(arithmetic: Arithmetic) -> Callable[..., Any]:
     return jax.jit(arithmetic.on_all_blocks)
 
 
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """With those of the functions that it calls."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for called in core.jaxprs_in_params(equation.params):
-            yield from _equations(called)
-
-
 def _constants(trace: core.ClosedJaxpr) -> Iterator[Any]:
     yield from trace.consts
-    for equation in _equations(trace.jaxpr):
+    for equation in equations(trace.jaxpr):
         yield from (variable.val for variable in equation.invars if isinstance(variable, core.Literal))
         for called in jax.tree.leaves(equation.params):
             yield from called.consts if isinstance(called, core.ClosedJaxpr) else ()
@@ -186,27 +153,31 @@ def _identity(value: Any, depth: int = 4) -> Hashable:
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, str(value.dtype), value.tobytes()
     is_constant = (
-        not hasattr(value, "__dict__") or callable(value) or isinstance(value, ModuleType | Kernel | Block | Op)
+        not hasattr(value, "__dict__") or callable(value) or isinstance(value, ModuleType | Kernel | Block | AnyOp)
     )
     return (type(value), value) if is_constant and isinstance(value, Hashable) else object()
 
 
-def _described(argument: Any) -> tuple[tuple[int, ...], str]:
+def _described(argument: Any, is_coded: bool) -> _Input:
     if isinstance(argument, _PLACES):
-        return argument.shape, argument.type
+        return _Input(argument.shape, argument.type, is_coded)
     if not isinstance(argument, int | float | np.number | np.ndarray | jax.Array) or np.ndim(argument) > 1:
         kinds = "buffers, operands, numbers and arrays with a number for each block"
         raise InputError(f"the arguments of compute are {kinds}, not {type(argument).__name__}")
-    return (), "f32" if np.asarray(argument).dtype.kind == "f" else "i32"
+    return _Input((), "f32" if np.asarray(argument).dtype.kind == "f" else "i32")
 
 
 def traced(
-    block: Block, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Access]
+    block: Block,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    results: Sequence[Access],
+    coded: Collection[int],
 ) -> Arithmetic:
     """To be run, a function is traced at every call. To be counted, once in a body for each state that it is in."""
     if not callable(function):
         raise InputError(f"the first argument of compute is a function, not {type(function).__name__}")
-    inputs = tuple(map(_described, arguments))
+    inputs = tuple([_described(one, number in coded) for number, one in enumerate(arguments)])
     shapes = tuple(result.shape for result in results)
     is_traced_anew = block.pipeline.is_run and not isinstance(function, jax.stages.Wrapped)  # a jit keeps its trace
     key = object() if is_traced_anew else (_identity(function), inputs, shapes)

@@ -1,12 +1,11 @@
 """`kb.tune`: a kernel's choices, searched with the simulator."""
 
 import gc
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from itertools import product, takewhile
+from functools import cache
+from itertools import product
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,15 +15,14 @@ import pandas as pd
 from kernelbook.design.checking import local_findings
 from kernelbook.design.dispatch import Chain, override_names, planned
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.plan import Plan, on_its_op, packed_for, seconds_of, work_of
+from kernelbook.design.plan import Plan, packed_for, seconds_of, work_of
 from kernelbook.design.preparing import overflow
-from kernelbook.design.resizing import smaller
-from kernelbook.design.stepping import hasty_trace, short_trace
+from kernelbook.design.stepping import hasty_trace, timed_passes
 from kernelbook.design.tracing import sharing_traces
-from kernelbook.design.trying import tried, why_not_run
+from kernelbook.design.trying import to_run, tried, why_not_run
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp
 from kernelbook.sim.checker import Finding
 from kernelbook.sim.workload import Workload, as_a_rival, speedup
 from kernelbook.text import Document, Table, duration
@@ -37,11 +35,6 @@ _SHORT_LIST = 5  # the most plans on it
 _FEW = 32  # candidates. Of more on a GPU, only the short list is checked and timed in full
 _MOST_DRIFT = 0.03  # of a plan's time, between the sift and the whole
 _UNMEASURED = 0.3  # assumed: the error on speedups, in the logarithm, of a device that states none
-# A run of up to so much takes about a second.
-_QUICK_STEPS = 1_500
-_QUICK_BYTES = 8 << 20
-_QUICK_FLOPS = 2e9
-_PATIENCE = 50  # times that, for a kernel that takes no smaller op
 
 
 class Ranking(Document, pd.DataFrame):
@@ -110,7 +103,7 @@ def _fault(made: Plan, chain: Chain) -> str | None:
         return _first(made.check())
     defaults = {name: getattr(type(kernel), name) for name in kernel.CHOICES}
     flips_a_switch = any(type(one) is bool and getattr(kernel, name) is (not one) for name, one in defaults.items())
-    is_in_doubt = chain.adds(made) or flips_a_switch or local_findings(kernel, short_trace(kernel))
+    is_in_doubt = chain.adds(made) or flips_a_switch or local_findings(kernel)
     return overflow(kernel) or _first(made.check() if is_in_doubt else [])
 
 
@@ -123,23 +116,15 @@ class _Run(NamedTuple):
     remark: str = ""  # for the verdict
 
 
-def _is_quick(kernel: Kernel, patience: int = 1) -> bool:
-    is_short = short_trace(kernel).pipeline.whole_length() <= _QUICK_STEPS * patience
-    return is_short and kernel.op.bytes <= _QUICK_BYTES * patience and kernel.op.flops <= _QUICK_FLOPS * patience
-
-
 def _run(made: Plan) -> _Run:
     """The checker does not test arithmetic, so a winner must also match the reference."""
     fault = _first(made.check())
     if fault:
         return _Run(fault)
-    kernel = made.made_by
     cause = why_not_run(made)
-    if cause or not isinstance(kernel, Kernel):
+    if cause or not isinstance(made.made_by, Kernel):
         return _Run(None, f"It was not run, since {cause or 'its time is a formula'}.")
-    smaller_ones = () if _is_quick(kernel) else smaller(kernel, _is_quick)
-    for one in takewhile(partial(_is_quick, patience=_PATIENCE), itertools.chain(smaller_ones, [kernel])):
-        small = made if one is kernel else on_its_op(made, one)
+    for small in to_run(made):
         if small.check():  # a kernel may be written for some sizes only
             fault = fault or f"on {small.op}, {_first(small.check())}"
         elif failures := tried(small).failures:
@@ -168,7 +153,7 @@ def _collecting_only_new_objects() -> Iterator[None]:
 
 @_collecting_only_new_objects()
 @sharing_traces()
-def search(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Search:
+def search(op: AnyOp, device: Device, chain: Chain, variant: str, choices: Mapping[str, Any]) -> Search:
     """Many candidates on a GPU are sifted in haste. If that proves wrong about one of the best, it is not trusted."""
     if not choices:
         raise InputError(f"give a list of values for one or more of {', '.join(chain.override_names)}")
@@ -188,7 +173,7 @@ def search(op: Op, device: Device, chain: Chain, variant: str, choices: Mapping[
 
 
 def _searched(
-    op: Op, device: Device, chain: Chain, variant: str, candidates: list[dict[str, Any]], is_hasty: bool
+    op: AnyOp, device: Device, chain: Chain, variant: str, candidates: list[dict[str, Any]], is_hasty: bool
 ) -> Search:
     found = Search({}, {}, [], set())
     for overrides in candidates:
@@ -216,9 +201,9 @@ def _searched(
 def _sifted(made: Plan) -> tuple[str | None, Workload]:
     kernel = made.made_by
     assert isinstance(kernel, Kernel)
-    trace = hasty_trace(kernel)
-    fault = overflow(kernel) or _first(local_findings(kernel, trace))
-    return fault, Workload([(packed_for(trace.pipeline, made.device), 1)])
+    trace_of = cache(hasty_trace)
+    fault = overflow(kernel) or _first(local_findings(kernel, trace_of))
+    return fault, Workload([(packed_for(pipeline, made.device), 1) for pipeline in timed_passes(kernel, trace_of)])
 
 
 def _in_order(found: Search) -> Search:

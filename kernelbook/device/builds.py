@@ -80,8 +80,35 @@ MMQ_ON_TENSOR_CORES = 3200
 CUDA_PACKS_HEADS = 4800  # they share one reading of their keys and values
 FLOAT_VECTORS_FOR_A_FEW_TOKENS = 5701
 SKIPPED_MASKED_TILES = 6001
-FUSED_GATE_AND_UP = 6851
 EXPERT_VECTORS_FOR_A_FEW_TOKENS = 7900
+
+_LATELY = 11_300  # half way from August 2026 to the newest build, for what is only known to be in that
+_FUSED_IN_CUDA = {
+    "norm's weight": 5972,
+    "sums": 6316,
+    "norm's sum": 6316,
+    "router": 6585,
+    "gate and up": 6851,
+    "product's sum": 6851,
+    "rope's store": 7045,
+    "norm's rope": _LATELY,
+    "tiles of gate and up": _LATELY,
+}
+# By backend, the ops that it runs as one. All are in the newest build. The others are reckoned from dates.
+FUSED = {
+    "cuda": _FUSED_IN_CUDA,
+    "rocm": _FUSED_IN_CUDA,
+    "vulkan": {
+        "norm's weight": 5780,
+        "sums": 6180,
+        "router": 6800,
+        "rope's store": 6880,
+        "product's sum": 6920,
+        "norm's rope": 6990,
+        "norm's sum": 10_850,
+    },
+    "metal": {"norm's weight": 5930, "sums": 5930, "norm's sum": 5930, "router": _LATELY},
+}
 
 # ROCm's.
 ROCM_TILED_ATTENTION = 6701

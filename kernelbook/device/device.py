@@ -105,6 +105,7 @@ class Fit(_Table):
     errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     speedup_errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     covers: tuple[str, ...] = ()  # the phases and weight types of the whole-model cells, such as "decode q4_0"
+    counts_fusions: bool | None = None  # its `enqueue` is for each launch, and not for each op of the graph
     figures: tuple[str, ...] = ()
     covariance: tuple[tuple[Number, ...], ...] = ()
 

@@ -12,12 +12,13 @@ from pydantic import ValidationError
 
 from kernelbook import files
 from kernelbook.device import datasheets
-from kernelbook.device.builds import OF_THE_FIRST_RELEASE
-from kernelbook.device.device import UNITS, Device, Figure
+from kernelbook.device.builds import FUSED, OF_THE_FIRST_RELEASE
+from kernelbook.device.device import UNITS, Device, Figure, Generation
 from kernelbook.device.gpu import is_gpu
 from kernelbook.device.hardware import GENERIC
 from kernelbook.device.host import HOST, host_file, measured_host
 from kernelbook.errors import InputError, choose, describe
+from kernelbook.shapes import FLOATS
 from kernelbook.structured import read_toml
 
 FORMAT = 1
@@ -31,6 +32,11 @@ _ADDED_SINCE = {
     "hexagon-vtcm": ("hexagon", _COUNTS_OF_HVX),
     "hexagon-rx2": ("hexagon", _COUNTS_OF_HVX),
 }
+# In decode, a typical dense layer and one with experts: the gaps that it once paid for, and those that a fusion spares.
+_SPARED = {"norm's weight": 3, "gate and up": 1, "product's sum": 2, "rope's store": 1, "norm's rope": 1}
+_GAPS_OF_A_DENSE_LAYER = 18, _SPARED
+_GAPS_WITH_EXPERTS = 29, _SPARED | {"gate and up": 3, "sums": 5, "router": 2}
+_QUANTISATIONS = 7  # of activations, which in CUDA and ROCm are launches too
 
 
 @cache
@@ -98,6 +104,8 @@ def _migrated(device: Device) -> Device:
     if "calibrated" not in device.model_fields_set and any(map(_OF_A_CALIBRATION.match, sources)):
         device = device.model_copy(update={"calibrated": True, "build": device.build or OF_THE_FIRST_RELEASE})
 
+    if device.calibrated and device.backend in FUSED and not device.fit.counts_fusions:
+        device = _with_gaps_for_launches(device)
     design = device.design.lower()
     if design == "et" and "tile_bandwidth" in device.figures and "reread_bandwidth" not in device.figures:
         device = device.with_figures(_split_rate_of_tiles(device.figures["tile_bandwidth"]))
@@ -113,6 +121,29 @@ def _migrated(device: Device) -> Device:
         bundled = _table(base_file(base))["figures"]
         device = device.with_figures({name: Figure(**bundled[name]) for name in names if name not in device.figures})
     return device
+
+
+def _with_gaps_for_launches(device: Device) -> Device:
+    """Its `enqueue` was fitted to the gaps of a graph with hardly any fusion. It keeps the time of a typical layer's.
+
+    Quantised weights with a fitted rate for rows of floats show a router, and so a model with experts.
+    """
+    is_quantised = not any(kind.split()[-1] in FLOATS for kind in device.fit.covers)
+    rows = device.figures.get("row_rate")
+    has_experts = bool(is_quantised and rows and _OF_A_CALIBRATION.match(rows.source))
+    fusions = FUSED[str(device.backend)]
+    edges = sorted({*fusions.values()})
+
+    def factor(build: int) -> float:
+        names = [name for name, since in fusions.items() if since <= build]
+        old, spared = _GAPS_WITH_EXPERTS if has_experts else _GAPS_OF_A_DENSE_LAYER
+        old += _QUANTISATIONS * ("gate and up" in fusions) - 2 * ("gate and up" in names and not has_experts)
+        return old / (old + spared["norm's weight"] - sum(spared.get(name, 0) for name in names))
+
+    periods = zip([None, *edges], [*edges, None], strict=True)
+    added = [Generation(since=since, before=stop, slower={"enqueue": factor(since or 0)}) for since, stop in periods]
+    fit = device.fit.model_copy(update={"counts_fusions": True})
+    return device.model_copy(update={"generations": (*(device.generations or ()), *added), "fit": fit})
 
 
 def _split_rate_of_tiles(old: Figure) -> dict[str, Figure]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelbook.device.device import Device
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp, BigOp
 
 
-def is_narrow(op: Op) -> bool:
-    return getattr(op, "weight_type", getattr(op, "key_type", "f32")) != "f32"
+def is_narrow(op: AnyOp) -> bool:
+    return isinstance(op, BigOp) and op.is_narrow
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Roofline:
         narrow = 1 / device.cost("matrix_rate") if "matrix_rate" in device.figures else 0
         return cls(1 / device.cost("peak_rate"), 1 / device.cost("dram_bandwidth"), narrow)
 
-    def peak(self, op: Op) -> float:
+    def peak(self, op: AnyOp) -> float:
         return max(self.flops_per_s, self.narrow_flops_per_s * is_narrow(op))
 
     @property
@@ -30,18 +30,18 @@ class Roofline:
         """The FLOP per byte at which arithmetic takes over from memory."""
         return self.flops_per_s / self.bytes_per_s
 
-    def compute_seconds(self, op: Op) -> float:
+    def compute_seconds(self, op: AnyOp) -> float:
         return op.flops / self.peak(op)
 
-    def memory_seconds(self, op: Op) -> float:
+    def memory_seconds(self, op: AnyOp) -> float:
         return op.bytes / self.bytes_per_s
 
-    def seconds(self, op: Op) -> float:
+    def seconds(self, op: AnyOp) -> float:
         return max(self.compute_seconds(op), self.memory_seconds(op))
 
-    def total_seconds(self, calls: Mapping[Op, float]) -> float:
+    def total_seconds(self, calls: Mapping[AnyOp, float]) -> float:
         """For ops that run one after another, each as many times as `calls` says."""
         return sum(count * self.seconds(op) for op, count in calls.items())
 
-    def bound(self, op: Op) -> str:
+    def bound(self, op: AnyOp) -> str:
         return "compute" if self.compute_seconds(op) > self.memory_seconds(op) else "memory"

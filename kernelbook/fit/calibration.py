@@ -265,7 +265,7 @@ def calibrate(
         _with_sources(solved, parameters, source),
         title=(device.title or device.name).removesuffix(", calibrated") + ", calibrated",
         calibrated=True,
-        fit=_merged(device, result, agreed.scatter),
+        fit=_merged(device, result, agreed.scatter).model_copy(update={"counts_fusions": True}),
         build=(rows[0].build_number if setup else None) or builds.build_of(device),
         design=design if design and is_bundled(design) else device.design,
     )

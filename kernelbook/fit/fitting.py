@@ -169,7 +169,7 @@ def _devices(
         for (a, first), (b, second) in combinations(seen, 2)
         if a.side != b.side and (a.configuration, a.kind) == (b.configuration, b.kind)
     ]
-    errors = {"errors": _by_kind(seen), "speedup_errors": _by_kind(of_speedups)}
+    errors: dict[str, Any] = {"errors": _by_kind(seen), "speedup_errors": _by_kind(of_speedups)}
 
     slopes, spare = problem.sensitivity(unknowns, paths)[used], max(len(seen) - len(unknowns), 1)
     scatter = np.sum(np.log(problem.seconds(unknowns, paths) / problem.measured)[used] ** 2) / spare

@@ -11,6 +11,7 @@ import pandas as pd
 from kernelbook.catalogue import load_device, plan
 from kernelbook.chips.aie.transfers import BF16
 from kernelbook.chips.rdna.tall_skinny import ROWS, K
+from kernelbook.design.graph import small
 from kernelbook.design.plan import VARIANTS
 from kernelbook.device.builds import OF_THE_PULL_REQUESTS, in_build
 from kernelbook.device.device import Device
@@ -19,14 +20,13 @@ from kernelbook.fit import scoring
 from kernelbook.fit.fitting import Fitted, fit, joined
 from kernelbook.fit.observations import Observation, of_ops, of_rate
 from kernelbook.fit.scoring import Validation, cells_of, measurements, study
-from kernelbook.models.layers.block import row_wise
 from kernelbook.models.options import Options
 from kernelbook.models.passes import micro_batches, ops_of
 from kernelbook.models.pricing import Priced, price
 from kernelbook.models.rates import PHASES
 from kernelbook.models.setup import Setup, covers
 from kernelbook.models.sources import load_model
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import AnyOp, MulMat
 from kernelbook.sim.workload import time_of
 from kernelbook.spelling import parse_op
 
@@ -123,9 +123,9 @@ HEXAGONS = ("ventuno-q", "s24u", "s25+", "s26+", "x2-elite", "8gen2")
 HEXAGON_UBATCH = 1024  # the pull request does not say; this takes each prompt in one pass
 # The profile's small ops are means over 34 passes of one token and one of 35.
 _PROFILED = {1: 34 / 35, 35: 1 / 35}
-_SMALL_OPS: dict[str, Callable[[int], Op]] = {
-    "RMS_NORM": lambda tokens: row_wise(tokens, 2048, 1, False),
-    "SWIGLU": lambda tokens: row_wise(tokens, 8192, 2, True),
+_SMALL_OPS: dict[str, Callable[[int], AnyOp]] = {
+    "RMS_NORM": lambda tokens: small("rms_norm", tokens, 2048).op,
+    "SWIGLU": lambda tokens: small("glu", tokens, 8192).op,
 }
 
 

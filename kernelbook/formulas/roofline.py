@@ -2,27 +2,28 @@
 
 from dataclasses import replace
 
-from kernelbook.design.dispatch import Chain, Formula, Habits
+from kernelbook.design.dispatch import Chain, Formula
+from kernelbook.design.graph import Habits
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import Request
 from kernelbook.device.device import Device
 from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.device.roofline import is_narrow
-from kernelbook.shapes import BLOCKS, F16, FlashAttn, MulMat, MulMatId, Op, Recurrence
+from kernelbook.shapes import BLOCKS, F16, AnyOp, FlashAttn, MulMat, MulMatId, Recurrence
 from kernelbook.sim.steps import Work
 
 FEW_TOKENS = 8  # up to this, llama.cpp's backends use vector kernels
 _REASON = "no kernel is modelled for it, so it is a roofline at the device's rates for such ops"
 
 
-def layout_refusal(op: Op) -> str | None:
+def layout_refusal(op: AnyOp) -> str | None:
     """Why a kernel whose costs are written for ggml's operands does not take `op`, if it does not."""
     if isinstance(op, MulMat) and not op.is_as_in_ggml:
         return "it takes operands that are contiguous along k, and gives f32"
     return None
 
 
-def f32_refusal(op: Op, design: str) -> str | None:
+def f32_refusal(op: AnyOp, design: str) -> str | None:
     """Why a design of one plain f32 product does not model `op`, if it does not."""
     if not isinstance(op, MulMat):
         return f"the {design} design models MUL_MAT only"

@@ -36,10 +36,6 @@ class Rules:
     def has_matrix_units_for(self, type: str) -> bool:
         return type != "f32"
 
-    def fuses_gate_and_up(self) -> bool:
-        """For one token."""
-        return False
-
     def skips_masked_tiles(self) -> bool:
         return self.build >= builds.SKIPPED_MASKED_TILES
 
@@ -76,9 +72,6 @@ class Cuda(Rules):
         if self.architecture in ("pascal", "volta"):
             return op.tokens < DP4A_TOKENS or isinstance(op, MulMatId)
         return True
-
-    def fuses_gate_and_up(self) -> bool:
-        return self.build >= builds.FUSED_GATE_AND_UP
 
     def heads_in_a_block(self, op: FlashAttn) -> int:
         if is_quantised(op.key_type) or self.build < self.PACKS_HEADS_FROM:

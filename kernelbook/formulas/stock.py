@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.design.dispatch import Chain, Formula, Habits
+from kernelbook.design.dispatch import Chain, Formula
 from kernelbook.design.generic import lost
-from kernelbook.design.operands import cold_bytes
+from kernelbook.design.graph import Habits
+from kernelbook.design.ops.forms import cold_bytes
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import HOT, Request
 from kernelbook.device.backends import common
@@ -17,6 +18,7 @@ from kernelbook.device.builds import FUSED_DELTA_NET
 from kernelbook.device.device import Device
 from kernelbook.device.gpu import f32_sums_share, shipped_fit, sustained_matrix_share
 from kernelbook.device.hardware import FALLBACK, GENERIC, Hardware
+from kernelbook.formulas.fusions import Fusions, fusions_of
 from kernelbook.formulas.rules import Product, Rules, rules_of
 from kernelbook.shapes import (
     F16,
@@ -116,6 +118,11 @@ def _launches(count: float) -> Costs:
     return {"enqueue": count}
 
 
+def _quantising(op: Product, gpu: Gpu) -> Costs:
+    """Of the activation."""
+    return _launches(gpu.rules.CONVERTS and not is_quantised(op.activation_type))
+
+
 def _added(*costs: Costs) -> Costs:
     total: Costs = {}
     for one in costs:
@@ -184,7 +191,7 @@ def vector(op: Product, gpu: Gpu) -> Costs:
     }
     if not is_quantised(op.weight_type):
         return _added(costs, {"row_rate": passes * op.rows})
-    return _added(costs, _launches(gpu.rules.CONVERTS))
+    return _added(costs, _quantising(op, gpu))
 
 
 def tile(op: Product, gpu: Gpu) -> Costs:
@@ -198,7 +205,7 @@ def tile(op: Product, gpu: Gpu) -> Costs:
         return _added(costs, {_float_rate(op, gpu): 2 * values * tiles.tokens})
     unpacked = F16 * values * common().decoding.get(op.weight_type, 1)
     arithmetic = {"fallback_rate": 2 * values * tiles.tokens, "unpack_bandwidth": unpacked}
-    return _added(costs, arithmetic, _launches(gpu.rules.CONVERTS))
+    return _added(costs, arithmetic, _quantising(op, gpu))
 
 
 def library(op: Product, gpu: Gpu) -> Costs:
@@ -266,17 +273,11 @@ def scan(op: Recurrence, gpu: Gpu) -> Costs:
 
 def under(chain: Chain, device: Device, hardware: Hardware) -> Chain:
     """The design, with the device's backend in place of its plain roofline."""
-    return _under(chain, hardware, rules_of(device).fuses_gate_and_up())
+    return _under(chain, hardware, fusions_of(device))
 
 
-def _is_gate_and_up(op: MulMat) -> bool:
-    return op.tokens == 1 and op.parts == (op.rows // 2,) * 2
-
-
-@lru_cache(maxsize=16)
-def _under(chain: Chain, hardware: Hardware, fuses: bool) -> Chain:
-    habits = Habits(host_work=True, captures=True)
-    if fuses:
-        habits = habits._replace(joins=_is_gate_and_up)
+@lru_cache(maxsize=64)
+def _under(chain: Chain, hardware: Hardware, fusions: Fusions) -> Chain:
+    habits = Habits(fusions.joins, fusions.takes_in, joins_experts=True, host_work=True, captures=True)
     links = [Formula(FALLBACK, stock) if link.name == FALLBACK else link for link in chain.links]
     return replace(chain, links=links, hardware=hardware, habits=habits)

@@ -19,7 +19,7 @@ from kernelbook.models.quants import QUANTS, is_dynamic
 from kernelbook.models.setup import Setup
 from kernelbook.models.sizing import size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model
-from kernelbook.shapes import Op
+from kernelbook.shapes import AnyOp
 from kernelbook.spelling import kind_of, parse_op
 from kernelbook.text import Kind, Note, noted
 
@@ -95,7 +95,7 @@ def _model_for(rows: Sequence[Row], name: ModelLike, quant: str | None) -> tuple
 
 
 class _Parsed(NamedTuple):
-    op: Op | None
+    op: AnyOp | None
     left_out: tuple[str, ...] = ()  # the parameters that are not modelled, each in a sentence
 
 
@@ -111,7 +111,7 @@ def _parsed(call: Call) -> _Parsed:
     return _Parsed(op, tuple(str(warning.message) for warning in caught))
 
 
-def op_of(call: Call) -> Op | None:
+def op_of(call: Call) -> AnyOp | None:
     """None for an op that is not modelled. Of a fused op, only the products count."""
     return _parsed(call).op
 

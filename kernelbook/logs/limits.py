@@ -19,7 +19,7 @@ from kernelbook.models.passes import ops_of
 from kernelbook.models.pricing import Priced, workload
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike
-from kernelbook.shapes import BIG_OPS, MulMat, Op
+from kernelbook.shapes import AnyOp, BigOp, MulMat
 from kernelbook.text import Kind, Note, noted
 
 CACHE, ABOVE_PEAK = "only possible from cache", "above the arithmetic peak"
@@ -29,7 +29,7 @@ _MOST_PASSES = 64  # token counts for which a whole model is costed
 class _Work(NamedTuple):
     """What one side of a change did, and how long it took."""
 
-    calls: Mapping[Op, float]
+    calls: Mapping[AnyOp, float]
     seconds: float
 
 
@@ -43,7 +43,7 @@ class _Limit(NamedTuple):
 
 
 def _limit(roofline: Roofline, work: _Work) -> _Limit:
-    big: dict[Op, float] = {op: count for op, count in work.calls.items() if isinstance(op, BIG_OPS)}
+    big: dict[AnyOp, float] = {op: count for op, count in work.calls.items() if isinstance(op, BigOp)}
     by_bound: dict[str, float] = {}
     for op, count in big.items():
         bound = roofline.bound(op)
@@ -78,7 +78,7 @@ class _Run:
     def __init__(self, rows: Sequence[Row], device: Device, model: ModelLike, quant: str | None) -> None:
         self.setup, self.notes = setup_of_the_log(rows, model, quant, device)
         self._prompts = prompts_in(rows)
-        self._passes: dict[tuple[Any, ...], Counter[Op]] = {}
+        self._passes: dict[tuple[Any, ...], Counter[AnyOp]] = {}
 
     def work(self, row: Row, tokens_per_s: float) -> _Work | None:
         """None if the row does not give its counts of tokens."""
@@ -93,12 +93,12 @@ class _Run:
         return _Work(self._passes[key], own.tokens(n_prompt, n_gen) / tokens_per_s)
 
 
-def _plain(op: Op) -> Op:
+def _plain(op: AnyOp) -> AnyOp:
     """Without what a benchmark and a model may differ in, and still run the same kernel on the same weight."""
     return replace(op, activation_type="f32") if isinstance(op, MulMat) else op
 
 
-def _as_measured(one: Priced, measured: Container[Op]) -> tuple[Op, float]:
+def _as_measured(one: Priced, measured: Container[AnyOp]) -> tuple[AnyOp, float]:
     """With its calls. Where the backend fuses products, a timing of one of them stands for its part."""
     op = one.plan.op
     if isinstance(op, MulMat) and op.parts and op not in measured:
@@ -106,9 +106,9 @@ def _as_measured(one: Priced, measured: Container[Op]) -> tuple[Op, float]:
     return op, one.whole_calls
 
 
-def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int, float], list[str]]:
+def _model_gains(timed: list[tuple[Change, AnyOp]], setup: Setup) -> tuple[dict[int, float], list[str]]:
     """Sets each change's gain for a pass of as many tokens. Gives its calls in that pass by id, and notes."""
-    by_tokens: dict[int, list[tuple[Change, Op]]] = {}
+    by_tokens: dict[int, list[tuple[Change, AnyOp]]] = {}
     for change, op in timed:
         by_tokens.setdefault(change.tokens or 0, []).append((change, _plain(op)))
     counts: dict[int, float] = {}
@@ -119,7 +119,7 @@ def _model_gains(timed: list[tuple[Change, Op]], setup: Setup) -> tuple[dict[int
         test = (0, 1, 0) if tokens == 1 else (tokens, 0, 0)
         measured = {op for _, op in by_tokens[tokens]}
         ops = [(one, *_as_measured(one, measured)) for one in own.ops(*test)]
-        calls: dict[Op, float] = defaultdict(float)
+        calls: dict[AnyOp, float] = defaultdict(float)
         for _, op, count in ops:
             calls[op] += count
         if not (used := {op: change for change, op in by_tokens[tokens] if op in calls}):
@@ -157,7 +157,7 @@ def _about_unranked(changes: Sequence[Change]) -> list[str]:
     return [f"The ranking leaves out {share:.0%} of the profile's time, in ops without a roofline such as {largest}."]
 
 
-def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> list[dict[str, Any]]:
+def _ranking(timed: list[tuple[Change, AnyOp]], counts: Mapping[int, float]) -> list[dict[str, Any]]:
     rows = []
     for change, _ in timed:
         if change.roofline and (calls := counts.get(id(change), 0) if counts else _profiled_calls(change) or 1):
@@ -171,7 +171,7 @@ def _ranking(timed: list[tuple[Change, Op]], counts: Mapping[int, float]) -> lis
     return ranked if len(rows) > 1 else []
 
 
-def _add_to_ops(changes: Sequence[Change], roofline: Roofline) -> list[tuple[Change, Op]]:
+def _add_to_ops(changes: Sequence[Change], roofline: Roofline) -> list[tuple[Change, AnyOp]]:
     """Gives the changes that got a roofline, each with its op."""
     timed = []
     for change in changes:

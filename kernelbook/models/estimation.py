@@ -146,6 +146,9 @@ def _with_gain(setup: Setup, rate: Rate, ops: list[Priced]) -> Rate:
 def _run(setup: Setup, tests: list[tuple[int, int, int]]) -> tuple[Run, list[Note]]:
     """With notes on its design."""
     design = design_of(setup.device, setup.design)
+    for op in design.design.ops() if isinstance(design, Overlay) else ():
+        if not op.replaces:
+            raise InputError(f"{op.name} has no place in a model: say which ops it replaces, as in replaces=('glu',)")
     has_users_kernels = isinstance(design, Overlay) and setup.variant == "after"
     rates, all_ops = [], []
     for test in tests:

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelbook.design.graph import Node, norm, small
 from kernelbook.models.families import Family
 from kernelbook.models.layers.attention import Attention
-from kernelbook.models.layers.block import Block, MicroBatch, Node, small
-from kernelbook.models.layers.feed_forward import Experts, FeedForward, OwnInput
+from kernelbook.models.layers.block import Block, MicroBatch
+from kernelbook.models.layers.feed_forward import FeedForward, OwnInput
 from kernelbook.models.matrix import Matrix
 from kernelbook.shapes import F32
 
@@ -44,29 +45,28 @@ class Layer(NamedTuple):
     def mix(self, batch: MicroBatch, width: int) -> Iterator[Node]:
         """The part in which tokens meet."""
         if self.mixers:
-            yield small(batch.tokens, width)
+            yield from norm(batch.tokens, width)
         for mixer in self.mixers:
             yield from mixer.ops(batch)
 
     def finish(self, batch: MicroBatch, width: int) -> Iterator[Node]:
         """The rest, which a token can skip in the last layer if its logits are not wanted."""
         for _ in self.mixers:
-            yield from self._added(batch, width, ends_in_a_product=not self.biases)
+            yield from [small("add", batch.tokens, width, inputs=1)] * self.biases
+            yield from self._added(batch, width)
         if self.feed_forward:
-            yield small(batch.tokens, width)
+            yield from norm(batch.tokens, width)
             yield from self.feed_forward.ops(batch)
-            yield from self._added(batch, width, ends_in_a_product=not isinstance(self.feed_forward, Experts))
+            yield from self._added(batch, width)
         if self.own_input:
             yield from self.own_input.ops(batch)
-            yield from self._added(batch, width, ends_in_a_product=True)
+            yield from self._added(batch, width)
 
-    def _added(self, batch: MicroBatch, width: int, ends_in_a_product: bool) -> Iterator[Node]:
+    def _added(self, batch: MicroBatch, width: int) -> Iterator[Node]:
         """A block's result joins the residual."""
         if self.post_norms:
-            yield small(batch.tokens, width)
-        elif ends_in_a_product and batch.options.habits.adds:
-            return
-        yield small(batch.tokens, width, 2)
+            yield from norm(batch.tokens, width)
+        yield small("add", batch.tokens, width)
 
 
 MOST_LAYERS = 1024

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import isclose
 
 from kernelbook.catalogue import DesignLike, design_of, is_bundled
+from kernelbook.design.ops.op import Op
 from kernelbook.design.plan import seconds_of, work_of
 from kernelbook.device import builds
 from kernelbook.device.backends import GPU_BACKENDS, shipped
@@ -16,7 +17,7 @@ from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.pricing import Overrides, Priced, price
 from kernelbook.models.rates import PHASES, Rate
 from kernelbook.models.setup import Setup, covers
-from kernelbook.shapes import BIG_OPS, is_quantised
+from kernelbook.shapes import BigOp, is_quantised
 from kernelbook.text import Kind, Note, listed, noted
 
 _LISTED = 5  # tests that a note names
@@ -69,7 +70,7 @@ def idle_choices(ops: list[Priced], design: DesignLike, variant: str, overrides:
     """Of a design, a variant and overrides that were asked for, those that none of these ops can show."""
     notes = []
     names_a_design = design and is_bundled(design) and design_of(ops[0].plan.device, design).name != FALLBACK
-    if names_a_design and all(one.is_rough for one in ops if isinstance(one.plan.op, BIG_OPS)):
+    if names_a_design and all(one.is_rough for one in ops if isinstance(one.plan.op, BigOp)):
         notes.append(f"The design {design} has no kernel for any of these matmuls, or for attention.")
     if variant == "before" and all(_is_as_fast_after(one, design, overrides) for one in ops):
         notes.append("The variant has no effect: each of these ops takes as long before the change as after it.")
@@ -79,14 +80,22 @@ def idle_choices(ops: list[Priced], design: DesignLike, variant: str, overrides:
     return notes
 
 
+def _with_what_it_replaces(one: Priced) -> str:
+    op = one.plan.op
+    return f"{'+'.join(op.replaces)} (as {op.name})" if isinstance(op, Op) else one.role
+
+
 def about_the_kernels(name: str, ops: list[Priced]) -> list[str]:
     """Notes on the ops that the design of this name takes, and on how far its gain can be trusted."""
     own = [one for one in ops if one.is_of_the_design]
+    left = Counter(one.why_left for one in ops if one.why_left)
     if not own:
-        reasons = Counter(one.plan.refused[0][1] for one in ops if isinstance(one.plan.op, BIG_OPS))
+        reasons = left or Counter(one.plan.refused[0][1] for one in ops if isinstance(one.plan.op, BigOp))
         return [f"The design {name} takes none of these ops, most often because {reasons.most_common(1)[0][0]}."]
-    roles = ", ".join(dict.fromkeys(one.role for one in own))
+    roles = ", ".join(dict.fromkeys(map(_with_what_it_replaces, own)))
     notes = [f"The design {name} takes {roles}. The speedups are over the device's own design."]
+    if left:
+        notes.append(f"It leaves some of those to the backend, most often because {left.most_common(1)[0][0]}.")
     plans = dict.fromkeys(one.plan for one in own)
     device = own[0].plan.device
     felt = dict.fromkeys(parameter for plan in plans for parameter in work_of(plan).shares(device))

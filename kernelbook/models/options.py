@@ -1,10 +1,11 @@
 """How llama.cpp is told to run a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kernelbook.catalogue import DesignLike, design_of
-from kernelbook.design.dispatch import Habits
+from kernelbook.design.graph import Habits, Node
 from kernelbook.device import builds
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count
@@ -20,6 +21,10 @@ class CacheTypes(NamedTuple):
     value: str = "f16"
 
 
+def _unchanged(nodes: list[Node], is_a_loop: bool) -> list[Node]:
+    return nodes
+
+
 @dataclass(frozen=True)
 class Options:
     ubatch: int = 512
@@ -31,6 +36,8 @@ class Options:
     # What the device makes of the graph. `on` sets these.
     habits: Habits = field(default_factory=Habits)
     lacks: tuple[builds.Change, ...] = ()
+    # From a stretch of ops, and whether it is a loop, to those with a user's own in their places.
+    with_users_ops: Callable[[list[Node], bool], list[Node]] = field(default=_unchanged, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("ubatch", "batch", "parallel"):
@@ -53,4 +60,4 @@ class Options:
     def on(self, device: Device, design: DesignLike = None) -> "Options":
         """With the graph that the device's backend makes in its build."""
         lacks = tuple(change for change in builds.CHANGES if not change.is_in(builds.build_of(device)))
-        return replace(self, habits=design_of(device, design).habits, lacks=lacks)
+        return replace(self, habits=design_of(device, design).habits, lacks=lacks, with_users_ops=_unchanged)

@@ -1,16 +1,17 @@
 """The ops that llama.cpp runs for a prompt or a generated token, with their call counts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from kernelbook.design.graph import Node, fused, norm, small
 from kernelbook.device import builds
 from kernelbook.errors import require_count
 from kernelbook.models.layers.attention import PADDING
-from kernelbook.models.layers.block import MicroBatch, Node, product, small
+from kernelbook.models.layers.block import MicroBatch, product
 from kernelbook.models.model import Model
 from kernelbook.models.options import BATCH, Options
-from kernelbook.shapes import HostWork, Op, ceil_div, pieces, round_up
+from kernelbook.shapes import AnyOp, HostWork, ceil_div, pieces, round_up
 
 _MOST_DEPTHS = 32  # at which one test is costed
 _USUAL = Options()
@@ -52,9 +53,9 @@ def generation_nodes(
     return _nodes(model, passes, depth, options)
 
 
-def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
+def ops_of(nodes: Mapping[Node, int]) -> Counter[AnyOp]:
     """The calls of each op, whatever its roles."""
-    calls: Counter[Op] = Counter()
+    calls: Counter[AnyOp] = Counter()
     for node, count in nodes.items():
         calls[node.op] += count
     return calls
@@ -62,11 +63,11 @@ def ops_of(nodes: Mapping[Node, int]) -> Counter[Op]:
 
 def prompt_ops(
     model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0, all_logits: bool = False
-) -> Counter[Op]:
+) -> Counter[AnyOp]:
     return ops_of(prompt_nodes(model, tokens, options, depth=depth, all_logits=all_logits))
 
 
-def generation_ops(model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0) -> Counter[Op]:
+def generation_ops(model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0) -> Counter[AnyOp]:
     return ops_of(generation_nodes(model, tokens, options, depth=depth))
 
 
@@ -84,35 +85,41 @@ def _nodes(model: Model, passes: list[_Pass], depth: int, options: Options) -> C
     return calls
 
 
-def _one_pass(model: Model, everyone: MicroBatch, wanted: int) -> Counter[Node]:
-    """Once no later layer has a cache to fill, only the `wanted` tokens go on."""
-    calls: Counter[Node] = Counter()
+class Stretch(NamedTuple):
+    """Ops that follow one another."""
+
+    nodes: list[Node]
+    times: int = 1
+    is_a_loop: bool = False  # a whole layer, which another follows
+
+
+def stretches_of(model: Model, everyone: MicroBatch, wanted: int) -> Iterator[Stretch]:
+    """Of one pass. Once no later layer has a cache to fill, only the `wanted` tokens go on."""
     width = model.width
-    options = everyone.options
     chosen = everyone._replace(new=wanted)
+    rest = chosen if model.sharing_layers and everyone.options.has(builds.DROPPED_TOKENS) else everyone
+    yield Stretch([small("get_rows", everyone.tokens, width)])  # the embedding
+    for layers, batch in ((model.leading, everyone), (model.sharing, rest)):
+        for layer, count in layers.items() if batch.new else ():
+            yield Stretch([*layer.mix(batch, width), *layer.finish(batch, width)], count, is_a_loop=True)
 
-    def add(nodes: Iterable[Node], count: int = 1) -> None:
-        for node in nodes:
-            calls[node] += count
-
-    add([small(everyone.tokens, width)])  # the embedding look-up
-    for layer, count in model.leading.items():
-        add(layer.mix(everyone, width), count)
-        add(layer.finish(everyone, width), count)
-
-    rest = chosen if model.sharing_layers and options.has(builds.DROPPED_TOKENS) else everyone
-    if rest.new:
-        for layer, count in model.sharing.items():
-            add(layer.mix(rest, width), count)
-            add(layer.finish(rest, width), count)
-        add(model.layers[-1].mix(rest, width))
+    last = list(model.layers[-1].mix(rest, width)) if rest.new else []
     at_the_end = rest if model.family.finishes_every_token else chosen
     if at_the_end.new:
-        add(model.layers[-1].finish(at_the_end, width))
+        last += model.layers[-1].finish(at_the_end, width)
     if wanted:
-        add([small(chosen.tokens, width), product(model.head, chosen.tokens)])
+        last += [*norm(chosen.tokens, width), product(model.head, chosen.tokens)]
+    yield Stretch(last)
 
+
+def _one_pass(model: Model, everyone: MicroBatch, wanted: int) -> Counter[Node]:
+    """A user's ops take their places first, and the backend fuses what is left."""
+    options = everyone.options
+    calls: Counter[Node] = Counter()
+    for nodes, times, is_a_loop in stretches_of(model, everyone, wanted):
+        for node in fused(options.with_users_ops(nodes, is_a_loop), options.habits):
+            calls[node] += times
     if options.habits.host_work:
         mapped = sum(matrix.bytes for matrix in model.matrices[:-1])
-        add([Node(HostWork(calls.total(), mapped), ("host",))])
+        calls[Node(HostWork(calls.total(), mapped), ("host",))] += 1
     return calls

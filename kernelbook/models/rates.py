@@ -79,11 +79,16 @@ def _row(role: str, ops: list[Priced], device: Device, total_seconds: float) -> 
     }
 
 
-def _breakdown(ops: list[Priced], device: Device, total_seconds: float) -> list[dict[str, Any]]:
-    by_role: dict[str, list[Priced]] = {}
+def _breakdown(ops: list[Priced], key: str, device: Device, total_seconds: float) -> list[dict[str, Any]]:
+    """By role or by name. The row of a group has those of its ops as `parts`."""
+    alike: dict[str, list[Priced]] = {}
     for one in ops:
-        by_role.setdefault(one.role, []).append(one)
-    rows = [_row(role, own, device, total_seconds) for role, own in by_role.items()]
+        alike.setdefault(getattr(one, key), []).append(one)
+    rows = []
+    for label, own in alike.items():
+        is_a_group = key == "role" and own[0].group
+        parts = _breakdown(own, "name", device, total_seconds) if is_a_group else []
+        rows.append(_row(label, own, device, total_seconds) | {"parts": parts})
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
@@ -118,7 +123,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         roofline_tokens_per_s=roofline,
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
         validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),
-        ops=_breakdown(ops, device, time.value),
+        ops=_breakdown(ops, "role", device, time.value),
         shares=work.shares(device),
         memory=sizes,
         fits=needed <= memory.room(device),

@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from kernelbook.catalogue import DesignLike
+from kernelbook.catalogue import DesignLike, design_of, load_device
+from kernelbook.design.dispatch import Overlay
+from kernelbook.design.graph import Node
 from kernelbook.device.builds import build_of
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, require_count
-from kernelbook.models.layers.block import Node
+from kernelbook.models.layers.block import MicroBatch
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.model import Model
 from kernelbook.models.options import Options
-from kernelbook.models.passes import generation_nodes, prompt_nodes
+from kernelbook.models.passes import generation_nodes, prompt_nodes, stretches_of
 from kernelbook.models.pricing import Overrides, Priced, price
+from kernelbook.models.replacing import UsersOps, require_places
+from kernelbook.text import plain
 
 _SLIGHT = 0.1  # of the layers' weights: a type with less does not count as measured, or as unmeasured
 
@@ -34,10 +38,20 @@ class Setup:
     variant: str = "after"
     options: Options = field(default_factory=Options)
     overrides: Overrides = ()
-    faster: Mapping[str, float] = field(default_factory=dict)  # than its plan, by role
+    faster: Mapping[str, float] = field(default_factory=dict)  # than its plan, by name
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "options", self.options.on(self.device, self.design))
+        options = self.options.on(self.device, self.design)
+        design = design_of(self.device, self.design)
+        if isinstance(design, Overlay) and design.design.ops():
+            stretches = list(stretches_of(self.model, MicroBatch(1, 1, 0, options), wanted=1))
+            for op in design.design.ops():
+                require_places(op, stretches, plain(self.model.name))
+            if self.variant == "after":
+                options = replace(
+                    options, with_users_ops=UsersOps(design, load_device(self.device, self.design)).placed
+                )
+        object.__setattr__(self, "options", options)
 
     @property
     def build(self) -> int:
@@ -61,4 +75,4 @@ class Setup:
 
     def ops(self, n_prompt: int, n_gen: int, depth: int) -> list[Priced]:
         ops = price(self.nodes(n_prompt, n_gen, depth), self.device, self.design, self.variant, self.overrides)
-        return [one._replace(faster=self.faster[one.role]) if one.role in self.faster else one for one in ops]
+        return [one._replace(faster=self.faster[one.name]) if one.name in self.faster else one for one in ops]

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernelbook.catalogue import design_of
+from kernelbook.design.graph import SMALL_INPUTS
 from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
-from kernelbook.shapes import BIG_OPS, FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import BigOp, FlashAttn, MulMat, MulMatId
 from kernelbook.sim.workload import speedup
 from kernelbook.text import Kind, Note, noted
 
@@ -64,28 +65,34 @@ def _factor(name: str, given: Any) -> float:
     return factor
 
 
-def _sped_up(setup: Setup, factors: Mapping[str, float], kinds: Mapping[str, str]) -> Setup:
-    """A role's own factor replaces that of its kind, and multiplies those of earlier what-ifs."""
+def _names_of(one: Priced) -> list[str]:
+    """That a factor can be given under, from its own to the widest."""
+    return list(filter(None, [one.name, one.group, _KINDS.get(type(one.plan.op))]))
+
+
+def _sped_up(setup: Setup, factors: Mapping[str, float], names: Mapping[str, list[str]]) -> Setup:
+    """An op's own factor replaces that of its group or its kind, and multiplies those of earlier what-ifs."""
     faster = {}
-    for role, kind in kinds.items():
-        factor = factors.get(role, factors.get(kind, 1))
-        faster[role] = setup.faster.get(role, 1) * factor
+    for name, own in names.items():
+        factor = next((factors[one] for one in own if one in factors), 1)
+        faster[name] = setup.faster.get(name, 1) * factor
     return replace(setup, faster=faster)
 
 
-def _about_factors(factors: Mapping[str, float], kinds: Mapping[str, str]) -> list[str]:
+def _about_factors(factors: Mapping[str, float], names: Mapping[str, list[str]]) -> list[str]:
     notes = []
     for name in factors:
-        if name not in kinds and name not in kinds.values():
-            notes.append(f"These tests run no {name}, so its factor is ignored.")
-        roles_apart = [role for role in factors if kinds.get(role) == name]
-        if roles_apart:
-            notes.append(f"The factor for {name} leaves out the ops that have their own: {', '.join(roles_apart)}.")
+        if not any(name in own for own in names.values()):
+            apart = " by itself" * (name in SMALL_INPUTS)  # the backend may fuse it
+            notes.append(f"These tests run no {name}{apart}, so its factor is ignored.")
+        ops_apart = [other for other in factors if name in names.get(other, [])[1:]]
+        if ops_apart:
+            notes.append(f"The factor for {name} leaves out the ops that have their own: {', '.join(ops_apart)}.")
     return notes
 
 
 def _about_refusals(ops: list[Priced]) -> list[str]:
-    refusals = {one.role: one.refusal.rstrip(".") for one in ops if one.refusal and isinstance(one.plan.op, BIG_OPS)}
+    refusals = {one.role: one.refusal.rstrip(".") for one in ops if one.refusal and isinstance(one.plan.op, BigOp)}
     if not refusals:
         return []
     role, reason = next(iter(refusals.items()))
@@ -107,11 +114,12 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
     overrides = design_of(setup.device, setup.design).override_names
     changes = _by_name("figure or override", changes, [*setup.device.figures, *overrides])
     stock_ops = [setup.ops(rate.n_prompt, rate.n_gen, rate.depth) for rate in stock]
-    kinds = {one.role: _KINDS.get(type(one.plan.op), "") for ops in stock_ops for one in ops}  # by role
-    names = [*kinds, *(matrix.role for matrix in setup.model.matrices), *_KINDS.values()]
+    names_of_ops = {one.name: _names_of(one) for ops in stock_ops for one in ops}
+    in_the_tests = (name for own in names_of_ops.values() for name in own)
+    names = [*in_the_tests, *(matrix.role for matrix in setup.model.matrices), *_KINDS.values(), *SMALL_INPUTS]
     faster = _as_shared_experts(faster, names)
     factors = {name: _factor(name, given) for name, given in _by_name("op", faster, names).items()}
-    changed = _sped_up(with_changes(setup, changes), factors, kinds)
+    changed = _sped_up(with_changes(setup, changes), factors, names_of_ops)
 
     rates, ops = [], []
     for rate, before in zip(stock, stock_ops, strict=True):
@@ -121,7 +129,7 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
         rates.append(replace(rate_of(changed, *test, after), speedup=gain))
         ops += after
 
-    notes = _about_factors(factors, kinds)
+    notes = _about_factors(factors, names_of_ops)
     if all(rate.speedup and abs(rate.speedup.value - 1) < _FELT for rate in rates):
         notes.append("No modelled time depends on this change.")
     elif any(changed.device.figures[name].unit == "count" for name in changes if name in changed.device.figures):

@@ -6,9 +6,9 @@ import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int8, UInt8
 
-from kernelbook.formats import Bits, BlockFormat
+from kernelbook.formats import FORMATS, Bits, BlockFormat
 
 _OF_THE_GGUF_PACKAGE = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4")
 
@@ -98,33 +98,71 @@ def _levels(codes: Any, format: BlockFormat) -> Any:
     return codes.astype(np.float32) - format.offset
 
 
-def decoded(fields: Fields, format: BlockFormat) -> Float[Any, "... values"]:
-    codes, stored, factors = fields
-    levels = _levels(codes, format).reshape(*codes.shape[:-1], format.groups, format.group)
-    if format.has_exponent:  # the least power of two would be subnormal, so the halving goes to the codes
-        power = (stored.astype(np.uint32) << 23).view(np.float32)
-        return (power[..., None] * (levels / 2)).reshape(codes.shape)
+class Coded(NamedTuple):
+    """Quantised values, in groups that share a scale. Each is `scale * code + minimum`."""
+
+    codes: Int8[Any, "... groups group"]  # signed, with the format's offset or table applied
+    scales: Float[Any, "... groups"]
+    minimums: Float[Any, "... groups"]
+
+
+def _scales_and_minimums(fields: Fields, format: BlockFormat) -> tuple[Any, Any]:
+    """Of each group of a block."""
+    _, stored, factors = fields
     numbers = stored.view(np.float16).astype(np.float32)
     scales, minimums = numbers[..., :1], numbers[..., 1:]
     if format.factors:
         factors = factors.view(np.int8)
         scales = scales * factors[..., : format.groups]
         minimums = minimums * factors[..., format.groups :] if format.minimum_sign else minimums
+    return scales, format.minimum_sign * minimums
+
+
+def _power(fields: Fields) -> Any:
+    """Twice the scale of a format that has an exponent. The least scale itself would be subnormal."""
+    return (fields.scales.astype(np.uint32) << 23).view(np.float32)
+
+
+def decoded(fields: Fields, format: BlockFormat) -> Float[Any, "... values"]:
+    codes = fields.codes
+    levels = _levels(codes, format).reshape(*codes.shape[:-1], format.groups, format.group)
+    if format.has_exponent:
+        return (_power(fields)[..., None] * (levels / 2)).reshape(codes.shape)
+    scales, minimums = _scales_and_minimums(fields, format)
     values = scales[..., None] * levels
     if format.minimum_sign:
-        values += format.minimum_sign * minimums[..., None]
+        values += minimums[..., None]
     return values.reshape(codes.shape)
+
+
+def coded(fields: Fields, format: BlockFormat) -> Coded:
+    """From fields whose last axis but one has the blocks of a row."""
+    rows = fields.codes.shape[:-2]
+    codes = _levels(fields.codes, format).astype(np.int8).reshape(*rows, -1, format.group)
+    scales = _power(fields) / 2 if format.has_exponent else _scales_and_minimums(fields, format)[0]
+    minimums = _scales_and_minimums(fields, format)[1] if format.minimum_sign else library_of(codes).zeros_like(scales)
+    return Coded(codes, scales.reshape(*rows, -1), minimums.reshape(*rows, -1))
 
 
 def encoded(blocks: np.ndarray, format: BlockFormat) -> Fields:
     """From finite f32 of shape (..., values). A scale that is too large comes out infinite."""
     with np.errstate(all="ignore"):
+        if format.has_sum:
+            return _with_sums(blocks)
         if format.name not in _OF_THE_GGUF_PACKAGE:
             return _rounded(blocks, format)
         stored = gguf.quantize(blocks, gguf.GGMLQuantizationType[format.name.upper()])
     if format.has_exponent:  # that of a block that rounds to zeros can wrap round to 255, which would make them NaN
         stored[stored[..., 0] == 255, 0] = 0
     return split(stored, format)
+
+
+def _with_sums(blocks: np.ndarray) -> Fields:
+    """Q8_1 has the codes and the scale of Q8_0. ggml sums the codes, and multiplies by the unrounded scale."""
+    codes, scales, factors = encoded(blocks, FORMATS["q8_0"])
+    scale = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
+    sums = codes.view(np.int8).sum(axis=-1, keepdims=True, dtype=np.float32) * scale
+    return Fields(codes, np.concatenate([scales, sums.astype(np.float16).view(np.uint8)], axis=-1), factors)
 
 
 def _over(values: np.ndarray, steps: np.ndarray) -> np.ndarray:

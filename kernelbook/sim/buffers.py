@@ -31,6 +31,16 @@ class Memory(NamedTuple):
     count: int | None = None  # type: ignore[assignment]
 
 
+def is_in_blocks(type: str) -> bool:
+    return TYPES[type][0] > 1
+
+
+def values_in(size: int, type: str) -> int:
+    """About so many lie in `size` bytes."""
+    values, block = TYPES[type]
+    return size * values // block
+
+
 @lru_cache(maxsize=4096)
 def size_of(shape: tuple[int, ...], type: str) -> int:
     """The bytes of an array. A block format packs its last axis."""
@@ -114,6 +124,18 @@ class Extent(NamedTuple):
     runs: tuple[tuple[int, int], ...]
 
 
+class AsCodes(NamedTuple):
+    """A quantised part or window, of which a function gets the codes and the scales in place of the values."""
+
+    of: Any
+
+
+def as_codes(access: Any, name: str) -> AsCodes:
+    if not is_in_blocks(access.type):
+        raise InputError(f"{name} is {access.type}, which has no codes or scales")
+    return AsCodes(access)
+
+
 @dataclass(slots=True, eq=False)
 class Part:
     """An array within a buffer, which starts at byte `start` of the buffer's memory. It is sliced as in NumPy."""
@@ -138,6 +160,10 @@ class Part:
     def strides(self) -> tuple[int, ...]:
         """Bytes from one item to the next along each axis. Along the last, an item is a block of the format."""
         return self.gaps or _packed_strides(self.shape, self.type)
+
+    def coded(self) -> AsCodes:
+        """For `compute`, whose function then gets its `codes`, `scales` and `minimums`."""
+        return as_codes(self, self.buffer.name)
 
     def is_same(self, other: object) -> bool:
         return isinstance(other, Part) and (other.buffer, other.start, other.shape) == (

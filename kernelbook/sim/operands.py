@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 
 from kernelbook.errors import InputError
-from kernelbook.sim.buffers import TYPES, size_of
+from kernelbook.sim.buffers import TYPES, AsCodes, as_codes, size_of
 
 # How a write reaches the result: through the worker's own cache, past it, or as an atomic sum.
 Store = Literal["cached", "uncached", "added"]
@@ -106,23 +106,34 @@ class Steering:
         self.was_asked = True
         return self._make()
 
+    def unasked(self) -> "Steering":
+        return Steering(self._make)
+
 
 class Tensor(NamedTuple):
-    """An operand as a whole."""
+    """An operand, a result or an array of the workspace, as a whole."""
 
     name: str
     shape: tuple[int, ...]
     type: str
-    is_result: bool = False
+    is_result: bool = False  # or else in the workspace: a kernel writes it
     steering: Steering | None = None
     in_use: float = 1  # the share of its values that DRAM holds and the op touches
     shared_axis: int | None = None  # along which it is stored once
     is_transposed: bool = False  # then its last axis but one is the contiguous one
+    sizes: tuple[int | str, ...] = ()  # the op's name for each axis
+    is_in_place: bool = False  # an operand that the op updates
+    is_workspace: bool = False
+    is_from_a_pass: bool = False  # an earlier one was given it
 
     @property
     def size(self) -> float:
         """The bytes that are in use."""
         return size_of(self.shape, self.type) * self.in_use
+
+    @property
+    def can_be_read(self) -> bool:
+        return not self.is_result or self.is_in_place or self.is_workspace or self.is_from_a_pass
 
     @property
     def contiguous_axis(self) -> int:
@@ -173,6 +184,10 @@ class Operand:
     def uncached(self) -> "Operand":
         """The same, but a write goes past the block's cache, so that blocks can share a line of an incoherent one."""
         return self.stored("uncached")
+
+    def coded(self) -> AsCodes:
+        """For `compute`, whose function then gets its `codes`, `scales` and `minimums`."""
+        return as_codes(self, self.name)
 
     def stored(self, store: Store) -> "Operand":
         return Operand(self.tensor, self.keys, self.is_masked, self.workers, self.active, store, self.is_picked)
@@ -235,7 +250,7 @@ class Operand:
 
     @property
     def known(self) -> np.ndarray | None:
-        """The values of `ids` or of a mask when the kernel is run, and typical ones when it is timed or checked."""
+        """The values of ids, a mask or the like when the kernel is run, and samples when it is timed or checked."""
         return self.tensor.steering.values() if self.tensor.steering else None
 
     @property

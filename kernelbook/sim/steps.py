@@ -180,17 +180,6 @@ class Pipeline:
         self.last_on = queued | {engine: self.fenced}
         return self.fenced
 
-    def append(self, other: "Pipeline") -> None:
-        """Run another op once all of this one has ended."""
-        launched = self.add("launch", "host", other.overhead, after=self.last_on.values())
-        shift = len(self.steps)
-        for step in other.steps:
-            waits = [earlier + shift for earlier in step.after] or [launched]
-            self.last_on[step.engine] = len(self.steps)
-            self.steps.append(step._replace(after=tuple(waits)))
-        for repeat in other.repeats:
-            self.repeats.append(repeat._replace(first=repeat.first + shift, stop=repeat.stop + shift))
-
     def steady(self, kinds: Sequence[Hashable], looks_back: int) -> Iterator[int]:
         """The rounds of a loop to add steps for. Neighbours of equal kind take equal steps.
 

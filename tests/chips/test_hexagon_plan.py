@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.operands import typical_routing
+from kernelbook.design.ops.routing import typical_routing
 from kernelbook.design.plan import packed
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim import simulator

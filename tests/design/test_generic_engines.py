@@ -10,8 +10,8 @@ from kernels import SplitK, tile
 
 import kernelbook as kb
 from kernelbook.design import Buffer, Engine, Kernel, MulMat
+from kernelbook.design.counting import count_operations
 from kernelbook.design.preparing import waves_of
-from kernelbook.design.tracing import count_operations
 from kernelbook.ops import reference
 
 RAGGED = MulMat(rows=37, k=300, tokens=7)

@@ -9,7 +9,8 @@ from kernels import Flash, SplitK, multiply, tile
 
 import kernelbook as kb
 from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, MulMat, MulMatId, ceil_div
-from kernelbook.design.operands import causal_mask, typical_ids
+from kernelbook.design.ops.attention import causal_mask
+from kernelbook.design.ops.routing import typical_ids
 from kernelbook.design.plan import packed_for, seconds_of
 from kernelbook.design.preparing import waves_of
 from kernelbook.sim import sampling

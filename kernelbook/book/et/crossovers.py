@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernelbook.book.et.case import Case
 from kernelbook.models.pricing import price, workload
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import AnyOp, MulMat
 from kernelbook.sim.workload import Workload, interval, model_error
 
 TOKENS = (*range(1, 9), 12, *range(16, 192, 16), *range(192, 256, 32), *range(256, 513, 64))
@@ -22,7 +22,7 @@ _KERNELS: dict[str, dict[str, Any]] = {
 
 
 def _workloads(case: Case, shapes: Counter[tuple[int, int]]) -> dict[str, list[Workload]]:
-    batches: list[dict[Op, int]] = [{MulMat(*shape, tokens): n for shape, n in shapes.items()} for tokens in TOKENS]
+    batches: list[dict[AnyOp, int]] = [{MulMat(*shape, tokens): n for shape, n in shapes.items()} for tokens in TOKENS]
     return {
         kernel: [workload(price(calls, case.device, overrides=tuple(overrides.items()))) for calls in batches]
         for kernel, overrides in _KERNELS.items()

@@ -86,7 +86,7 @@ class Case(BaseCase):
         kinds = {"product": MulMat, "experts": MulMatId, "attention": FlashAttn}
         wanted = kinds[choose("kind", kind, kinds)]
         calls = self.ops(self.tokens)
-        flops = {}
+        flops: dict[str, int] = {}
         for name in self.parts:
             op = self.op(name, self.tokens)
             if isinstance(op, wanted):

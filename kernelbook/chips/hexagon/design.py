@@ -12,24 +12,32 @@ from kernelbook.chips.hexagon.hmx_product import HmxTiled
 from kernelbook.chips.hexagon.hvx_attention import HvxAttention
 from kernelbook.chips.hexagon.hvx_product import HvxFlat, HvxProduct, HvxTiled
 from kernelbook.chips.hexagon.npu import FEW_TOKENS, joins
-from kernelbook.design.dispatch import Chain, Formula, Habits, Link
+from kernelbook.design.dispatch import Chain, Formula, Link
+from kernelbook.design.graph import Habits, Node, is_the_weight_of_a_norm
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import Request
 from kernelbook.device.builds import AFTER_THE_PULL_REQUEST, MOVED, REWORKED, WIDENED
-from kernelbook.shapes import MulMat, Op
+from kernelbook.shapes import AnyOp, MulMat
 
 _PRODUCTS: list[Link] = [HmxTiled, HvxTiled, HvxFlat, Formula(others.NOT_FUSED, others.not_fused)]
 _ATTENTION: list[Link] = [HmxPipe, HmxSeq, HvxAttention]
 _THE_REST = [Formula("hvx", others.streamed), Formula("cpu", others.on_cpu)]
+
+
+def _takes_in(first: Node, second: Node) -> bool:
+    is_a_bare_product = isinstance(first.op, MulMat) and not first.takes_in
+    return (is_a_bare_product and second.names == ("add",)) or is_the_weight_of_a_norm(first, second)
+
+
 DESIGN = Chain(
-    "hexagon-vtcm", [*_PRODUCTS, *_ATTENTION, *_THE_REST], HARDWARE, Habits(joins, adds=True, host_work=True)
+    "hexagon-vtcm", [*_PRODUCTS, *_ATTENTION, *_THE_REST], HARDWARE, Habits(joins, _takes_in, host_work=True)
 )
 
 _EARLY_MOST_ROWS = 16384
 _EARLY_K = 256
 
 
-def _is_too_tall(op: Op) -> bool:
+def _is_too_tall(op: AnyOp) -> bool:
     return isinstance(op, MulMat) and op.weight_type in QUANTISED and max(op.parts or [op.rows]) > _EARLY_MOST_ROWS
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelbook.chips.hexagon.npu import Npu
-from kernelbook.design.operands import typical_routing
+from kernelbook.design.ops.routing import typical_routing
 from kernelbook.errors import InputError
 from kernelbook.shapes import MulMat, MulMatId
 from kernelbook.sim.operands import Operand

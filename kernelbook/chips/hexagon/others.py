@@ -8,12 +8,12 @@ from kernelbook.design.plan import Cost, Plan
 from kernelbook.design.preparing import Request
 from kernelbook.errors import InputError
 from kernelbook.shapes import (
-    BIG_OPS,
+    AnyOp,
+    BigOp,
     FlashAttn,
     HostWork,
     MulMat,
     MulMatId,
-    Op,
     Recurrence,
     ceil_div,
     is_quantised,
@@ -36,7 +36,7 @@ def on_cpu(request: Request) -> Cost:
 def streamed(request: Request, workers_poll: bool | None = None) -> Cost | None:
     """A norm, a rotation or the like. Its rows are shared out among the threads, which read and write DRAM."""
     op, device = request.op, request.device
-    if isinstance(op, BIG_OPS):
+    if isinstance(op, BigOp):
         return None
     if workers_poll is None:
         workers_poll = changes(request.variant, device)["workers_poll"]
@@ -91,7 +91,7 @@ def not_fused(request: Request) -> Cost | None:
 def moved_to_npu(request: Request) -> Cost | None:
     """An op that upstream has since moved to the NPU, costed as the nearest that the pull request's kernels take."""
     op = request.op
-    like: Op
+    like: AnyOp
     if isinstance(op, FlashAttn):
         is_taken = (op.sequences > 1 or unsupported(op)) and {op.key_type, op.value_type} <= {"f16", "q8_0"}
         like, calls = replace(op, key_type="f16", value_type="f16", sequences=1), op.sequences

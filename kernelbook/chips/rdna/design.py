@@ -5,7 +5,7 @@ from kernelbook.chips.rdna.hardware import HARDWARE
 from kernelbook.chips.rdna.mmvf import Mmvf, MmvfSwapped
 from kernelbook.chips.rdna.tall_skinny import TallSkinny
 from kernelbook.design.dispatch import Chain, Formula
-from kernelbook.design.operands import cold_bytes
+from kernelbook.design.ops.forms import cold_bytes
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import HOT, Request
 from kernelbook.formulas.roofline import ROOFLINE, f32_refusal

@@ -44,6 +44,7 @@ def of_a_copy(sm: Sm, threads: int, source: Place, into: Place, vector: int | No
         demand.amounts["address_issue"] = max(instructions, demand.warps)
     if source.type != into.type:
         demand.widen(sm, source, prod(source.shape))
+        demand.quantise(sm, into)
         demand.amounts["instruction"] += prod(source.shape) / sm.warp_size
     if is_direct:
         demand.loads = demand.warps  # all of it is in flight at once
@@ -104,6 +105,7 @@ def of_a_compute(sm: Sm, threads: int, step: Computing) -> Computed:
             demand.amounts["worker_bandwidth"] += place.size * in_sectors(sm, place)
     for place in step.results:
         _swept(demand, sm, threads, place)
+        demand.quantise(sm, place)
     demand.amounts["instruction"] += step.other_operations / sm.warp_size
     # An operation takes a lane's turn, which the peak counts as two. A rate of the author's counts it as it is.
     demand.amounts[step.tiling.rate or "compute_rate"] += step.other_operations * (1 if step.tiling.rate else 2)

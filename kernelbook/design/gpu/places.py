@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
+from kernelbook.design.generic import CODES_AT_ONCE, PACKING
 from kernelbook.design.gpu.sm import Sm
 from kernelbook.shapes import F32
 from kernelbook.sim.buffers import BANK_ROW, REGISTERS, TYPES, Buffer, Part
@@ -104,6 +105,16 @@ class Demand:
             self.amounts["instruction"] += values * sm.unpack_ops / sm.warp_size
         elif place.type.startswith("i"):
             self.amounts["convert_issue"] += values / sm.warp_size
+
+    def spread(self, sm: Sm, place: Place, values: float) -> None:
+        """Make bytes of so many of its codes, if they are not."""
+        if place.value < 1:
+            self.widen(sm, place, values / CODES_AT_ONCE)
+
+    def quantise(self, sm: Sm, place: Place) -> None:
+        """All its values, if it is in a block format."""
+        if TYPES[place.type][0] > 1:
+            self.widen(sm, place, PACKING * prod(place.shape))
 
 
 def apart(place: Place, stride: float) -> float:

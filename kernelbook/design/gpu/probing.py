@@ -12,9 +12,10 @@ import numpy as np
 from kernelbook.design.block import Block
 from kernelbook.design.gpu.costs import GpuCosts
 from kernelbook.design.gpu.sm import MOST_THREADS, USUAL_THREADS, Occupancy, Sm, occupancy
-from kernelbook.design.operands import operands_of, softmax_of
+from kernelbook.design.ops.forms import form_of
 from kernelbook.design.origin import KernelError, blaming_the_author, defined_at
 from kernelbook.sim.buffers import REGISTERS
+from kernelbook.sim.operands import Operand
 from kernelbook.sim.sampling import LONG_WAVE
 from kernelbook.sim.steps import Pipeline
 
@@ -60,14 +61,14 @@ def from_the_steps(kernel: Any, sm: Sm, provisional: Occupancy) -> Occupancy:
         kernel.device,
         kernel.buffers,
         lambda: kernel.chip,
-        softmax_of(kernel.op),
+        form_of(kernel.op).softmax,
         partial(_some_rounds, pipeline),
         costs,
     )
     # A body may count on every round. A mistake of its own shows again in the whole trace, with its line.
     with suppress(Exception):
         block.start_wave(kernel.blocks(), np.arange(1), count=1, is_last=True)
-        kernel.body(block, *(operand.seen_by(np.arange(1), True) for operand in operands_of(kernel.op, kernel.batched)))
+        kernel.body(block, *(Operand(tensor, workers=np.arange(1)) for tensor in kernel._its_tensors))
     return from_the_layout(kernel, sm, sum(costs.running_sums.values()), costs.working_registers)
 
 

@@ -80,7 +80,8 @@ def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Sid
     widest = max(side.value for side in sides)
     depth = round_up(product.depth, int(_FRAGMENT_DEPTH * F16 / max(widest, F16)))
     multiplies = tiles * tile[0] * tile[1] * depth * (1 if tiling.rate else widest / F16)
-    rate = tiling.rate or f"{tiling.unit}{'_f16' * product.in_f16}_rate"
+    is_at_full_rate = product.in_f16 or widest == 1  # only sums in f32 are ever held to half
+    rate = tiling.rate or f"{tiling.unit}{'_f16' * is_at_full_rate}_rate"
     demand = Demand(working)
     demand.amounts[rate] += 2 * multiplies
     is_of_one_warp = tiling.unit == "mma"  # the others read shared memory themselves
@@ -90,9 +91,11 @@ def on_matrix_units(sm: Sm, warps: int, product: Product, sides: tuple[Side, Sid
         if side.place is None:
             continue
         values = tiles * edge * depth / readers
-        if side.factor.value > 1 and readers == 1:
+        if side.factor.value == 1:
+            demand.spread(sm, side.place, values)
+        elif readers == 1:
             demand.widen(sm, side.place, values)
-        elif side.factor.value > 1 and side.place.value < F16:
+        elif side.place.value < F16:
             demand.first = _restaged(sm, warps, side.place, product.width * depth * product.times)
             side = side._replace(place=side.place._replace(type="f16", memory=SHARED, is_spread=True))
         if side.is_in_memory:
@@ -188,8 +191,8 @@ def _laid_out(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], ti
         if side.place is None:
             continue
         values = tiles * tile[axis] * depth  # for each lane, over all warps
-        if not in_bytes:
-            demand.widen(sm, side.place, values * sm.warp_size)
+        unpack = demand.spread if in_bytes else demand.widen
+        unpack(sm, side.place, values * sm.warp_size)
         if TYPES[side.place.type] == (1, F16) and not product.in_f16:
             demand.amounts["instruction"] += values
         if side.is_in_memory:

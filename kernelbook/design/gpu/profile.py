@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from kernelbook.design.gpu.sm import MATRIX
 from kernelbook.design.kernel import Kernel
-from kernelbook.design.plan import Plan
 from kernelbook.design.preparing import waves_of
+from kernelbook.design.tracing import Bound
+from kernelbook.device.device import Device
 from kernelbook.device.hardware import UNITS_OF_MATRICES
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.steps import Pipeline, Pipes
@@ -54,26 +55,32 @@ class Profile(NamedTuple):
         return rows + [("Interval", f"wider than usual, since {self.doubt}")] * bool(self.doubt)
 
 
-def _units(plan: Plan, pipes: Pipes) -> list[str]:
+def _has_int8(pipeline: Pipeline) -> bool:
+    functions = {step.does.arithmetic for step in pipeline.steps if isinstance(step.does, Bound)}
+    return any(one.first.value == one.second.value == 1 for own in functions for one in own.products.products)
+
+
+def _units(device: Device, pipes: Pipes, has_int8: bool) -> list[str]:
     found = []
     for name in pipes.of_a_worker[MATRIX]:
         unit, _, sums = name.removesuffix("_rate").partition("_")
         if pipes.load.get(name) and unit in UNITS_OF_MATRICES:
-            share = plan.device.cost("matrix_rate") / plan.device.cost(name)
+            share = device.cost("matrix_rate") / device.cost(name)
             slower = f", which has {share:.0%} of the chip's matrix peak" * (share < 0.99)
-            found.append(f"{unit} with sums in {sums or 'f32'}{slower}")
+            is_int8 = has_int8 and (sums or f"{unit}_f16_rate" not in device.figures)
+            found.append(f"{unit} with sums in {'int32' if is_int8 else sums or 'f32'}{slower}")
     return found
 
 
-def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
-    kernel, pipes = plan.made_by, pipeline.pipes
-    assert isinstance(kernel, Kernel) and kernel._its_sm and pipes
+def profile_of(kernel: Kernel, pipeline: Pipeline, seconds: float) -> Profile:
+    device, pipes = kernel.device, pipeline.pipes
+    assert kernel._its_sm and pipes
     sm, occupancy, waves = kernel._its_sm, kernel._its_occupancy, waves_of(kernel)
     resident = kernel.resident()
     blocks_per_sm = ceil_div(resident, sm.workers)
     warps = ceil_div(waves[0], sm.workers) * ceil_div(occupancy.threads, sm.warp_size)
     busy = {
-        pipe: sum(pipes.load.get(name, 0) * plan.device.cost(name) for name in names) / seconds
+        pipe: sum(pipes.load.get(name, 0) * device.cost(name) for name in names) / seconds
         for pipe, names in {**pipes.of_a_worker, **pipes.of_the_chip}.items()
     }
     return Profile(
@@ -86,7 +93,7 @@ def profile_of(plan: Plan, pipeline: Pipeline, seconds: float) -> Profile:
         occupancy=warps * sm.warp_size / sm.threads_per_worker,
         blocks=sum(waves),
         waves=sum(waves) / resident,
-        units=_units(plan, pipes),
+        units=_units(device, pipes, _has_int8(pipeline)),
         pipes=dict(sorted(busy.items(), key=lambda item: -round(item[1], 9))),
         doubt=pipes.doubt.reason,
     )

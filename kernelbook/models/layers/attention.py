@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelbook.design.graph import ATTENTION, Node, norm, small
 from kernelbook.device import builds
 from kernelbook.errors import InputError
-from kernelbook.models.layers.block import SMALL_OPS, Block, MicroBatch, Node, small
+from kernelbook.models.layers.block import Block, MicroBatch
 from kernelbook.models.options import Options
 from kernelbook.shapes import BLOCKS, F16, F32, FlashAttn, MulMat, SmallOp, is_quantised, round_up, row_bytes
 
 PADDING = 256  # of the cache, and of the positions that attention covers
 _OLD_UNFUSED_PADDING = 32
 _LEAST_ROTATION = 64
-_ATTENTION = ("attention",)
 
 
 def _head_bytes(cache_type: str, head_size: int) -> int:
@@ -55,12 +55,12 @@ class Attention(Block):
     def _positioned(self, batch: MicroBatch, heads: int) -> Iterator[Node]:
         """The norm of each head, if there is one, and RoPE."""
         if self.head_norms:
-            yield small(batch.tokens * heads, self.dk)
-        yield small(batch.tokens * heads, self.dk)
+            yield from norm(batch.tokens, self.dk, heads)
+        yield small("rope", batch.tokens, self.dk, heads=heads)
 
     def _stored(self, batch: MicroBatch, head_size: int, cache_type: str) -> Node:
         moved = batch.tokens * self.kv_heads * (head_size * F32 + _head_bytes(cache_type, head_size))
-        return Node(SmallOp(moved, batch.tokens), (SMALL_OPS,))
+        return small("set_rows", batch.tokens, head_size, heads=self.kv_heads)._replace(op=SmallOp(moved, batch.tokens))
 
     def fused(self, batch: MicroBatch) -> FlashAttn:
         return FlashAttn(
@@ -80,27 +80,27 @@ class Attention(Block):
 
     def _attend(self, batch: MicroBatch) -> Iterator[Node]:
         if batch.options.flash_attn:
-            yield Node(self.fused(batch), _ATTENTION)
+            yield Node(self.fused(batch), (ATTENTION,))
             return
         # Unfused, every score goes out to memory and comes back.
         cache = batch.options.cache
         kv = self.positions(batch)
         slices = (self.kv_heads, batch.sequences)
         repeat = (self.heads // self.kv_heads, 1)
-        scores = small(batch.tokens * self.heads, kv, gated=True)
-        yield Node(MulMat(kv, self.dk, batch.new, cache.key, batch=slices, repeat=repeat), _ATTENTION)
+        scores = small("soft_max", batch.tokens, kv, heads=self.heads, gated=True).op
+        yield Node(MulMat(kv, self.dk, batch.new, cache.key, batch=slices, repeat=repeat), ("kq",), ATTENTION)
         if self.softcap:
-            yield from [Node(scores.op, _ATTENTION)] * 3  # a scale, tanh and a scale
-        yield Node(scores.op, _ATTENTION)
-        yield Node(MulMat(self.dv, kv, batch.new, cache.value, batch=slices, repeat=repeat), _ATTENTION)
-        yield small(batch.tokens, self.heads * self.dv)  # the heads are put side by side
+            yield from [Node(scores, ("kq_softcap",), ATTENTION)] * 3  # a scale, tanh and a scale
+        yield Node(scores, ("kq_soft_max",), ATTENTION)
+        yield Node(MulMat(self.dv, kv, batch.new, cache.value, batch=slices, repeat=repeat), ("kqv",), ATTENTION)
+        yield small("cont", batch.tokens, self.heads * self.dv)  # the heads are put side by side
 
     def _output(self, batch: MicroBatch) -> Iterator[Node]:
         query = self.by_role.get("attn_q")
         query_holds_a_gate = query is not None and query.rows == 2 * self.heads * self.dk
         yield from self.products(batch, "attn_gate")
         if query_holds_a_gate or "attn_gate" in self.by_role:
-            yield small(batch.tokens, self.by_role["attn_output"].k, 2, gated=True)
+            yield small("glu", batch.tokens, self.by_role["attn_output"].k)
         yield from self.products(batch, "attn_output")
 
     def _rotations(self, options: Options) -> tuple[int, int]:
@@ -177,12 +177,14 @@ class LatentAttention(Attention):
         latent = self.by_role["attn_kv_a_mqa"].rows
         if "attn_q_a" in self.by_role:
             yield from self.products(batch, "attn_q_a")
-            yield small(tokens, self.by_role["attn_q_a"].rows)  # its norm
+            yield from norm(tokens, self.by_role["attn_q_a"].rows)
         yield from self.products(batch, "attn_q", "attn_q_b")
         yield from self.products(batch, "attn_kv_a_mqa")
-        yield from [small(tokens, latent)] * 3  # its norm, RoPE on a part of it, and joining the parts
+        yield small("rope", tokens, latent)  # on a part of it
+        yield from norm(tokens, latent)  # of the rest
+        yield small("concat", tokens, latent)
         yield from self.products(batch, "attn_k_b", "attn_kv_b")
-        yield from [small(tokens * self.heads, self.dk)] * 2  # RoPE on a part of the query, and joining the parts
+        yield from (small(name, tokens, self.dk, heads=self.heads) for name in ("rope", "concat"))  # the query
         if self._caches_the_latent:
             yield from self._over_the_latent(batch)
         else:
@@ -193,10 +195,10 @@ class LatentAttention(Attention):
         yield self._stored(batch, self.dk, batch.options.cache.key)
         if not batch.options.flash_attn:  # the values are a part of the keys, and have to be transposed
             values = batch.sequences * self.positions(batch) * self.dv
-            yield Node(SmallOp(2 * values * F16, self.dv), _ATTENTION)
+            yield Node(SmallOp(2 * values * F16, self.dv), ("v_cont",), ATTENTION)
         yield from self._attend(batch)
         yield from self.products(batch, "attn_v_b")
-        yield small(batch.tokens, self.by_role["attn_output"].k)
+        yield small("cont", batch.tokens, self.by_role["attn_output"].k)
 
     def _over_every_head(self, batch: MicroBatch) -> Iterator[Node]:
         cache = batch.options.cache

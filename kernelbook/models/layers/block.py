@@ -6,24 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from kernelbook.design.graph import Node
 from kernelbook.models.matrix import Matrix
 from kernelbook.models.options import Options
-from kernelbook.shapes import F32, MulMat, Op, SmallOp
-
-SMALL_OPS = "small ops"
-
-
-class Node(NamedTuple):
-    """An op in its place in the model. Ops of one shape may have different roles."""
-
-    op: Op
-    roles: tuple[str, ...]  # one, or one for each part of a fused product
-
-    def shares(self) -> dict[str, float]:
-        """Of the op, by role. In a fused product, each owns its share of the rows."""
-        if isinstance(self.op, MulMat) and self.op.parts:
-            return {role: rows / self.op.rows for role, rows in zip(self.roles, self.op.parts, strict=True)}
-        return {self.roles[0]: 1}
 
 
 class MicroBatch(NamedTuple):
@@ -42,16 +27,6 @@ class MicroBatch(NamedTuple):
     def tokens(self) -> int:
         """Of all the sequences."""
         return self.new * self.sequences
-
-
-def row_wise(rows: int, width: int, inputs: int = 1, gated: bool = False, gelu: bool = False) -> SmallOp:
-    """An f32 result from `inputs` arrays of its shape: a norm or a rotation from one, a sum or a gate from two."""
-    through_the_gate = rows * width if gated else 0
-    return SmallOp((inputs + 1) * rows * width * F32, rows, through_the_gate, gelu)
-
-
-def small(rows: int, width: int, inputs: int = 1, gated: bool = False, gelu: bool = False) -> Node:
-    return Node(row_wise(rows, width, inputs, gated, gelu), (SMALL_OPS,))
 
 
 def product(matrix: Matrix, tokens: int) -> Node:
@@ -78,14 +53,5 @@ class Block(ABC):
         return replace(self, matrices=tuple(map(convert, self.matrices)))
 
     def products(self, batch: MicroBatch, *roles: str) -> Iterator[Node]:
-        """Of one activation, with those of `roles` that the block has. A backend may run them as one."""
-        matrices = [self.by_role[role] for role in roles if role in self.by_role]
-        can_join = len(matrices) > 1 and len({matrix.type for matrix in matrices}) == 1 and not matrices[0].experts
-        if can_join:
-            parts = tuple(matrix.rows for matrix in matrices)
-            joined = MulMat(sum(parts), matrices[0].k, batch.tokens, matrices[0].type, parts=parts)
-            if batch.options.habits.joins(joined):
-                yield Node(joined, tuple(matrix.role for matrix in matrices))
-                return
-        for matrix in matrices:
-            yield product(matrix, batch.tokens)
+        """Of one activation, with those of `roles` that the block has."""
+        return (product(self.by_role[role], batch.tokens) for role in roles if role in self.by_role)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelbook.models.layers.block import Block, MicroBatch, Node, small
+from kernelbook.design.graph import Node, norm, small
+from kernelbook.models.layers.block import Block, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,12 @@ class FeedForward(Block):
     def ops(self, batch: MicroBatch) -> Iterator[Node]:
         yield from self._dense(batch, "ffn_gate", "ffn_up", "ffn_down")
 
-    def _activation(self, rows: int, down: str, *inputs: str) -> Node:
-        hidden = self.by_role[down].k
-        width = sum(self.by_role[role].rows for role in inputs if role in self.by_role)
-        return small(rows, hidden, width // hidden, True, self.gelu)
+    def _activation(self, tokens: int, down: str, *inputs: str) -> Node:
+        matrix = self.by_role[down]
+        has_a_gate = sum(self.by_role[role].rows for role in inputs if role in self.by_role) > matrix.k
+        return small(
+            "glu" if has_a_gate else "unary", tokens, matrix.k, heads=matrix.used or 1, gated=True, gelu=self.gelu
+        )
 
     def _dense(self, batch: MicroBatch, gate: str, up: str, down: str) -> Iterator[Node]:
         yield from self.products(batch, gate, up)
@@ -40,29 +43,29 @@ class Experts(FeedForward):
             yield from self._dense(batch, "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp")
             if "ffn_gate_inp_shexp" in self.by_role:
                 yield from self.products(batch, "ffn_gate_inp_shexp")
-                yield small(tokens, 1, gated=True)
-                yield small(tokens, width)
-            yield small(tokens, width, 2)
+                yield small("unary", tokens, 1, gated=True)
+                yield small("scale", tokens, width)
+            yield small("add", tokens, width)
         if "ffn_down" in self.by_role:
-            yield from [small(tokens, width)] * 3  # a norm before it, and one after each branch
+            yield from norm(tokens, width) * 2  # after the experts, and before the dense block
             yield from super().ops(batch)
-            yield small(tokens, width, 2)
+            yield from norm(tokens, width)
+            yield small("add", tokens, width)
 
     def _routed(self, batch: MicroBatch) -> Iterator[Node]:
         tokens = batch.tokens
         down = self.by_role["ffn_down_exps"]
-        pairs = tokens * down.used
         inputs = ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
         yield from self.products(batch, "ffn_gate_inp")
-        yield from [small(tokens, down.experts)] * 3  # sorting, picking and normalising the router's weights
+        yield from (small(name, tokens, down.experts) for name in ("soft_max", "argsort", "div"))
         yield from self.products(batch, "ffn_latent_down")  # some experts work in a narrower space
         yield from self.products(batch, *inputs)
-        yield self._activation(pairs, "ffn_down_exps", *inputs)
+        yield from [small("add_id", tokens, down.k, heads=down.used)] * 2 * self.biases
+        yield self._activation(tokens, "ffn_down_exps", *inputs)
         yield from self.products(batch, "ffn_down_exps")
-        if self.biases:
-            yield from (small(pairs, width) for width in (down.k, down.k, down.rows))
-        yield small(pairs, down.rows)  # weighting
-        yield from [small(tokens, down.rows, 2)] * (down.used - 1)
+        yield from [small("add_id", tokens, down.rows, heads=down.used)] * self.biases
+        yield small("moe_weights", tokens, down.rows, heads=down.used)
+        yield from [small("add", tokens, down.rows)] * (down.used - 1)
         yield from self.products(batch, "ffn_latent_up")
 
 
@@ -73,5 +76,5 @@ class OwnInput(Block):
     def ops(self, batch: MicroBatch) -> Iterator[Node]:
         yield from self.products(batch, "per_layer_model_proj")
         yield from self.products(batch, "inp_gate")
-        yield small(batch.tokens, self.by_role["proj"].k, 2, gated=True, gelu=True)
+        yield small("glu", batch.tokens, self.by_role["proj"].k, gelu=True)
         yield from self.products(batch, "proj")

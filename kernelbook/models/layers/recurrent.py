@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelbook.models.layers.block import Block, MicroBatch, Node, product, small
+from kernelbook.design.graph import Node, norm, small
+from kernelbook.models.layers.block import Block, MicroBatch, product
 from kernelbook.models.options import Options
 from kernelbook.shapes import F32, Recurrence
 
@@ -23,12 +24,13 @@ class Recurrent(Block):
 
     def _convolved(self, batch: MicroBatch) -> Iterator[Node]:
         earlier = self.taps - 1
-        yield from [small(batch.sequences, earlier * self.channels)] * 2  # the last inputs are fetched, and put back
-        yield from [small(batch.tokens + batch.sequences * earlier, self.channels)] * 2  # joined on, and the taps
+        yield from _fetched_and_put_back(batch, earlier * self.channels)  # the last inputs
+        rows = batch.tokens + batch.sequences * earlier
+        yield from (small(name, rows, self.channels) for name in ("concat", "ssm_conv"))
 
-    def _state_moved(self, batch: MicroBatch) -> list[Node]:
-        """It is fetched, and put back."""
-        return [small(batch.sequences, self.state_values)] * 2
+
+def _fetched_and_put_back(batch: MicroBatch, values: int) -> list[Node]:
+    return [small(name, batch.sequences, values) for name in ("get_rows", "cpy")]
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,10 @@ class ShortConvolution(Recurrent):
 
     def ops(self, batch: MicroBatch) -> Iterator[Node]:
         yield from self.products(batch, "in_proj")
-        yield from [small(batch.tokens, self.channels, 2)] * 2
+        gate = small("scale", batch.tokens, self.channels, inputs=2)
+        yield gate
         yield from self._convolved(batch)
+        yield gate
         yield from self.products(batch, "out_proj")
 
 
@@ -58,14 +62,14 @@ class DeltaNet(Recurrent):
         tokens = batch.tokens
         *inputs, output = self.matrices
         yield from (product(matrix, tokens) for matrix in inputs)
-        yield from [small(tokens, self.heads)] * 4  # the decay and the step size
+        yield from [small("unary", tokens, self.heads)] * 4  # the decay and the step size
         yield from self._convolved(batch)
-        yield small(tokens, self.channels, gated=True)
-        yield from [small(tokens * self.key_heads, self.size)] * 2  # norms of q and of k
-        yield from self._state_moved(batch)
+        yield small("unary", tokens, self.channels, gated=True)
+        yield from [small("l2_norm", tokens, self.size, heads=self.key_heads)] * 2  # norms of q and of k
+        yield from _fetched_and_put_back(batch, self.state_values)
         yield Node(Recurrence(batch.new, batch.sequences * self.heads, self.size, self.size), ("linear attention",))
-        yield small(tokens * self.heads, self.size)
-        yield small(tokens * self.heads, self.size, 2, gated=True)
+        yield from norm(tokens, self.size, self.heads)
+        yield small("glu", tokens, self.size, heads=self.heads)
         yield product(output, tokens)
 
 
@@ -87,14 +91,14 @@ class Mamba(Recurrent):
         scan = Recurrence(batch.new, batch.sequences * self.heads, self.size, self.state_size, corrects=False)
         yield from self.products(batch, "ssm_in")
         yield from self._convolved(batch)
-        yield small(tokens, self.channels, gated=True)
+        yield small("unary", tokens, self.channels, gated=True)
         yield from self.products(batch, "ssm_x")
         yield from self.products(batch, "ssm_dt")
-        yield from [small(tokens, self.heads)] * 2  # the step size
+        yield from [small("unary", tokens, self.heads)] * 2  # the step size
         yield Node(scan, ("state space",))
-        yield small(batch.sequences, self.state_values)  # the scan fetches the state itself, and it is put back
-        yield from [small(tokens, inner)] * 2  # a scaled copy of the input, to go around the scan
-        yield small(tokens, inner, 2)
-        yield small(tokens, inner, 2, gated=True)
-        yield small(tokens, inner)
+        yield small("cpy", batch.sequences, self.state_values)  # the scan fetches the state itself, and it is put back
+        yield from (small(name, tokens, inner) for name in ("cont", "scale"))  # the input goes around the scan
+        yield small("add", tokens, inner)
+        yield small("glu", tokens, inner)
+        yield from norm(tokens, inner)
         yield from self.products(batch, "ssm_out")

@@ -1,0 +1,130 @@
+"""A user's ops in the places of a model's own, each at the sizes that it has there."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from kernelbook.design.dispatch import Overlay
+from kernelbook.design.graph import ATTENTION, Node, in_order
+from kernelbook.design.ops.op import Op
+from kernelbook.device.device import Device
+from kernelbook.errors import InputError, unknown
+from kernelbook.models.passes import Stretch
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+
+_SIZES: dict[type, tuple[str, ...]] = {
+    MulMat: ("rows", "k", "tokens", "weight_type"),
+    MulMatId: ("rows", "k", "tokens", "weight_type", "experts", "used"),
+    FlashAttn: ("heads", "kv_heads", "tokens", "kv", "dk", "dv", "sequences", "key_type", "value_type"),
+}
+
+
+class UsersOps(NamedTuple):
+    design: Overlay
+    device: Device
+
+    def placed(self, nodes: list[Node], is_a_loop: bool) -> list[Node]:
+        """An op that does not fit, or that its kernels refuse, leaves the model's own as they are."""
+        left = dict(enumerate(nodes))
+        own = {}
+        for op in self.design.design.ops():
+            for places in _places(op, nodes, is_a_loop):
+                if not left.keys() >= {*places}:
+                    continue
+                taken = self._taken(op, [nodes[place] for place in places])
+                if isinstance(taken, str):
+                    left |= {place: nodes[place]._replace(why_left=taken) for place in places}
+                else:
+                    left = {place: node for place, node in left.items() if place not in places}
+                    own[places[0]] = Node(taken, (op.name,))
+        return [node for _, node in sorted((left | own).items())]
+
+    def _taken(self, op: Op, nodes: list[Node]) -> Op | str:
+        fitted = _fitted(op, nodes)
+        if isinstance(fitted, str):
+            return fitted
+        made = self.design.plan(fitted, self.device, "after", {})
+        return made.refused[0][1] if made.is_substitute else fitted
+
+
+def _places(op: Op, nodes: Sequence[Node], is_a_loop: bool) -> Iterator[list[int]]:
+    """Of each run of the ops that it replaces. In a loop, a run may go on into the next layer."""
+    wanted = in_order(op.replaces)
+    names = [node.names[0] for node in nodes] * (1 + is_a_loop)
+    for first in range(len(nodes) if 0 < len(wanted) <= len(nodes) else 0):
+        if names[first : first + len(wanted)] == wanted:
+            yield [place % len(nodes) for place in range(first, first + len(wanted))]
+
+
+def require_places(op: Op, stretches: Sequence[Stretch], model: str) -> None:
+    known = dict.fromkeys(node.names[0] for stretch in stretches for node in stretch.nodes)
+    for name in op.replaces:
+        if name not in known:
+            raise unknown(f"op of {model} for {op.name} to replace:", name, known)
+    if op.replaces and not any(next(_places(op, one.nodes, one.is_a_loop), None) for one in stretches):
+        layer = max(stretches, key=lambda one: sum(node.names[0] in op.replaces for node in one.nodes))
+        order = ", ".join(node.names[0] for node in layer.nodes)
+        rule = f"{op.name} replaces {', '.join(op.replaces)}, which do not follow one another in {model}"
+        raise InputError(f"{rule}. A layer runs {order}")
+
+
+def _sizes(op: Op, nodes: Sequence[Node]) -> dict[str, Any]:
+    """Each is also there under the name of its op, as in attn_k_rows. A plain name is the first op's that has it."""
+    sizes: dict[str, Any] = {}
+    for node in sorted(nodes, key=lambda node: node.rows is not None):
+        own = {name: getattr(node.op, name) for name in _SIZES.get(type(node.op), ())}
+        if node.rows:
+            own = node.rows._asdict()
+            if not op.settings.keys() & {
+                "heads",
+                "used",
+                f"{node.names[0]}_heads",
+            }:  # each is then a row like any other
+                own |= {"tokens": node.rows.tokens * node.rows.heads}
+        sizes = own | {f"{node.names[0]}_{name}": size for name, size in own.items()} | sizes
+    return sizes
+
+
+def _fitted(op: Op, nodes: Sequence[Node]) -> Op | str:
+    """The op at the sizes of these nodes, or why it does not do their work."""
+    sizes = _sizes(op, nodes)
+    changed = {name: sizes[name] for name, own in op.settings.items() if sizes.get(name, own) != own}
+    try:
+        fitted = op.resized(**changed) if changed else op
+    except InputError as error:
+        return f"it cannot have {_spelt(changed)}: {error.__cause__ or error}"
+    operands = [(prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values()]
+    for node in nodes:
+        stored, values = _work_of(node)
+        if all(one in operands for one in stored) and values in fitted.traced.counts:
+            operands = _without(operands, stored)
+            continue
+        own = {name: size for name, size in _sizes(op, [node]).items() if not name.startswith(node.names[0])}
+        hint = "An op follows the model in the sizes and types that it names"
+        return f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(own)}. {hint}"
+    return fitted
+
+
+def _work_of(node: Node) -> tuple[list[tuple[int, str]], int]:
+    """The values and the type of each weight or cache that it reads, and the values of its result."""
+    op = node.op
+    if node.rows:
+        return [], node.rows.values
+    if isinstance(op, MulMat):
+        return [(op.rows * op.k * prod(op.batch), op.weight_type)], op.tokens * op.rows * op.slices
+    if isinstance(op, MulMatId):
+        return [(op.experts * op.rows * op.k, op.weight_type)], op.tokens * op.used * op.rows
+    if isinstance(op, FlashAttn):
+        return [(op.sequences * op.kv_heads * op.kv * op.dk, op.key_type)], op.sequences * op.heads * op.tokens * op.dv
+    raise InputError(f"{node.names[0]} cannot be replaced: only matmuls, {ATTENTION} and the small ops can")
+
+
+def _without(items: list[Any], taken: list[Any]) -> list[Any]:
+    rest = list(items)
+    for item in taken:
+        rest.remove(item)
+    return rest
+
+
+def _spelt(sizes: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
