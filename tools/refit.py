@@ -29,7 +29,7 @@ def write_devices() -> None:
         for name in device.fit.figures:
             home = next(document for document in documents.values() if name in document["figures"])
             home["figures"][name]["value"] = device.figures[name].value
-        own["fit"] = device.fit.model_dump(mode="json")
+        own["fit"] = device.fit.model_dump(mode="json", exclude_none=True)
         own["fit"]["covariance"].multiline(True)
         files.write_texts({path: tomlkit.dumps(document) for path, document in documents.items()})
         print(f"wrote {path.name}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag

@@ -144,7 +144,7 @@ def test_explain_uses_the_words_of_a_profiler(gpu, op, kernel, overrides, pipe):
 def test_a_plan_that_beats_the_plain_roofline_says_how(gpu, op, overrides):
     explained = kb.explain(kb.plan(op, gpu, Tiled, graph=True, peak_rate=0.128, **overrides))
     assert explained.seconds < explained.roofline_seconds
-    assert "It is for cold operands, and f32 on the vector units" in " ".join(str(explained).split())
+    assert "It is for cold operands, f32 on the vector units" in " ".join(str(explained).split())
 
 
 def test_the_command_gives_the_profile_and_a_trace_that_spans_the_time(gpu, command, tmp_path):
