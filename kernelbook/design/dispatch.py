@@ -235,6 +235,12 @@ class Overlay(Chain):
         unused = tuple(sorted({*made.unused, *idle}))
         return replace(made, refused=refused + made.refused, is_substitute=bool(refused), unused=unused)
 
+    def why_not(self, op: Op, device: Device, overrides: Mapping[str, Any]) -> str | None:
+        """Why none of its own kernels takes the op, if none does."""
+        choices = self.read({name: value for name, value in overrides.items() if name in self.own_choices})
+        made = _first_to_take(self.design.kernels_for(op), self._request(op, device, "after", choices))
+        return None if isinstance(made, Plan) else made[0][1]
+
     def fallback(self, op: AnyOp, device: Device, variant: str, reason: str) -> Plan:
         try:
             made = self.base.plan(op, device, "after", {})

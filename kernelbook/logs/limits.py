@@ -101,8 +101,9 @@ def _plain(op: AnyOp) -> AnyOp:
 def _as_measured(one: Priced, measured: Container[AnyOp]) -> tuple[AnyOp, float]:
     """With its calls. Where the backend fuses products, a timing of one of them stands for its part."""
     op = one.plan.op
-    if isinstance(op, MulMat) and op.parts and op not in measured:
-        return replace(op, rows=round(op.rows * one.share), parts=()), one.calls
+    if one.share < 1 and op not in measured:
+        part = replace(op, rows=round(op.rows * one.share))
+        return replace(part, parts=()) if isinstance(part, MulMat) else part, one.calls
     return op, one.whole_calls
 
 

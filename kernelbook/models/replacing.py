@@ -1,6 +1,6 @@
 """A user's ops in the places of a model's own, each at the sizes that it has there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ _SIZES: dict[type, tuple[str, ...]] = {
 class UsersOps(NamedTuple):
     design: Overlay
     device: Device
+    overrides: Mapping[str, Any]
 
     def placed(self, nodes: list[Node], is_a_loop: bool) -> list[Node]:
         """An op that does not fit, or that its kernels refuse, leaves the model's own as they are."""
@@ -43,8 +44,7 @@ class UsersOps(NamedTuple):
         fitted = _fitted(op, nodes)
         if isinstance(fitted, str):
             return fitted
-        made = self.design.plan(fitted, self.device, "after", {})
-        return made.refused[0][1] if made.is_substitute else fitted
+        return self.design.why_not(fitted, self.device, self.overrides) or fitted
 
 
 def _places(op: Op, nodes: Sequence[Node], is_a_loop: bool) -> Iterator[list[int]]:
@@ -90,9 +90,9 @@ def _fitted(op: Op, nodes: Sequence[Node]) -> Op | str:
     sizes = _sizes(op, nodes)
     changed = {name: sizes[name] for name, own in op.settings.items() if sizes.get(name, own) != own}
     try:
-        fitted = op.resized(**changed) if changed else op
+        fitted = op.with_settings(changed)
     except InputError as error:
-        return f"it cannot have {_spelt(changed)}: {error.__cause__ or error}"
+        return f"it cannot have {_spelt(changed)}: {error}"
     operands = [(prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values()]
     for node in nodes:
         stored, values = _work_of(node)

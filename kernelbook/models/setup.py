@@ -48,9 +48,8 @@ class Setup:
             for op in design.design.ops():
                 require_places(op, stretches, plain(self.model.name))
             if self.variant == "after":
-                options = replace(
-                    options, with_users_ops=UsersOps(design, load_device(self.device, self.design)).placed
-                )
+                own = UsersOps(design, load_device(self.device, self.design), dict(self.overrides))
+                options = replace(options, with_users_ops=own.placed)
         object.__setattr__(self, "options", options)
 
     @property

@@ -7,7 +7,7 @@ from kernels import SplitK
 
 import kernelbook as kb
 from kernelbook.catalogue import load_device
-from kernelbook.design.plan import packed
+from kernelbook.design.plan import packs_of
 from kernelbook.device.backends import backends_of
 from kernelbook.device.device_files import bundled_devices, read_device
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
@@ -89,10 +89,9 @@ def test_the_closed_form_of_one_step_is_what_the_simulator_gives():
     for op in (MulMat(4096, 4096, 1, "q4_0"), MulMat(64, 4096, 512, "f16"), FlashAttn(32, 8, 1, 4096, 64, 64)):
         plan = kb.plan(op, "rtx-4090")
         costs = plan.device.costs() * np.exp(np.random.default_rng(0).normal(0, 2, (20, len(plan.device.timed))))
-        assert packed(plan).is_one_step
-        np.testing.assert_allclose(
-            one_step_seconds(packed(plan), costs), simulator.seconds_by_figure(packed(plan), costs)
-        )
+        (packed,) = packs_of(plan)
+        assert packed.is_one_step
+        np.testing.assert_allclose(one_step_seconds(packed, costs), simulator.seconds_by_figure(packed, costs))
 
 
 def test_an_estimate_on_a_gpu_does_without_jax():

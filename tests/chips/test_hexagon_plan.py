@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.design.ops.routing import typical_routing
-from kernelbook.design.plan import packed
+from kernelbook.design.plan import launches_of, packs_of
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim import simulator
 from kernelbook.sim.packing import pack
@@ -165,11 +165,14 @@ def test_no_solved_layout_overlaps_live_buffers_or_exceeds_vtcm(phone, op, varia
 @given(OPS.filter(lambda op: op.flops < 3e9), st.sampled_from(VARIANTS))
 def test_the_shortened_pipeline_takes_as_long_as_the_whole(phone, op, variant):
     plan = kb.plan(op, phone, variant=variant, vtcm_size=2)
-    whole = plan.pipeline(whole=True)
-    times = [simulator.seconds_by_figure(p, phone.costs()).sum() for p in (packed(plan), pack(whole, phone.timed))]
-    assert times[0] == pytest.approx(times[1], rel=0.01)
-    assert sum(plan.pipeline().counts()) == len(whole.steps)
-    assert times[0] > kb.explain(plan).roofline_seconds
+    launches = zip(launches_of(plan), launches_of(plan, whole=True), packs_of(plan), strict=True)
+    for short, whole, packed in launches:
+        packs = packed, pack(whole.pipeline, phone.timed)
+        times = [simulator.seconds_by_figure(one, phone.costs()).sum() for one in packs]
+        assert times[0] == pytest.approx(times[1], rel=0.01)
+        assert sum(short.pipeline.counts()) == len(whole.pipeline.steps)
+    result = kb.explain(plan)
+    assert result.seconds > result.roofline_seconds
 
 
 @settings(max_examples=100)
@@ -188,7 +191,7 @@ def test_an_expert_can_use_more_than_the_hosts_total(phone):
 
 def test_the_switches_are_all_that_separates_before_from_after(phone):
     def steps(plan):
-        return plan.kernel, plan.choices(), plan.buffers, packed(plan).fingerprint
+        return plan.kernel, plan.choices(), plan.buffers, [packed.fingerprint for packed in packs_of(plan)]
 
     old = dict.fromkeys(["new_layout", "early_fetch", "q_by_dma", "hold_lock", "workers_poll"], False)
     for op in (q4(6144, 2048, 64), q4(6144, 2048, 1), FlashAttn(8, 1, 741, 768, 256, 256)):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import kernelbook as kb
 from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.design import Part, bundled
-from kernelbook.design.plan import VARIANTS, packed
+from kernelbook.design.plan import VARIANTS, launches_of, packs_of
 from kernelbook.shapes import MulMat, SmallOp
 from kernelbook.sim.workload import Workload
 
@@ -25,7 +25,10 @@ def local(accesses):
 
 
 def work_of(plan):
-    pipeline = plan.pipeline()
+    return [steps_of(launch.pipeline) for launch in launches_of(plan)]
+
+
+def steps_of(pipeline):
     steps = [(*step[:4], step.after, local(step.reads), local(step.writes)) for step in pipeline.steps]
     return steps, pipeline.repeats, pipeline.overhead, pipeline.background
 
@@ -49,7 +52,7 @@ def test_equal_plans_take_equal_steps(design, data):
 
 def test_a_plan_of_another_design_is_not_taken_for_this_one():
     plans = [kb.plan(SmallOp(8192), "8gen2", design) for design in ("hexagon-vtcm", "hexagon-rx2")]
-    first, second = (Workload([(packed(plan), 1)]).shares(plan.device) for plan in plans)
+    first, second = (Workload([(packs_of(plan)[0], 1)]).shares(plan.device) for plan in plans)
     assert "message" in second
     assert "message" not in first
 

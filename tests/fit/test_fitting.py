@@ -35,7 +35,7 @@ def work(size, steps):
 
 def observed(true):
     works = [work(size, 10) for size in (1e3, 1e4, 3e4, 3e5, 1e6, 3e6)]
-    ops = [SimpleNamespace(packed=w.calls[0][0], whole_calls=1, faster=1) for w in works]
+    ops = [SimpleNamespace(packs=[w.calls[0][0]], whole_calls=1, faster=1) for w in works]
     return [Observation([ops[i]], true, w.seconds(true), roofline=0, configuration=i) for i, w in enumerate(works)]
 
 

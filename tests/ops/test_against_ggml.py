@@ -13,7 +13,7 @@ from kernelbook.shapes import BLOCKS
 
 pytest.importorskip("ggml")
 LIMIT = 5e-4
-types = pytest.mark.parametrize("type", TYPES)
+types = pytest.mark.parametrize("type", [type for type in TYPES if type != "q8_1"])  # ggml multiplies by no such weight
 
 
 def uniform(*shape):

@@ -29,7 +29,7 @@ def any_blocks(type, *shape):
     return raw.reshape(*shape[:-1], -1)
 
 
-@every_format
+@pytest.mark.parametrize("type", [type for type in FORMATS if type != "q8_1"])  # which that package cannot read
 def test_any_bytes_come_back_and_mean_what_they_do_to_the_gguf_package(usual_compiler, type):
     kind, raw = gguf.GGMLQuantizationType[type.upper()], any_blocks(type, 2, 21, 512)
     assert (FORMATS[type].values, FORMATS[type].bytes) == gguf.GGML_QUANT_SIZES[kind]

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.design.plan import packed
+from kernelbook.design.plan import launches_of, packs_of
 from kernelbook.sim import simulator
 from kernelbook.sim.checker import check
 from kernelbook.sim.packing import pack
@@ -29,34 +29,44 @@ def assert_alike(short, whole, figures, costs):
     np.testing.assert_allclose(*times, rtol=0.02)
 
 
+def steps_in(plan):
+    return sum(len(launch.pipeline.steps) for launch in launches_of(plan))
+
+
+def cut_short(plan, most_steps):
+    """Each launch, with its whole pipeline, if some loop is cut short."""
+    launches = launches_of(plan)
+    assume(any(one.pipeline.repeats for one in launches))
+    assume(sum(sum(one.pipeline.counts()) for one in launches) < most_steps)
+    return zip(launches, (one.pipeline for one in launches_of(plan, whole=True)), strict=True)
+
+
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
 @settings(max_examples=40)
 @given(st.data())
 def test_the_short_pipeline_takes_as_long_as_the_whole(design, data):
     plan = data.draw(random_plans.plans(design))
-    short = plan.pipeline()
-    assume(short.repeats and sum(short.counts()) < MOST_STEPS)
-    assert_alike(short, plan.pipeline(whole=True), plan.device.timed, scattered(plan.device.costs(), 0))
+    for launch, whole in cut_short(plan, MOST_STEPS):
+        assert_alike(launch.pipeline, whole, plan.device.timed, scattered(plan.device.costs(), 0))
 
 
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
 @given(st.data())
 def test_the_short_pipeline_has_the_faults_of_the_whole(design, data):
     plan = data.draw(random_plans.plans(design))
-    short = plan.pipeline()
-    assume(short.repeats and sum(short.counts()) < 1000)
 
-    def rules(pipeline):
-        return {finding.rule for finding in check(pipeline.steps, plan.buffers, plan.places)}
+    def rules(pipeline, kernel):
+        return {finding.rule for finding in check(pipeline.steps, kernel.buffers, kernel.places)}
 
-    assert rules(short) == rules(plan.pipeline(whole=True))
+    for launch, whole in cut_short(plan, 1000):
+        assert rules(launch.pipeline, launch.kernel or plan) == rules(whole, launch.kernel or plan)
 
 
 @pytest.mark.parametrize("design", random_plans.DESIGNS)
 @given(st.data())
 def test_shares_add_up_and_no_engine_is_overworked(design, data):
     plan = data.draw(random_plans.plans(design))
-    assume(len(plan.pipeline().steps) < 1000)
+    assume(steps_in(plan) < 1000)
     result = kb.explain(plan)
     assert sum(result.shares.values()) == pytest.approx(1)
     assert max(result.busy.values()) <= 1 + 1e-9
@@ -69,12 +79,13 @@ def test_shares_add_up_and_no_engine_is_overworked(design, data):
 @given(st.data(), st.sampled_from([1.01, 2, 50]))
 def test_a_slower_parameter_never_gains(design, data, factor):
     plan = data.draw(random_plans.plans(design))
-    assume(len(plan.pipeline().steps) < 1000)
+    assume(steps_in(plan) < 1000)
     costs = scattered(plan.device.costs(), 0)
     slowed = np.resize(np.eye(costs.shape[1], dtype=bool), costs.shape)  # one parameter in each sample, in turn
-    before = simulator.sampled_seconds(packed(plan), costs)
-    after = simulator.sampled_seconds(packed(plan), np.where(slowed, factor * costs, costs))
-    assert (after >= before * (1 - 1e-12)).all()
+    for packed in packs_of(plan):
+        before = simulator.sampled_seconds(packed, costs)
+        after = simulator.sampled_seconds(packed, np.where(slowed, factor * costs, costs))
+        assert (after >= before * (1 - 1e-12)).all()
 
 
 def test_a_loop_that_starts_while_a_ring_is_filling():

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from kernelbook.design.counting import count_operations
+from kernelbook.design.origin import failing_line, reworded
 from kernelbook.design.values import TYPE_NAMES
 from kernelbook.errors import InputError, choose
 from kernelbook.shapes import BLOCKS, is_integer
@@ -86,7 +87,12 @@ def traced(call: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[s
         return list(results.values())
 
     examples = [jax.ShapeDtypeStruct(one.shape, np.int32 if is_integer(one.type) else np.float32) for one in inputs]
-    trace = jax.make_jaxpr(flat)(*examples)
+    try:
+        trace = jax.make_jaxpr(flat)(*examples)
+    except Exception as error:
+        if isinstance(error, InputError) or failing_line(error):
+            raise
+        raise InputError(f"the function does not take these operands: {reworded(error)}") from None
     operands = [_Value(one.shape, operand=one) for one in inputs]
     values: list[_Value] = []
     results = _followed(trace.jaxpr, operands, values)

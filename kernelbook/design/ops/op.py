@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kernelbook.design.origin import KernelError, blaming_the_caller, defined_at
+from kernelbook.design.origin import KernelError, blaming_the_author, blaming_the_caller, defined_at
 from kernelbook.errors import InputError, choose, require_count, unknown
 from kernelbook.shapes import BLOCKS, BigOp, is_integer
 from kernelbook.sim.buffers import size_of
@@ -77,7 +77,10 @@ class Op(BigOp):
         with blaming_the_caller():
             for name in settings.keys() - self.settings.keys():
                 raise unknown("setting", name, self.settings, "A shape may name its sizes, as in ('tokens', 4096).")
-            return self._changed(self.settings | {name: _plain(one) for name, one in settings.items()}, self._stated)
+            return self.with_settings({name: _plain(one) for name, one in settings.items()})
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Op":
+        return self._changed({**self.settings, **settings}, self._stated) if settings else self
 
     @property
     def sizes(self) -> dict[Size, int]:
@@ -88,7 +91,7 @@ class Op(BigOp):
 
     def with_size(self, size: Size, extent: int) -> "Op":
         if isinstance(size, str):
-            return self._changed(self.settings | {size: extent}, self._stated)
+            return self.with_settings({size: extent})
         stated = {
             name: one._replace(sizes=tuple(extent if own == size else own for own in one.sizes))
             for name, one in self._stated.items()
@@ -98,7 +101,8 @@ class Op(BigOp):
     def _changed(self, settings: dict[str, Any], stated: dict[str, _Stated]) -> "Op":
         other = copy(self)
         other.settings, other._stated = settings, stated
-        other._work_out()
+        with blaming_the_author():
+            other._work_out()
         return other
 
     def is_like(self, other: "Op") -> bool:
