@@ -277,9 +277,13 @@ class FlashAttn(BigOp):
         return 2 * self.sequences * self.heads * self.tokens * self.kv * (self.dk + self.dv)
 
     @property
+    def is_latent(self) -> bool:
+        """Whether its values are a part of its keys."""
+        return self.kv_heads == 1 and self.dv < self.dk
+
+    @property
     def cache_bytes(self) -> int:
-        is_latent = self.kv_heads == 1 and self.dv < self.dk  # its values are a part of its keys
-        values = 0 if is_latent else row_bytes(self.value_type, self.dv)
+        values = 0 if self.is_latent else row_bytes(self.value_type, self.dv)
         return self.sequences * self.kv_heads * self.kv * (row_bytes(self.key_type, self.dk) + values)
 
     @property

@@ -22,14 +22,16 @@ def count_operations(jaxpr: core.Jaxpr) -> int:
         sizes = [prod(getattr(variable.aval, "shape", ())) for variable in (*equation.invars, *equation.outvars)]
         inner = [count_operations(called) for called in core.jaxprs_in_params(equation.params)]
         if name == "while":
-            raise InputError("the rounds of a while loop cannot be counted: give flops=, or use a fixed length")
+            raise InputError(
+                "the rounds of a while loop cannot be counted: use a fixed length, or in a compute give flops="
+            )
         if inner:
             total += max(inner) * equation.params.get("length", 1)
         elif name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
             shape = getattr(equation.invars[0].aval, "shape", ())
             total += 2 * sizes[-1] * prod(shape[axis] for axis in summed)
-        elif name.startswith(("reduce", "arg", "cum")):
+        elif name.startswith(("reduce", "arg", "cum", "top_k")):
             total += sizes[0]
         elif name not in _FREE:
             total += sizes[-1]

@@ -81,7 +81,7 @@ class Habits(NamedTuple):
 
     joins: Callable[[MulMat], bool] = lambda op: False  # whether it runs these products of one activation as one
     takes_in: Callable[[Node, Node], bool] = is_the_weight_of_a_norm  # whether it runs the second within the first
-    joins_experts: bool = False  # as it would their dense products
+    joins_for_a_glu: bool = False  # it joins only the two sides of a glu, and those of experts too
     host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
     captures: bool = False  # a pass is one captured graph, so an op pays for its gap, and not for a launch
     skips_masked: bool = False  # attention does no work for the scores that the mask hides
@@ -95,9 +95,12 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 def fused(nodes: Iterable[Node], habits: Habits) -> list[Node]:
     """As the backend launches them."""
+    runs = [list(run) for _, run in groupby(nodes, lambda node: _FAMILIES.get(node.names[0]))]
     launched: list[Node] = []
-    for family, run in groupby(nodes, lambda node: _FAMILIES.get(node.names[0])):
-        for node in _joined(list(run), habits) if family else run:
+    for run, following in zip(runs, [*runs[1:], []], strict=False):
+        user = next((node.names[0] for node in following if node.names != ("add_id",)), "")
+        may_join = run[0].names[0] in _FAMILIES and (user == "glu" or not habits.joins_for_a_glu)
+        for node in _joined(run, habits) if may_join else run:
             is_after_the_backends = launched and isinstance(launched[-1].op, SmallOp | MulMat | MulMatId)
             if is_after_the_backends and node.rows and habits.takes_in(launched[-1], node):
                 node = _taken_in(launched.pop(), node)
@@ -111,7 +114,7 @@ def _joined(siblings: list[Node], habits: Habits) -> list[Node]:
         return siblings
     first, parts = ops[0], tuple(op.rows for op in ops)
     dense = MulMat(sum(parts), first.k, first.tokens, first.weight_type, parts=parts)
-    if not habits.joins(dense) or (isinstance(first, MulMatId) and not habits.joins_experts):
+    if not habits.joins(dense) or (isinstance(first, MulMatId) and not habits.joins_for_a_glu):
         return siblings
     op = replace(first, rows=dense.rows) if isinstance(first, MulMatId) else dense
     return [siblings[0]._replace(op=op, names=tuple(node.names[0] for node in siblings))]

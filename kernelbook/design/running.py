@@ -88,6 +88,7 @@ class Dram:
             for name, array in written.items()
         }
         self.line = line
+        self.cleared: set[str] = set()  # by a launch of their own, for a reduction
 
     def end_pass(self) -> None:
         for writers in self.writers.values():
@@ -132,7 +133,9 @@ class Dram:
         everything = np.broadcast_arrays(address, values, np.reshape(window.workers, column), is_real)
         address, values, worker = (own[everything[-1]] for own in everything[:-1])
         if window.store == "added":
-            array[address[writers[address] == _NOBODY]] = 0
+            self.cleared.update([window.name] * (not window.tensor.is_from_a_pass))
+            if window.name in self.cleared:
+                array[address[writers[address] == _NOBODY]] = 0
             np.add.at(array, address, values)
         else:
             array[address] = values

@@ -126,11 +126,11 @@ def _migrated(device: Device) -> Device:
 def _with_gaps_for_launches(device: Device) -> Device:
     """Its `enqueue` was fitted to the gaps of a graph with hardly any fusion. It keeps the time of a typical layer's.
 
-    Quantised weights with a fitted rate for rows of floats show a router, and so a model with experts.
+    Quantised weights with a fitted rate for products in f32 show a router, and so a model with experts.
     """
     is_quantised = not any(kind.split()[-1] in FLOATS for kind in device.fit.covers)
-    rows = device.figures.get("row_rate")
-    has_experts = bool(is_quantised and rows and _OF_A_CALIBRATION.match(rows.source))
+    sources = [device.figures[name].source for name in ("row_rate", "scalar_rate") if name in device.figures]
+    has_experts = is_quantised and any(map(_OF_A_CALIBRATION.match, sources))
     fusions = FUSED[str(device.backend)]
     edges = sorted({*fusions.values()})
 

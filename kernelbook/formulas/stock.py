@@ -278,6 +278,6 @@ def under(chain: Chain, device: Device, hardware: Hardware) -> Chain:
 
 @lru_cache(maxsize=64)
 def _under(chain: Chain, hardware: Hardware, fusions: Fusions) -> Chain:
-    habits = Habits(fusions.joins, fusions.takes_in, joins_experts=True, host_work=True, captures=True)
+    habits = Habits(fusions.joins, fusions.takes_in, joins_for_a_glu=True, host_work=True, captures=True)
     links = [Formula(FALLBACK, stock) if link.name == FALLBACK else link for link in chain.links]
     return replace(chain, links=links, hardware=hardware, habits=habits)

@@ -1,5 +1,6 @@
 """A user's ops in the places of a model's own, each at the sizes that it has there."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -68,19 +69,20 @@ def require_places(op: Op, stretches: Sequence[Stretch], model: str) -> None:
         raise InputError(f"{rule}. A layer runs {order}")
 
 
+def _sizes_of(node: Node) -> dict[str, Any]:
+    return (
+        node.rows._asdict() if node.rows else {name: getattr(node.op, name) for name in _SIZES.get(type(node.op), ())}
+    )
+
+
 def _sizes(op: Op, nodes: Sequence[Node]) -> dict[str, Any]:
     """Each is also there under the name of its op, as in attn_k_rows. A plain name is the first op's that has it."""
     sizes: dict[str, Any] = {}
     for node in sorted(nodes, key=lambda node: node.rows is not None):
-        own = {name: getattr(node.op, name) for name in _SIZES.get(type(node.op), ())}
-        if node.rows:
-            own = node.rows._asdict()
-            if not op.settings.keys() & {
-                "heads",
-                "used",
-                f"{node.names[0]}_heads",
-            }:  # each is then a row like any other
-                own |= {"tokens": node.rows.tokens * node.rows.heads}
+        own = _sizes_of(node)
+        knows_heads = op.settings.keys() & {"heads", "used", f"{node.names[0]}_heads"}
+        if node.rows and not knows_heads:
+            own["tokens"] *= node.rows.heads
         sizes = own | {f"{node.names[0]}_{name}": size for name, size in own.items()} | sizes
     return sizes
 
@@ -93,15 +95,16 @@ def _fitted(op: Op, nodes: Sequence[Node]) -> Op | str:
         fitted = op.with_settings(changed)
     except InputError as error:
         return f"it cannot have {_spelt(changed)}: {error}"
-    operands = [(prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values()]
-    for node in nodes:
-        stored, values = _work_of(node)
-        if all(one in operands for one in stored) and values in fitted.traced.counts:
-            operands = _without(operands, stored)
-            continue
-        own = {name: size for name, size in _sizes(op, [node]).items() if not name.startswith(node.names[0])}
-        hint = "An op follows the model in the sizes and types that it names"
-        return f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(own)}. {hint}"
+    operands = Counter((prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values())
+    work = list(map(_work_of, nodes))
+    is_too_large = fitted.traced.largest > max(values for _, values in work)
+    for node, (stored, values) in zip(nodes, work, strict=True):
+        if is_too_large or not Counter(stored) <= operands or values not in fitted.traced.counts:
+            hint = "An op follows the model in the sizes and types that it names"
+            return (
+                f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(_sizes_of(node))}. {hint}"
+            )
+        operands -= Counter(stored)
     return fitted
 
 
@@ -115,15 +118,10 @@ def _work_of(node: Node) -> tuple[list[tuple[int, str]], int]:
     if isinstance(op, MulMatId):
         return [(op.experts * op.rows * op.k, op.weight_type)], op.tokens * op.used * op.rows
     if isinstance(op, FlashAttn):
-        return [(op.sequences * op.kv_heads * op.kv * op.dk, op.key_type)], op.sequences * op.heads * op.tokens * op.dv
+        positions = op.sequences * op.kv_heads * op.kv
+        caches = [(positions * op.dk, op.key_type), (positions * op.dv, op.value_type)]
+        return caches[: 1 if op.is_latent else 2], op.sequences * op.heads * op.tokens * op.dv
     raise InputError(f"{node.names[0]} cannot be replaced: only matmuls, {ATTENTION} and the small ops can")
-
-
-def _without(items: list[Any], taken: list[Any]) -> list[Any]:
-    rest = list(items)
-    for item in taken:
-        rest.remove(item)
-    return rest
 
 
 def _spelt(sizes: dict[str, Any]) -> str:

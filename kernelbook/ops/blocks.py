@@ -139,8 +139,8 @@ def coded(fields: Fields, format: BlockFormat) -> Coded:
     """From fields whose last axis but one has the blocks of a row."""
     rows = fields.codes.shape[:-2]
     codes = _levels(fields.codes, format).astype(np.int8).reshape(*rows, -1, format.group)
-    scales = _power(fields) / 2 if format.has_exponent else _scales_and_minimums(fields, format)[0]
-    minimums = _scales_and_minimums(fields, format)[1] if format.minimum_sign else library_of(codes).zeros_like(scales)
+    scales, minimums = (_power(fields) / 2, 0) if format.has_exponent else _scales_and_minimums(fields, format)
+    minimums = library_of(codes).zeros_like(scales) + (minimums if format.minimum_sign else 0)
     return Coded(codes, scales.reshape(*rows, -1), minimums.reshape(*rows, -1))
 
 

@@ -31,6 +31,7 @@ def check_operands(
     read: defaultdict[str, list[Windows]] = defaultdict(list)
     written: defaultdict[str, list[Windows]] = defaultdict(list)
     complete: set[str] = set()  # the results that one pass has plainly written whole
+    cleared: set[str] = set()  # by a launch of their own, for a reduction
     findings: list[Finding] = []
     of_writers: list[Finding] = []
     for steps in passes:
@@ -47,8 +48,12 @@ def check_operands(
                 of_writers += _faults_of_writers(runs(own_stores), steps, tensor, line)
             if own_loads and own_stores:
                 of_writers += _read_while_written(runs(own_loads), runs(own_stores), steps, tensor)
-            if own_loads and needs is not None and not tensor.is_in_place:
-                findings += _read_too_early(tensor, own_loads, written[tensor.name], steps)
+            sums = [windows for windows in own_stores if windows.like.store == "added"]
+            if sums and not sums[0].like.tensor.is_from_a_pass:
+                cleared.add(tensor.name)
+            if needs is not None and not tensor.is_in_place:
+                counted_on = own_loads + sums * (tensor.name not in cleared)
+                findings += _read_too_early(tensor, counted_on, written[tensor.name], steps)
             written[tensor.name] += own_stores
         for name, own in loads.items():
             read[name] += own

@@ -93,7 +93,8 @@ def test_a_speedup_between_devices_carries_the_doubt_of_both():
 def test_what_a_model_gains_is_what_its_ops_save():
     prefill, decode = mine = kb.estimate("gpt-oss-20b", "gfx1151", n_prompt=32, design=Router)
     stock, _ = kb.estimate("gpt-oss-20b", "gfx1151", n_prompt=32)
-    before, after = (kb.explain(kb.plan(ROUTER, "gfx1151", design)).seconds for design in (None, Router))
+    before = kb.explain(kb.plan(ROUTER, "gfx1151")).seconds
+    after = kb.explain(kb.plan(ROUTER, "gfx1151", Router, hot="x,y")).seconds  # as the op before it leaves them
     saved = 32 / stock.tokens_per_s - 32 / prefill.tokens_per_s
     assert saved == pytest.approx(23 * (before - after))  # the last layer's router sees only one token
     assert prefill.speedup.value == pytest.approx(prefill.tokens_per_s / stock.tokens_per_s)

@@ -38,7 +38,7 @@ class _Value:
 
     def source(self) -> Tensor | None:
         """The operand whose values these are, if they are only moved, picked or scaled."""
-        if self.primitive in _MOVES:
+        if self.primitive in (*_MOVES, *_UPDATES):
             return self.inputs[0].source()
         arrays = [one for one in self.inputs if one.size > 1]
         return arrays[0].source() if self.primitive in ("mul", "div") and len(arrays) == 1 else self.operand
@@ -75,6 +75,7 @@ class Traced(NamedTuple):
     picked: set[str]  # the operands of which it uses only a part
     ids: set[str]  # those by which it picks
     counts: set[int]  # of the values in each array that it makes
+    largest: int  # the most values that it writes to one result
 
 
 def traced(call: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[str] | None) -> Traced:
@@ -100,14 +101,16 @@ def traced(call: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[s
     if types is not None and len(types) != len(results):
         raise InputError(f"the function gives {len(results)} result(s), and `results` has {len(types)} type(s)")
 
-    used = _used(values, results)
+    updates = {result: _updates_behind(result) for result in results}
+    used = _used(values, updates)
     tensors = {
         one.name: one._replace(in_use=min(used[own] / own.size, 1)) for one, own in zip(inputs, operands, strict=True)
     }
     for number, (result, aval) in enumerate(zip(results, trace.out_avals, strict=True)):
-        if updated := _updated(result):
+        if updates[result]:
+            updated = tensors[updates[result][-1].inputs[0].operands()[0].name]
+            share = min(_written(updates[result]) / result.size + updated.in_use, 1)
             names[number] = updated.name
-            share = min(_update_of(result).size / result.size + tensors[updated.name].in_use, 1)
             tensors[updated.name] = updated._replace(is_result=True, is_in_place=True, in_use=share)
         else:
             tensors[names[number]] = _result(names[number], aval, types[number] if types else None, inputs)
@@ -118,8 +121,9 @@ def traced(call: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[s
     picked = gathered | {name for name, one in tensors.items() if one.in_use < 1}
     ids = {own.name for one in values if (own := one.ids())}
     products = [_product(one) for one in values if one.primitive == "dot_general"]
-    counts = {one.size for one in (*operands, *values)}
-    return Traced(list(tensors.values()), names, count_operations(trace.jaxpr), products, picked, ids, counts)
+    counts = {one.size for one in values}
+    largest = max(_written(own) if own else result.size for result, own in updates.items())
+    return Traced(list(tensors.values()), names, count_operations(trace.jaxpr), products, picked, ids, counts, largest)
 
 
 def results_by_name(given: Any, operands: Sequence[str]) -> dict[str, Any]:
@@ -169,31 +173,31 @@ def _followed(jaxpr: core.Jaxpr, given: Sequence[_Value], made: list[_Value]) ->
     return list(map(value_of, jaxpr.outvars))
 
 
-def _updated(result: _Value) -> Tensor | None:
-    """The operand, if the result is that with some of its values replaced. A kernel then writes it in place."""
-    if result.primitive not in _UPDATES:
-        return None
-    return result.inputs[0].operand
+def _updates_behind(result: _Value) -> list[_Value]:
+    """The last first, if the result is an operand with some values replaced. A kernel then writes that in place."""
+    updates = []
+    while result.primitive in _UPDATES:
+        updates.append(result)
+        result = result.inputs[0]
+    return updates if result.operand else []
 
 
-def _update_of(result: _Value) -> _Value:
-    return result.inputs[1 if result.primitive == "dynamic_update_slice" else 2]
+def _written(updates: Sequence[_Value]) -> int:
+    return sum(one.inputs[1 if one.primitive == "dynamic_update_slice" else 2].size for one in updates)
 
 
-def _used(values: Sequence[_Value], results: Sequence[_Value]) -> Counter[_Value]:
-    """How many values of each array the results depend on."""
-    used = Counter({result: result.size for result in results})
+def _used(values: Sequence[_Value], updates: Mapping[_Value, Sequence[_Value]]) -> Counter[_Value]:
+    """How many values of each array the results depend on. What stays in its place is not read."""
+    used = Counter({result: result.size for result, own in updates.items() if not own})
+    used.update({new: new.size for own in updates.values() for update in own for new in update.inputs[1:]})
     for value in reversed(values):
         wanted = min(used[value], value.size)
         for number, source in enumerate(value.inputs if wanted else ()):
-            if number == 0 and value in results and _updated(value):
-                continue
             if number == 0 and value.primitive in _PICKS:
                 used[source] += round(wanted * _distinct_share(value))
             else:
-                used[source] += (
-                    wanted if source.size == value.size and value.primitive != "dot_general" else source.size
-                )
+                is_one_by_one = source.size == value.size and value.primitive != "dot_general"
+                used[source] += wanted if is_one_by_one else source.size
     return used
 
 
@@ -204,20 +208,26 @@ def _distinct_share(picked: _Value) -> float:
 
 
 def _require_ids_in_range(values: Sequence[_Value]) -> None:
-    """JAX would quietly take the nearest row. Only ids that nothing is added to can be told."""
+    """JAX would quietly take the nearest row."""
     for value in values:
         ids = value.ids() if value.primitive in ("gather", "scatter", "scatter-add") else None
         table = value.inputs[0].operand if ids else None
         if ids and ids.steering and table:
             numbers = value.parameters["dimension_numbers"]
             axes = numbers.start_index_map if value.primitive == "gather" else numbers.scatter_dims_to_operand_dims
-            largest, extent = ids.steering.values().max(), max(table.shape[axis] for axis in axes)
-            if largest >= extent and len(value.inputs[1].operands()) == 1 and not _is_divided(value.inputs[1]):
-                raise InputError(f"the sample values of {ids.name} go up to {largest}, and {table.name} has {extent}")
+            sample, extent = ids.steering.values(), max(table.shape[axis] for axis in axes)
+            outside = sample[(sample >= extent) | (sample < -extent)]
+            if outside.size and _is_as_given(value.inputs[1]):
+                raise InputError(
+                    f"the sample values of {ids.name} go up to {np.abs(outside).max()}, and {table.name} has {extent}"
+                )
 
 
-def _is_divided(value: _Value) -> bool:
-    return value.primitive in ("rem", "div", "sub", "min", "clamp") or any(map(_is_divided, value.inputs))
+def _is_as_given(ids: _Value) -> bool:
+    """But for the steps in which JAX counts a negative one from the end."""
+    if ids.primitive == "select_n":
+        return _is_as_given(ids.inputs[1])
+    return bool(ids.operand) or (ids.primitive in _MOVES and _is_as_given(ids.inputs[0]))
 
 
 def _product(value: _Value) -> Product:

@@ -163,8 +163,14 @@ def _unwrapped(function: Any) -> Any:
     return _unwrapped(function.func) if isinstance(function, partial) else inspect.unwrap(function)
 
 
-def _code_of(function: Any) -> Any:
-    return getattr(_unwrapped(function), "__code__", function)
+def _code_of(value: Any, depth: int = 3) -> Any:
+    """Of a function, with what it holds. Those that one factory makes differ only in that."""
+    if isinstance(value, partial):
+        return _code_of(value.func, depth), repr(value.args), repr(value.keywords)
+    function = inspect.unwrap(value) if callable(value) else value
+    if not (inspect.isfunction(function) and depth):
+        return repr(value)
+    return function.__code__, *(_code_of(cell.cell_contents, depth - 1) for cell in function.__closure__ or ())
 
 
 def _stated(name: str, given: Any) -> _Stated:

@@ -114,7 +114,7 @@ class Stated(Form):
             is_first = False
 
     def _expected(self, stored: Sequence[np.ndarray], precision: Precision) -> list[Expected]:
-        """None if the results do not fit their types.
+        """Nothing if a result is NaN, or overflows its type.
 
         A function may magnify errors, as a sharp softmax does. So it is also run in f32, on inputs that are a little
         off, and a kernel may be a few times as far out as that.
