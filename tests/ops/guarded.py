@@ -68,6 +68,12 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+@jax.disable_jit(False)
+def dequantized(w):
+    """As one program. Op by op, XLA would compile dozens for each type and shape."""
+    return np.asarray(kb.dequantize(w))
+
+
 def check(result, expected):
     assert reference.nmse(result, expected) < 5e-4
 
@@ -81,9 +87,10 @@ for at_end in (False, True):
         for type, (rows, k, tokens) in [*product(sys.argv[1:] or ["f32", "f16", *FORMATS], shapes), tall]:
             k += 0 if type[0] == "f" else -k % FORMATS[type].values
             w, x = kb.quantize(normal(3, rows, k) + 1, type), normal(3, tokens, k) + 1
-            check(kb.mul_mat(w, x), reference.mul_mat(kb.dequantize(w), x))
+            values = dequantized(w)
+            check(kb.mul_mat(w, x), reference.mul_mat(values, x))
             x, ids = x.swapaxes(0, 1), np.full((tokens, 3), 2) * (normal(tokens, 3) > -1)
-            check(kb.mul_mat_id(w, x, ids), reference.mul_mat_id(kb.dequantize(w), x, ids))
+            check(kb.mul_mat_id(w, x, ids), reference.mul_mat_id(values, x, ids))
             x[::2, :, 0] *= 1e3  # some tokens need a second round, and NaN a third
             x[0, 0, 0] = np.nan
             assert np.isnan(kb.mul_mat_id(w, x, ids)[0, 0]).all()
@@ -100,5 +107,5 @@ for at_end in (False, True):
         for type, (tokens, kv) in product(["q8_0", "q4_0"], [(1, 1), (1, 301), (47, 203)]):
             k, v = (kb.quantize(normal(2, kv, size), type) for size in (64, 96))
             q, mask = normal(6, tokens, 64), np.where(normal(tokens, kv) > 1, -np.inf, 0).astype(np.float16)
-            check(kb.flash_attn_ext(q, k, v, mask), reference.flash_attn_ext(q, *map(kb.dequantize, (k, v)), mask))
+            check(kb.flash_attn_ext(q, k, v, mask), reference.flash_attn_ext(q, *map(dequantized, (k, v)), mask))
 print("passed")
