@@ -6,6 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
 unset PYTHONPATH # only the installed package may be found
+unset PYTHONDONTWRITEBYTECODE # pip compiles nothing here, so every process would compile JAX's source again
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
