@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import gguf
 import jax
@@ -25,6 +26,25 @@ QUICK_COMPILING = {
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_use_fusion_emitters": False,
 }
+
+# The workers take these groups first and the short ones last, so that they end together.
+LONGEST_GROUPS = ["fits", "ops", "design", "chips", "warm kernel", "instruction sets", "models", "test_reports.py"]
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
+def pytest_collection_modifyitems(config, items):
+    """Neighbours use the same kernels and programs. So when all the tests run, one process takes a whole folder."""
+    if config.args_source != config.ArgsSource.TESTPATHS or not hasattr(config, "workerinput"):
+        return
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(Path(__file__).parent).parts[0]))
+
+    def turn(item):
+        (group,) = item.get_closest_marker("xdist_group").args
+        return [*LONGEST_GROUPS, group].index(group), group, not item.get_closest_marker("slow")
+
+    items.sort(key=turn)
 
 
 @pytest.fixture(scope="session")

@@ -274,6 +274,7 @@ def test_nothing_of_the_users_is_overwritten(command, notebook, tmp_path):
     ("name", "value", "cause"),
     [("model", "lama-3.2-1b", "Did you mean 'llama-3.2-1b'"), ("rounds", "0", "rounds must be a whole number")],
 )
+@pytest.mark.xdist_group("warm kernel")
 @pytest.mark.usefixtures("warm_kernel")
 def test_bad_parameters_of_notebook_01(command, out, name, value, cause):
     code, _, err = command("report", "01", "--out", out, "-p", name, value)

@@ -39,6 +39,7 @@ OTHER_CPUS = {
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("instruction sets")  # they share no kernels with the other tests of the ops
 @pytest.mark.parametrize("name", OTHER_CPUS)
 def test_other_instruction_sets_pass_the_same_suite(name):
     """The narrowest and the commonest take all of it. AVX-512 without VNNI differs only in its integer dots."""
