@@ -25,7 +25,9 @@ def count_operations(jaxpr: core.Jaxpr) -> int:
             raise InputError(
                 "the rounds of a while loop cannot be counted: use a fixed length, or in a compute give flops="
             )
-        if inner:
+        if name.startswith(("scatter", "dynamic_update")):
+            total += sizes[2 if name.startswith("scatter") else 1]
+        elif inner:
             total += max(inner) * equation.params.get("length", 1)
         elif name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]

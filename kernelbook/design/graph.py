@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     tokens: int
     heads: int  # or experts: the rows of one token
     width: int
+    cache_type: str | None = None  # if it is stored there
 
     @property
     def values(self) -> int:
@@ -98,8 +99,9 @@ def fused(nodes: Iterable[Node], habits: Habits) -> list[Node]:
     runs = [list(run) for _, run in groupby(nodes, lambda node: _FAMILIES.get(node.names[0]))]
     launched: list[Node] = []
     for run, following in zip(runs, [*runs[1:], []], strict=False):
-        user = next((node.names[0] for node in following if node.names != ("add_id",)), "")
-        may_join = run[0].names[0] in _FAMILIES and (user == "glu" or not habits.joins_for_a_glu)
+        after = next((node for node in following if node.names != ("add_id",)), None)
+        feeds_a_glu = after and after.rows and after.names == ("glu",)
+        may_join = run[0].names[0] in _FAMILIES and (feeds_a_glu or not habits.joins_for_a_glu)
         for node in _joined(run, habits) if may_join else run:
             is_after_the_backends = launched and isinstance(launched[-1].op, SmallOp | MulMat | MulMatId)
             if is_after_the_backends and node.rows and habits.takes_in(launched[-1], node):

@@ -210,12 +210,15 @@ def _passes_of(kernel: Kernel) -> tuple[Kernel, ...]:
     is_callable = inspect.isroutine(method) and not inspect.signature(method).parameters
     given = method() if is_callable else None
     passes: list[Any] = list(given) if isinstance(given, Iterable) else [given]
-    if not (is_callable and (not has_a_body or any(isinstance(one, Pass) for one in passes))):
+    if not (is_callable and (not has_a_body or any(isinstance(one, Pass) or callable(one) for one in passes))):
         _require_a_body(kernel)
         return (kernel,)
     if not (passes and all(isinstance(one, Pass) for one in passes)):
         rule = "it gives a list such as [Pass(self.split, blocks=8), Pass(self.combine)]"
         raise KernelError(f"{defined_at(method)}: {rule}, not {given!r:.60}")
+    newest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"body", "passes"})
+    if "passes" not in newest and all(one.body != kernel.body for one in passes):
+        raise KernelError(f"{defined_at(cls.body)}: the class inherits passes, and none of those has this body")
     kernel._its_workspace = _workspace_of(kernel)
     tensors = [*kernel._its_tensors, *kernel._its_workspace]
     launches = []

@@ -18,7 +18,7 @@ from kernelbook.device.device import Device, Figure
 from kernelbook.device.hardware import FALLBACK
 from kernelbook.errors import InputError, require_count
 from kernelbook.ops.weights import TYPES
-from kernelbook.shapes import BLOCKS, AnyOp, FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import BLOCKS, AnyOp, FlashAttn, MulMat, MulMatId, is_quantised
 from kernelbook.spelling import parse_op
 from kernelbook.text import Document, Table
 
@@ -115,7 +115,7 @@ def trials_of(
     given = None if ops is None else [parse_op(op) if isinstance(op, str) else op for op in _as_list(ops)]
     overrides = spelt_out(overrides, override_names(chain, device))
     named = chain.read({name: one for name, one in overrides.items() if name in chain.override_names}).get("kernel")
-    groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given]
+    groups = _ragged_ops() if given is None else [_Group([op], 1) for op in given if not isinstance(op, Op)]
     few = device.with_figures(_FEW_WORKERS)
     trials = Verification()
     refusals: dict[AnyOp, str] = {}
@@ -125,7 +125,8 @@ def trials_of(
         refused: dict[AnyOp, str] = {}
         plan_of = partial(_plan, kernel, chain, overrides, refused)
         stated = stated_op(kernel) if given is None and not isinstance(kernel, Formula) else None
-        own = _on_its_own_op(plan_of(stated, device), orders, tolerance) if stated else []
+        wanted = [stated] if stated else [op for op in given or () if isinstance(op, Op)]
+        own = [trial for op in wanted for trial in _on_its_own_op(plan_of(op, device), orders, tolerance)]
         plans = list(_plans(plan_of, _around(stated, plan_of, device) if stated else groups, (device, few)))
         if plans and given is None:
             plans += _larger(plans)
@@ -158,7 +159,7 @@ class _Group(NamedTuple):
 
 def _ragged_ops() -> list[_Group]:
     """Each shape comes in every type in turn, starting from another type than the shape before it."""
-    products: list[AnyOp] = []
+    products: list[MulMat] = []
     experts: list[AnyOp] = []
     rarer_types = [type for type in TYPES if type not in _TYPES]
     for number, (rows, k, tokens) in enumerate(_PRODUCTS):
@@ -167,8 +168,9 @@ def _ragged_ops() -> list[_Group]:
             if k % BLOCKS[type][0] == 0:
                 products.append(MulMat(rows, k, tokens, type))
                 experts.append(MulMatId(rows, k, tokens, experts=4, used=2, shared=number % 2 == 0, weight_type=type))
-    # For kernels on matrix units, which may take no f32.
+    # For kernels on matrix or integer units, which may take no f32.
     products += [MulMat(*sizes, type, type) for type in ("f16", "bf16") for sizes in _PRODUCTS]
+    products += [replace(op, activation_type="q8_1") for op in products if is_quantised(op.weight_type)]
     kinds = [_Group(ops, _OPS_OF_EACH_KIND) for ops in (products, experts, _ATTENTION)]
     return kinds + [_Group(ops, 1) for ops in _FEATURES]
 
@@ -181,7 +183,7 @@ def _around(op: Op, plan_of: _PlanOf, device: Device) -> list[_Group]:
 
 def _on_its_own_op(made: Plan | None, orders: int, tolerance: float | None) -> list[Trial]:
     """It is checked as it stands. If it is large, a smaller one is run in its place."""
-    if made is None:
+    if made is None or not isinstance(made.made_by, Kernel):
         return []
     with _naming(made.op):
         if failures := _findings(made):

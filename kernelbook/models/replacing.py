@@ -70,9 +70,9 @@ def require_places(op: Op, stretches: Sequence[Stretch], model: str) -> None:
 
 
 def _sizes_of(node: Node) -> dict[str, Any]:
-    return (
-        node.rows._asdict() if node.rows else {name: getattr(node.op, name) for name in _SIZES.get(type(node.op), ())}
-    )
+    if node.rows:
+        return {name: size for name, size in node.rows._asdict().items() if size}
+    return {name: getattr(node.op, name) for name in _SIZES.get(type(node.op), ())}
 
 
 def _sizes(op: Op, nodes: Sequence[Node]) -> dict[str, Any]:
@@ -97,9 +97,11 @@ def _fitted(op: Op, nodes: Sequence[Node]) -> Op | str:
         return f"it cannot have {_spelt(changed)}: {error}"
     operands = Counter((prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values())
     work = list(map(_work_of, nodes))
-    is_too_large = fitted.traced.largest > max(values for _, values in work)
+    is_too_large = fitted.traced.largest > sum(values for _, values in work)
+    types = {None, *(tensor.type for tensor in fitted.tensors.values() if tensor.is_result)}
     for node, (stored, values) in zip(nodes, work, strict=True):
-        if is_too_large or not Counter(stored) <= operands or values not in fitted.traced.counts:
+        is_another_type = node.rows and node.rows.cache_type not in types
+        if is_too_large or is_another_type or not Counter(stored) <= operands or values not in fitted.traced.counts:
             hint = "An op follows the model in the sizes and types that it names"
             return (
                 f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(_sizes_of(node))}. {hint}"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kernelbook.catalogue import design_of
 from kernelbook.design.graph import SMALL_INPUTS
+from kernelbook.design.ops.op import Op
 from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
@@ -91,6 +92,19 @@ def _about_factors(factors: Mapping[str, float], names: Mapping[str, list[str]])
     return notes
 
 
+def _about_fused_ops(factors: Mapping[str, float], ops: list[Priced]) -> list[str]:
+    """A user's op is one kernel, which only its own factor speeds up."""
+    notes = []
+    for op in {one.name: one.plan.op for one in ops if isinstance(one.plan.op, Op)}.values():
+        within = {name for node in op.stock for name in (*node.names, node.group, _KINDS.get(type(node.op)))}
+        notes += [
+            f"The factor for {name} leaves out what {op.name} does of that."
+            for name in factors
+            if name in within - {op.name}
+        ]
+    return notes
+
+
 def _about_refusals(ops: list[Priced]) -> list[str]:
     refusals = {one.role: one.refusal.rstrip(".") for one in ops if one.refusal and isinstance(one.plan.op, BigOp)}
     if not refusals:
@@ -129,7 +143,7 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
         rates.append(replace(rate_of(changed, *test, after), speedup=gain))
         ops += after
 
-    notes = _about_factors(factors, names_of_ops)
+    notes = _about_factors(factors, names_of_ops) + _about_fused_ops(factors, ops)
     if all(rate.speedup and abs(rate.speedup.value - 1) < _FELT for rate in rates):
         notes.append("No modelled time depends on this change.")
     elif any(changed.device.figures[name].unit == "count" for name in changes if name in changed.device.figures):

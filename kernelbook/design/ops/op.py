@@ -17,7 +17,7 @@ from kernelbook.sim.operands import Steering, Tensor
 if TYPE_CHECKING:
     from kernelbook.design.ops.function import Traced
 
-Size = int | str  # an extent, or the name of one
+Size = Any  # an extent, the name of one, or a function of settings
 _SETTINGS = (int, float, str, np.number, np.bool_)
 _FORMS = "a shape, as in (8, 4096); a shape and a type, as in ((8, 4096), 'q4_0'); or an array of sample values"
 
@@ -46,6 +46,8 @@ class Op(BigOp):
                 raise InputError(f"an op starts with its JAX function, and not with {function!r:.60}")
             for name in given.keys() & {*dir(Op), *_OF_EVERY_OP}:
                 raise InputError(f"every op already has a {name}: choose another name")
+            for name in given.keys() & {"result", "replace", "replaced"}:
+                raise unknown("keyword", name, ["results", "replaces"])
             self.function = function
             self.replaces = tuple(str(name).strip().lower() for name in _as_list(replaces))
             self._result_types = None if results is None else _as_list(results)
@@ -59,7 +61,8 @@ class Op(BigOp):
         from kernelbook.design.ops.replaced import replaced_by
 
         inputs = [_tensor(name, stated, self.settings) for name, stated in self._stated.items()]
-        self.traced: Traced = traced(self.call, inputs, self._result_types)
+        types = self._result_types and [self.settings.get(type, type) for type in self._result_types]
+        self.traced: Traced = traced(self.call, inputs, types)
         self.tensors = {tensor.name: tensor for tensor in self.traced.tensors}
         samples = (one.steering.values().tobytes() for one in inputs if one.steering)
         self._key: Hashable = self.function, str(self), self.replaces, *self.settings.items(), *samples
@@ -86,8 +89,9 @@ class Op(BigOp):
     def sizes(self) -> dict[Size, int]:
         """Those that its shapes name. If they name none, equal extents count as one size."""
         sizes = dict.fromkeys(size for stated in self._stated.values() for size in stated.sizes)
-        named: dict[Size, int] = {size: self.settings[size] for size in sizes if isinstance(size, str)}
-        return named or {size: int(size) for size in sizes}
+        names = (name for size in sizes for name in (_wanted_by(size) if callable(size) else [size]))
+        named = {name: self.settings[name] for name in names if isinstance(name, str)}
+        return named or {size: size for size in sizes if not callable(size)}
 
     def with_size(self, size: Size, extent: int) -> "Op":
         if isinstance(size, str):
@@ -235,11 +239,23 @@ def _tensor(name: str, stated: _Stated, settings: Mapping[str, Any]) -> Tensor:
 def _extent(size: Any, settings: Mapping[str, Any]) -> int:
     if isinstance(size, str) and size.lower() in BLOCKS and size not in settings:
         raise InputError(f"a shape and a type are a pair, as in ((8, 4096), {size!r})")
+    if isinstance(size, str) and not size.isidentifier():
+        raise InputError(f"{size!r} is no name: a size that follows from others is as in `lambda tokens: tokens + 3`")
     if isinstance(size, str) and size not in settings:
         raise InputError(f"its shape names {size}, so give that a value, as in {size}=4096")
-    extent = settings[size] if isinstance(size, str) else size
+    extent = _of_the_settings(size, settings) if callable(size) else settings[size] if isinstance(size, str) else size
     require_count(size if isinstance(size, str) else "each size", extent)
     return int(extent)
+
+
+def _wanted_by(function: Callable[..., Any]) -> list[str]:
+    return [one.name for one in inspect.signature(function).parameters.values() if one.default is one.empty]
+
+
+def _of_the_settings(function: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+    for name in {*_wanted_by(function)} - settings.keys():
+        raise unknown("setting for its function:", name, settings)
+    return function(*(settings[name] for name in _wanted_by(function)))
 
 
 def _sample(given: Any, shape: tuple[int, ...], type: str, settings: Mapping[str, Any]) -> np.ndarray | None:
@@ -250,10 +266,7 @@ def _sample(given: Any, shape: tuple[int, ...], type: str, settings: Mapping[str
     if given is None:
         return None
     if callable(given):
-        wanted = [one.name for one in inspect.signature(given).parameters.values() if one.default is one.empty]
-        for name in {*wanted} - settings.keys():
-            raise unknown("setting for its sample values:", name, settings)
-        sample = np.array(given(*(settings[name] for name in wanted)))
+        sample = np.array(_of_the_settings(given, settings))
     else:
         sample = given[tuple(slice(extent) for extent in shape[: given.ndim])]
     if sample.shape != shape:

@@ -16,6 +16,8 @@ def replaced_by(traced: Traced, names: Sequence[str], settings: Mapping[str, Any
 
     A small op is as large as what the product before it gives, or else as what the first product takes.
     """
+    if names[:2] == ("mul", "rms_norm"):
+        raise InputError("replaces names ops in the model's order, in which mul comes after its rms_norm")
     tensors = {tensor.name: tensor for tensor in traced.tensors}
     products = [one for one in traced.products if one.weight]
     rows = _first_rows(traced, tensors, products if {*names} - SMALL_INPUTS.keys() else [])

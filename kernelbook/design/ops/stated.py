@@ -1,11 +1,12 @@
 """The form of a user's `Op`. Its function is the reference, and also says how much rounding may matter."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf, lcm
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kernelbook.design.ops.arrays import held, in_its_type
@@ -22,8 +23,9 @@ from kernelbook.shapes import BLOCKS, is_integer
 from kernelbook.sim.operands import Operand, Tensor
 
 _HEAD = 128  # up to this, a size is a count or a head's, and is not cut into tiles
-# Of the inputs, after the ordinary ones. Only a kernel that is all in f32 has the range for the last two.
-_MAGNITUDES = (1, 8, 64, 2**-10)
+_LARGE = 512  # overflows a softmax that has no maximum, even behind attention's scale
+_SMALL = 2**-10  # its square is less than a norm's eps
+_FINITE = 1e30  # as a tolerance
 _F32_ROUNDOFF = 2**-24
 _MARGIN = 4  # over the error that rounding was seen to cause, in root mean square
 _OUTLIER = 16  # times the error that is allowed on average
@@ -95,52 +97,84 @@ class Stated(Form):
         return Given({one.name: own for one, own in zip(self._inputs, stored, strict=True)}, shapes, self.op.call)
 
     def examples(self, precision: Precision) -> Iterator[Example]:
-        random = np.random.default_rng(0)
-        normal = [random.standard_normal(one.shape, np.float32) for one in self._inputs]
-        depth = max((product.depth for product in self.op.traced.products), default=1)
-        ordinary = depth**-0.25  # a product is then about 1, where activation functions bend
-        magnitudes = _MAGNITUDES if precision.roundoff <= _F32_ROUNDOFF else _MAGNITUDES[:2]
-        is_first = True
-        for magnitude in dict.fromkeys([ordinary, *magnitudes]):
-            stored = [
-                encoded(one.steering.values() if one.steering else magnitude * own, one.type)
-                for one, own in zip(self._inputs, normal, strict=True)
-            ]
+        is_narrow = precision.roundoff > _F32_ROUNDOFF
+        for number, (about, stored, size) in enumerate(self._trials()):
             expected = self._expected(stored, precision)
-            if expected:
-                yield Example(f"random inputs of about {magnitude:.2g}", self._given(stored), expected)
-            elif is_first:
+            if not (expected or number):
                 raise InputError(f"{self.op.name} gives NaN or overflows on random inputs: give it sample values")
-            is_first = False
+            if is_narrow and size in (_LARGE, _SMALL) and not all(map(_suits_f16, expected)):
+                continue
+            if (
+                is_narrow and size == _LARGE
+            ):  # rounding may then decide a result, and only an overflow is sure to be wrong
+                expected = [Expected(one.values, _FINITE) for one in expected]
+            if expected:
+                yield Example(about, self._given(stored), expected)
+
+    def _trials(self) -> Iterator[tuple[str, list[np.ndarray], float]]:
+        """The inputs in words, as they are stored, and the size of the activations."""
+        random = np.random.default_rng(0)
+        normal = {one.name: random.standard_normal(one.shape, np.float32) for one in self._inputs if not one.steering}
+
+        def drawn(tensor: Tensor, size: float) -> np.ndarray:
+            return encoded(tensor.steering.values() if tensor.steering else size * normal[tensor.name], tensor.type)
+
+        depth = max((product.depth for product in self.op.traced.products), default=1)
+        for size in dict.fromkeys([depth**-0.25, 1]):  # a product is first about 1, where activation functions bend
+            usual = {one.name: drawn(one, size) for one in self._inputs}
+            yield f"random inputs of about {size:.2g}", list(usual.values()), size
+
+        activations = [one for one in self._inputs if one.name in self.activations and not one.steering]
+        rank = max((len(one.shape) for one in activations), default=0)  # a norm's weight or a bias has a lower one
+        varied = [one for one in activations if len(one.shape) == rank]
+        for size in (_LARGE, _SMALL) if varied else ():
+            changed = {one.name: drawn(one, size) for one in varied}
+            yield f"activations of about {size:.3g}", list((usual | changed).values()), size
+        if changed := {one.name: encoded(-1 - np.abs(normal[one.name]), one.type) for one in varied}:
+            yield "activations that are all negative", list((usual | changed).values()), 1
+        if changed := {name: np.flip(own) for name, own in usual.items() if _counts_up(own)}:
+            yield f"{' and '.join(changed)} in reverse", list((usual | changed).values()), 1
 
     def _expected(self, stored: Sequence[np.ndarray], precision: Precision) -> list[Expected]:
         """Nothing if a result is NaN, or overflows its type.
 
-        A function may magnify errors, as a sharp softmax does. So it is also run in f32, on inputs that are a little
-        off, and a kernel may be a few times as far out as that.
+        A function may magnify errors, as a sharp softmax does. So it is also run in f32, on activations that are a
+        little off, and a kernel may be a few times as far out as that.
         """
-        random = np.random.default_rng(1)
-        values = [np.asarray(decoded(own, one.type)) for one, own in zip(self._inputs, stored, strict=True)]
-        exact = self._results(values, np.float64)
-        if any(np.isnan(one).any() or np.isposinf(one).any() for one in exact):
-            return []
-        noise = np.float32(precision.tolerance**0.5 / _MARGIN**2)
-        shaken = [
-            own if one.steering else own * (1 + noise * random.standard_normal(own.shape, np.float32))
-            for one, own in zip(self._inputs, values, strict=True)
-        ]
-        results = (self.op.tensors[name] for name in self.op.traced.results)
-        rough = self._results(shaken, np.float32)
-        return [_allowing(*each, precision) for each in zip(results, exact, rough, strict=True)]
+        values = {one.name: np.asarray(decoded(own, one.type)) for one, own in zip(self._inputs, stored, strict=True)}
+        random, noise = np.random.default_rng(1), np.float32(precision.tolerance**0.5 / _MARGIN**2)
+        shaken = {
+            one.name: values[one.name] * (1 + noise * random.standard_normal(one.shape, np.float32))
+            for one in self._inputs
+            if one.name in self.activations and not one.steering
+        }
+        both = self._results(values, np.float64), self._results(values | shaken, np.float32)
+        expected = []
+        for name, exact, rough in zip(self.op.traced.results, *both, strict=True):
+            tensor = self.op.tensors[name]
+            is_new = exact != values[name] if tensor.is_in_place else np.ones(tensor.shape, bool)
+            exact, rough = (np.where(is_new, _as_held(tensor, own), exact) for own in (exact, rough))
+            if np.isnan(exact).any() or np.isposinf(exact).any():
+                return []
+            expected.append(_allowing(tensor, exact, rough, is_new & np.isfinite(exact), precision))
+        return expected
 
-    def _results(self, values: Sequence[np.ndarray], dtype: type) -> list[np.ndarray]:
-        """Each as its own type holds it."""
+    def _results(self, values: Mapping[str, np.ndarray], dtype: type) -> list[np.ndarray]:
         with blaming_the_author(), jax.enable_x64(dtype is np.float64), jax.default_matmul_precision("highest"):
-            pairs = zip(self._inputs, values, strict=True)
-            operands = [jax.numpy.asarray(own, np.int32 if is_integer(one.type) else dtype) for one, own in pairs]
-            results = list(map(np.asarray, results_by_name(self.op.call(*operands), ()).values()))
-        tensors = (self.op.tensors[name] for name in self.op.traced.results)
-        return [_as_held(one, own.reshape(one.shape)) for one, own in zip(tensors, results, strict=True)]
+            operands = [
+                jnp.asarray(values[one.name], np.int32 if is_integer(one.type) else dtype) for one in self._inputs
+            ]
+            return [np.array(one, ndmin=1) for one in results_by_name(self.op.call(*operands), ()).values()]
+
+
+def _counts_up(sample: np.ndarray) -> bool:
+    """A kernel could then take a block's index for it."""
+    return sample.dtype.kind == "i" and sample.size > 1 and np.array_equal(sample.ravel(), np.arange(sample.size))
+
+
+def _suits_f16(expected: Expected) -> bool:
+    largest = np.abs(expected.values[np.isfinite(expected.values)]).max(initial=0)
+    return bool(_SMALL * 16 <= largest <= _LARGE * 16)
 
 
 def _resized(op: Any, size: Size, extents: Sequence[int]) -> Iterator[Any]:
@@ -156,16 +190,19 @@ def _as_held(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     return np.asarray(rounded, np.float64)
 
 
-def _allowing(tensor: Tensor, exact: np.ndarray, rough: np.ndarray, precision: Precision) -> Expected:
+def _allowing(
+    tensor: Tensor, exact: np.ndarray, rough: np.ndarray, counted: np.ndarray, precision: Precision
+) -> Expected:
+    """The tolerance is for the values that are `counted`, so the rest of a cache does not water an error down."""
     if is_integer(tensor.type):  # codes may round either way, and the rest are ids
         return Expected(exact, inf, np.abs(rough - exact) + (tensor.type == "i8"))
-    is_finite = np.isfinite(exact)
-    error = nmse(rough[is_finite], exact[is_finite])
+    error = nmse(rough[counted], exact[counted])
     tolerance = max(precision.tolerance, _MARGIN**2 * error if np.isfinite(error) else 0)
-    if precision.tolerance > ROUGHEST:
-        return Expected(exact, tolerance)
-    sizes = np.abs(np.where(is_finite, exact, 0))
-    return Expected(exact, tolerance, _OUTLIER * tolerance**0.5 * np.maximum(sizes, np.sqrt(np.mean(sizes**2))))
+    squares = np.where(np.isfinite(exact), exact, 0) ** 2
+    own = squares[counted].sum()
+    slack = _OUTLIER * np.sqrt(tolerance * np.maximum(squares, own / max(counted.sum(), 1)))
+    share = own / squares.sum() if own else 1
+    return Expected(exact, tolerance * share, inf if precision.tolerance > ROUGHEST else slack)
 
 
 def _held(tensor: Tensor, value: Any) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelbook.design.graph import ATTENTION, Node, norm, small
+from kernelbook.design.graph import ATTENTION, SMALL_OPS, Node, Rows, norm, small
 from kernelbook.device import builds
 from kernelbook.errors import InputError
 from kernelbook.models.layers.block import Block, MicroBatch
@@ -60,7 +60,8 @@ class Attention(Block):
 
     def _stored(self, batch: MicroBatch, head_size: int, cache_type: str) -> Node:
         moved = batch.tokens * self.kv_heads * (head_size * F32 + _head_bytes(cache_type, head_size))
-        return small("set_rows", batch.tokens, head_size, heads=self.kv_heads)._replace(op=SmallOp(moved, batch.tokens))
+        rows = Rows(batch.tokens, self.kv_heads, head_size, cache_type)
+        return Node(SmallOp(moved, batch.tokens), ("set_rows",), SMALL_OPS, rows)
 
     def fused(self, batch: MicroBatch) -> FlashAttn:
         return FlashAttn(
