@@ -20,7 +20,7 @@ from kernelbook.reports import lab
 
 def test_copying_out_never_replaces_an_edit(tmp_path):
     assert lab.copy_out(tmp_path) == []
-    assert len(list(tmp_path.glob("*.ipynb"))) == 9
+    assert len(list(tmp_path.glob("*.ipynb"))) == 10
     edited, removed = tmp_path / "01_et_gemv.ipynb", tmp_path / "docs" / "api.md"
     edited.write_text("mine")
     removed.unlink()

@@ -346,6 +346,27 @@ def test_the_other_notebooks_away_from_their_defaults(command, tmp_path, name, s
 
 @whole_notebook
 @pytest.mark.usefixtures("warm_kernel")
+def test_notebook_10_doubts_a_claim_that_the_model_cannot_explain(command, tmp_path):
+    rows = "| tg64 @ d512 | 200.0 ± 0.5 | 400.0 ± 0.5 |\n| pp512 | 9000.0 ± 9.0 | 9001.0 ± 9.0 |\n"
+    settings = {
+        "claim": f"| test | before t/s | after t/s |\n{rows}",
+        "models": json.dumps({"": "llama-3.2-1b:Q8_0"}),
+        "device": "rtx-3090",
+        "model": "qwen3-4b",
+        "quant": "F16",
+        "cards": json.dumps(["rx-7900-xtx"]),
+    }
+    code, _, err = command("report", "10", "--out", tmp_path, *(x for pair in settings.items() for x in ("-p", *pair)))
+    assert code == 0, err
+    modelled = json.loads((tmp_path / "10_review_a_pr.json").read_text())["modelled"]
+    assert [row["verdict"] for row in modelled["claims"]] == ["above"]
+    assert {row["card"] for row in modelled["worth"]} == {"rtx-3090", "rx-7900-xtx"}
+    assert "explains none of the claim" in modelled["comment"]
+    assert not re.search(r"plausible|spread|\bnan\b", modelled["comment"])
+
+
+@whole_notebook
+@pytest.mark.usefixtures("warm_kernel")
 def test_plain_papermill_runs_notebook_06_from_any_folder_away_from_its_defaults(tmp_path):
     (tmp_path / "log.md").write_text("| test | t/s |\n| pp64 | 300.00 |\n| pp256 | 500.00 |\n| tg8 | 20.00 |\n")
     shutil.copy(Path(__file__).parent / "models" / "configs" / "qwen3-4b.json", tmp_path / "config.json")

@@ -12,14 +12,15 @@ from kernelbook.book.plots.memory import chunk_map, memory_map
 from kernelbook.book.plots.plans import roofline, speedup, timeline
 from kernelbook.book.plots.products import tiles
 from kernelbook.book.plots.reductions import histograms, lanes
+from kernelbook.book.plots.reviews import claims, launches
 from kernelbook.book.plots.rooflines import level_roofline, op_rooflines, points, roofline_share
 from kernelbook.book.plots.speedups import kernel_times, op_speedup
 from kernelbook.book.plots.sweeps import cells, curves, verdicts
 from kernelbook.book.plots.workers import occupancy
 
 __all__ = [
-    "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "curves", "devices", "et_chip",
-    "et_tiles", "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "ladder", "lanes",
-    "level_roofline", "memory_map", "occupancy", "op_rooflines", "op_speedup", "points", "predictions", "rates",
-    "roofline", "roofline_share", "shares", "speedup", "splits", "tiles", "timeline", "timings", "verdicts",
+    "access", "agreement", "breakdown", "builds", "causes", "cells", "chunk_map", "claims", "curves", "devices",
+    "et_chip", "et_tiles", "explained", "hexagon_chip", "histograms", "intervals", "kernel_times", "ladder", "lanes",
+    "launches", "level_roofline", "memory_map", "occupancy", "op_rooflines", "op_speedup", "points", "predictions",
+    "rates", "roofline", "roofline_share", "shares", "speedup", "splits", "tiles", "timeline", "timings", "verdicts",
 ]  # fmt: skip

@@ -37,6 +37,8 @@ _KINDS = {
     "compute": BLUE,
     "reduce": RED,
     "barrier": SKY,
+    "quantise": ORANGE,
+    "glu": GREEN,
 }
 
 
