@@ -353,7 +353,7 @@ def test_notebook_10_doubts_a_claim_that_the_model_cannot_explain(command, tmp_p
         "models": json.dumps({"": "llama-3.2-1b:Q8_0"}),
         "device": "rtx-3090",
         "model": "qwen3-4b",
-        "quant": "F16",
+        "quant": "Q4_K_M",
         "cards": json.dumps(["rx-7900-xtx"]),
     }
     code, _, err = command("report", "10", "--out", tmp_path, *(x for pair in settings.items() for x in ("-p", *pair)))
@@ -361,7 +361,7 @@ def test_notebook_10_doubts_a_claim_that_the_model_cannot_explain(command, tmp_p
     modelled = json.loads((tmp_path / "10_review_a_pr.json").read_text())["modelled"]
     assert [row["verdict"] for row in modelled["claims"]] == ["above"]
     assert {row["card"] for row in modelled["worth"]} == {"rtx-3090", "rx-7900-xtx"}
-    assert "explains none of the claim" in modelled["comment"]
+    assert "The claim lies outside" in modelled["comment"]
     assert not re.search(r"plausible|spread|\bnan\b", modelled["comment"])
 
 
