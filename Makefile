@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := $(VENV)/.peers
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-NBVAL := $(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
+# With 'not browser', the slow tests run beside the others, and share their fits and programs.
+MARKS ?= not browser and not slow
 
-.PHONY: report lab test test-slow test-python test-notebooks test-arm test-lab test-wheel test-wheel-newest bench lint notebooks refit targets
+.PHONY: report lab test test-slow test-arm test-lab test-wheel test-wheel-newest bench lint notebooks refit targets
 
 report: $(READY)
 	$(BIN)/kernelbook report --out reports
@@ -15,24 +16,16 @@ lab: $(READY)
 	$(BIN)/kernelbook lab notebooks
 
 # The tests' processes and the notebooks' kernels share what XLA compiles. A size limit makes JAX lock the folder.
-SHARING := test test-slow test-python test-notebooks
-$(SHARING): export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.pytest_cache/xla
-$(SHARING): export JAX_COMPILATION_CACHE_MAX_SIZE = 500000000
-$(SHARING): export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0.2
+test test-slow: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.pytest_cache/xla
+test test-slow: export JAX_COMPILATION_CACHE_MAX_SIZE = 500000000
+test test-slow: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0.2
 
 test: $(PEERS)
-	$(PYTEST)
-	$(NBVAL)
+	$(PYTEST) -m '$(MARKS)'
+	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
 
 test-slow: $(PEERS)
 	$(PYTEST) -m slow
-
-# In one run, the slow tests and the others share their fits and programs.
-test-python: $(PEERS)
-	$(PYTEST) -m 'not browser'
-
-test-notebooks: $(PEERS)
-	$(NBVAL)
 
 # Needs Chromium on the PATH, or in CHROMIUM.
 test-lab: $(READY)

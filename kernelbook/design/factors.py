@@ -111,7 +111,12 @@ class _Finder:
             summed, batch = equation.params["dimension_numbers"]
             own = [[n for n in range(len(shapes[side])) if n not in (*summed[side], *batch[side])] for side in (0, 1)]
             depth, count = (prod(shapes[0][axis] for axis in axes[0]) for axes in (summed, batch))
-            return self._found(equation, sources, own, depth, count * times)
+            found = self._found(equation, sources, own, depth, count * times)
+            if isinstance(first := sources[0], _Read):
+                along_k = {first.axes[axis] for axis in summed[0]} - {None}
+                groups = prod(shapes[0][axis] for axis in batch[0] if first.axes[axis] in along_k)
+                self.products[-1] = self.products[-1]._replace(groups=groups)
+            return found
         if name == "mul" and all(isinstance(one, _Read) for one in sources) and all(shapes) and shapes[0] != shapes[1]:
             own = [[n for n, extent in enumerate(shapes[side]) if extent > shapes[1 - side][n]] for side in (0, 1)]
             return self._found(equation, sources, own, prod(map(min, *shapes)), times)

@@ -32,6 +32,7 @@ class Product(NamedTuple):
     in_f16: bool  # its sums
     is_kept: bool  # it is added to running sums, so no step has to sum across lanes
     feeds_another: bool
+    groups: int = 1  # of those times, the ones that lie along k, as a block format's groups do
 
 
 class Tiling(NamedTuple):

@@ -87,7 +87,7 @@ class Parameter(NamedTuple):
 
 
 PARAMETERS = {
-    "enqueue": Parameter(None, 2.5, 0.9, "the gap after each op"),
+    "enqueue": Parameter(None, 2.5, 0.9, "the gap after each launch"),
     "library_call": Parameter(None, 15, 1, "a call of the library for each expert"),
     "fallback_bandwidth": Parameter(DRAM, 0.9, 0.1, "reading the weights"),
     "vector_rate": Parameter(VECTOR, 2, 1, "matmuls of a few tokens"),  # counted as for Q4_0

@@ -18,6 +18,7 @@ def copy_out(folder: Path) -> list[Path]:
         return []
     copies = {folder / path.name: path for path in files.bundled("notebooks", ".ipynb").values()}
     copies |= {folder / "docs" / path.name: path for path in files.bundled("docs", ".md").values()}
+    copies |= {folder / "docs/examples" / path.name: path for path in files.bundled("docs/examples", ".py").values()}
     kept = []
     try:
         for copy, source in copies.items():

@@ -182,14 +182,16 @@ def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]])
 
 @cache
 def _doc(path: Path) -> tuple[str, list[_Heading]]:
-    body = _rendered(path.read_text("utf-8"))
+    text = path.read_text("utf-8")
+    body = _rendered(f"# {path.name}\n\n```python\n{text}```" if path.suffix == ".py" else text)
+    body = re.sub(r'(<a href=")examples/(\w+)\.py"', r'\1\2.html"', body)
     return _with_anchors(re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body))
 
 
 def manual(reports: Collection[str]) -> dict[str, str]:
-    """The docs, by name."""
+    """The docs and their examples, by name."""
     found = {}
-    for name, path in files.bundled("docs", ".md").items():
+    for name, path in (files.bundled("docs", ".md") | files.bundled("docs/examples", ".py")).items():
         body, headings = _doc(path)
         body = _with_links_to_reports(body, reports, "../")
         found[name] = _TEMPLATES.get_template("manual.html").render(title=name, body=body, headings=headings)

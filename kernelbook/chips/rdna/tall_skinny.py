@@ -125,7 +125,7 @@ class TallSkinny(RdnaKernel):
                 block.barrier()
             if self.double_buffered and round + 1 < len(active_blocks):
                 fetch(round + 1, into=block.buffer("next tile"))
-            for group in block.steady(ceil_div(self.op.rows, ROWS), looks_back=1):
+            for group in block.steady(pieces(self.op.rows, ROWS), looks_back=1):
                 rows = slice(group * ROWS, (group + 1) * ROWS)
                 self.multiply_rows(block, waves, in_round(w, round)[rows], tile)
                 waves.compute(sum_lanes, sums, into=in_round(y, round)[tokens(round), rows], kind="reduce")

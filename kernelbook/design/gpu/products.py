@@ -148,6 +148,8 @@ def on_threads(sm: Sm, warps: int, product: Product, sides: tuple[Side, Side], t
         slots = amounts["instruction"] / min(demand.warps, sm.schedulers)
         return slots + (amounts["local_bandwidth"] + amounts["load_bandwidth"]) / BANK_ROW
 
+    # A thread scales each group's sum by itself, so to the lanes all the groups are one long sum.
+    product = product._replace(depth=product.depth * product.groups, times=product.times / product.groups)
     ways = LANES if tiling.lanes is None else [tiling.lanes]
     return min((_laid_out(sm, warps, product, sides, tiling._replace(lanes=lanes)) for lanes in ways), key=cycles)
 
