@@ -8,9 +8,9 @@ from kernelbook.design import Buffer, Engine, FlashAttn, Kernel, Pass, ceil_div,
 LOWEST = -1e30  # a maximum that starts at minus infinity would give NaN where the mask hides every key
 
 
-def attend(sums, top, total, q, k, v, mask, first, kv, scale):
+def attend(sums, top, total, q, k, v, mask, keys_left, scale):
     scores = scale * q @ k.astype(jnp.float32).T + mask
-    scores = jnp.where(first + jnp.arange(len(k)) < kv, scores, -jnp.inf)
+    scores = jnp.where(jnp.arange(len(k)) < keys_left, scores, -jnp.inf)
     new_top = jnp.maximum(top, scores.max(axis=1))
     weights, fade = jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)
     return sums * fade[:, None] + weights @ v.astype(jnp.float32), new_top, total * fade + weights.sum(axis=1)
@@ -51,13 +51,9 @@ class FlashDecoding(Kernel):
         for turn in block.rounds(turns):
             first = (split * turns + turn) * self.tile_keys
             keys = slice(first, first + self.tile_keys)
-            tiles = (
-                one.masked()
-                for one in (k[sequence, head, keys], v[sequence, head, keys], mask[sequence, heads, 0, keys])
-            )
-            warps.compute(
-                attend, *state, q[sequence, heads, 0], *tiles, first, self.op.kv, block.softmax.scale, into=state
-            )
+            cache = k[sequence, head, keys].masked(), v[sequence, head, keys].masked()
+            tiles = q[sequence, heads, 0], *cache, mask[sequence, heads, 0, keys].masked()
+            warps.compute(attend, *state, *tiles, self.op.kv - first, block.softmax.scale, into=state)
         for own, shared in zip(state, (sums, tops, totals), strict=True):
             warps.copy(own, into=shared[sequence, heads, split])
 

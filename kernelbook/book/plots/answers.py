@@ -47,12 +47,13 @@ def _colour_of(parameter: str) -> str:
 def explained(results: Mapping[str, Any]) -> Figure:
     """The modelled time of each plan, divided among the device's parameters that account for it."""
     owed = pd.DataFrame({name: pd.Series(r.shares) * r.seconds * 1e6 for name, r in results.items()}).fillna(0).T
-    named = sorted(owed.max().nlargest(5).index)
+    largest = owed.max().nlargest(5)
+    named = sorted(largest.index[largest > 0.005 * owed.sum(axis=1).max()])
     owed = owed[named].assign(**{"the rest": owed.drop(columns=named).sum(axis=1)})
     figure = Figure((WIDTH, 1.4 + 0.55 * len(owed)))
     axes, starts = figure.subplots(), owed.cumsum(axis=1) - owed
     for name in owed:
-        if owed[name].max() > 0.005 * owed.sum(axis=1).max():
+        if owed[name].any():
             colour = GREY if name == "the rest" else _colour_of(name)
             axes.barh(range(len(owed)), owed[name], left=starts[name], color=colour, label=name)
     for place, result in enumerate(results.values()):

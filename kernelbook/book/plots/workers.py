@@ -77,7 +77,8 @@ def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
     unit, scale = ("ms", 1e3) if max(steps["end"].max() for steps in timelines.values()) > 1e-3 else ("us", 1e6)
     edges = np.linspace(0, max(steps["end"].max() for steps in timelines.values()), 600)
     for axes, (title, steps) in zip(panels, timelines.items(), strict=True):
-        for (engine, kind), group in steps[~steps["engine"].isin(_UNSHOWN)].groupby(["engine", "kind"]):
+        shown = steps[~steps["engine"].isin(_UNSHOWN) & (steps["end"] > steps["start"])]
+        for (engine, kind), group in shown.groupby(["engine", "kind"]):
             colour = drawn.setdefault(kind if kind in _KINDS else "other", _KINDS.get(str(kind), GREY))
             strip = np.tile(to_rgba(colour), (1, len(edges) - 1, 1))
             strip[0, :, 3] = np.sqrt(_busy(group, edges))  # the root keeps a little work visible
