@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kernelbook.design.generic import resources_of
+from kernelbook.design.generic import generic_size
 from kernelbook.design.graph import Habits, fused
 from kernelbook.design.kernel import Choice, Kernel, is_for, stated_op
 from kernelbook.design.ops.forms import cold_bytes, form_of
@@ -150,7 +150,7 @@ class Chain:
     def _without_a_kernel(self, op: Op, request: Request) -> Plan:
         """The ops that it replaces, as the backend runs them. If it names none, there is only its roofline."""
         device, hot = request.device, request.overrides.get(HOT) or ()
-        cold = cold_bytes(op, hot, resources_of(device, self.hardware).cache_size) if hot else op.bytes
+        cold = cold_bytes(op, hot, generic_size("cache_size", device, self.hardware))
         if not op.stock:
             peak = "matrix_rate" if op.is_narrow and "matrix_rate" in device.figures else "peak_rate"
             reason = "the op replaces nothing, so it is one launch at the device's peaks"

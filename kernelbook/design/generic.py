@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelbook.design.tiling import Products
 from kernelbook.device.device import Device
-from kernelbook.device.hardware import Hardware
+from kernelbook.device.hardware import GENERIC, Hardware
 from kernelbook.shapes import ceil_div
 from kernelbook.sim.buffers import TYPES, Part
 from kernelbook.sim.operands import Operand, Tensor
@@ -158,6 +158,15 @@ def resources_of(device: Device, hardware: Hardware) -> Resources:
         else:
             values.append(name if name in device.timed else device.size(name))
     return Resources(*values)
+
+
+def generic_size(name: str, device: Device, hardware: Hardware) -> int:
+    """A device that no user's design has equipped may have it under another name, or leave it out."""
+    if name in device.figures:
+        return device.size(name)
+    known: Any = hardware.equivalents(device).get(name)
+    assumed: Any = GENERIC[name]
+    return known or int(assumed.base)
 
 
 def incoherent_line(device: Device, hardware: Hardware) -> int:

@@ -9,11 +9,12 @@ from kernelbook.shapes import F32, AnyOp, MulMat, MulMatId, SmallOp
 
 SMALL_OPS = "small ops"
 ATTENTION = "attention"
+DELTA_NET, STATE_SPACE = "linear attention", "state space"
 # By name, which is mostly ggml's: the arrays of its result's shape that each reads.
 SMALL_INPUTS = dict.fromkeys(["add", "glu"], 2) | dict.fromkeys(
     [
-        "add_id", "argsort", "concat", "cont", "cpy", "div", "get_rows", "l2_norm", "moe_weights", "mul", "rms_norm",
-        "rope", "scale", "set_rows", "soft_max", "ssm_conv", "unary",
+        "add_id", "argsort", "concat", "cont", "cpy", "div", "get_rows", "kq_soft_max", "kq_softcap", "l2_norm",
+        "moe_weights", "mul", "rms_norm", "rope", "scale", "set_rows", "soft_max", "ssm_conv", "unary",
     ],
     1,
 )  # fmt: skip

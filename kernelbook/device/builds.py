@@ -94,7 +94,8 @@ _FUSED_IN_CUDA = {
     "norm's rope": _LATELY,
     "tiles of gate and up": _LATELY,
 }
-# By backend, the ops that it runs as one. All are in the newest build. The others are reckoned from dates.
+# By backend, the ops that it runs as one, as read in the newest build.
+# When they came is reckoned from dates, some recalled.
 FUSED = {
     "cuda": _FUSED_IN_CUDA,
     "rocm": _FUSED_IN_CUDA,
@@ -107,7 +108,7 @@ FUSED = {
         "norm's rope": 6990,
         "norm's sum": 10_850,
     },
-    "metal": {"norm's weight": 5930, "sums": 5930, "norm's sum": 5930, "router": _LATELY},
+    "metal": {"norm's weight": 5930, "sums": 5930, "norm's sum": 5930, "router": 10_950},
 }
 
 # ROCm's.

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelbook.design.dispatch import Chain, Formula
-from kernelbook.design.generic import lost
+from kernelbook.design.generic import generic_size, lost
 from kernelbook.design.graph import Habits
 from kernelbook.design.ops.forms import cold_bytes
 from kernelbook.design.plan import Cost
@@ -17,7 +17,7 @@ from kernelbook.device.backends import common
 from kernelbook.device.builds import FUSED_DELTA_NET
 from kernelbook.device.device import Device
 from kernelbook.device.gpu import f32_sums_share, shipped_fit, sustained_matrix_share
-from kernelbook.device.hardware import FALLBACK, GENERIC, Hardware
+from kernelbook.device.hardware import FALLBACK, Hardware
 from kernelbook.formulas.fusions import Fusions, fusions_of
 from kernelbook.formulas.rules import Product, Rules, rules_of
 from kernelbook.shapes import (
@@ -60,7 +60,8 @@ class Gpu(NamedTuple):
 
 def stock(request: Request) -> Cost:
     op = request.op
-    gpu = Gpu(rules_of(request.device), _size(request, "workers"), _size(request, "cache_size"))
+    sizes = (generic_size(name, request.device, request.hardware) for name in ("workers", "cache_size"))
+    gpu = Gpu(rules_of(request.device), *sizes)
     at_the_peak: Costs = {}  # no fitted parameter can take a product past it
     label: str
     hot = request.overrides.get(HOT) or ()
@@ -102,15 +103,6 @@ def _turned(op: MulMat, gpu: Gpu) -> Costs:
     """ggml's own kernels read along k, so a transposed operand is first copied."""
     sizes = [op.weight_bytes if name == "w" else op.activation_bytes for name in op.transposed]
     return _added(*(gpu.streamed(2 * size) | _launches(1) for size in sizes))
-
-
-def _size(request: Request, name: str) -> int:
-    """A device may have it under another name, or leave it out."""
-    if name in request.device.figures:
-        return request.device.size(name)
-    known: Any = request.hardware.equivalents(request.device).get(name)
-    assumed: Any = GENERIC[name]
-    return known or int(assumed.base)
 
 
 def _launches(count: float) -> Costs:

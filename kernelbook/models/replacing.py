@@ -6,17 +6,18 @@ from math import prod
 from typing import Any, NamedTuple
 
 from kernelbook.design.dispatch import Overlay
-from kernelbook.design.graph import ATTENTION, Node, in_order
+from kernelbook.design.graph import Node, in_order
 from kernelbook.design.ops.op import Op
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError, unknown
 from kernelbook.models.passes import Stretch
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Recurrence
 
 _SIZES: dict[type, tuple[str, ...]] = {
     MulMat: ("rows", "k", "tokens", "weight_type"),
     MulMatId: ("rows", "k", "tokens", "weight_type", "experts", "used"),
     FlashAttn: ("heads", "kv_heads", "tokens", "kv", "dk", "dv", "sequences", "key_type", "value_type"),
+    Recurrence: ("tokens", "heads", "size", "key_size"),
 }
 
 
@@ -97,15 +98,14 @@ def _fitted(op: Op, nodes: Sequence[Node]) -> Op | str:
         return f"it cannot have {_spelt(changed)}: {error}"
     operands = Counter((prod(tensor.shape), tensor.type) for tensor in fitted.tensors.values())
     work = list(map(_work_of, nodes))
-    is_too_large = fitted.traced.largest > sum(values for _, values in work)
+    states = (node.op.heads * node.op.size * node.op.key_size for node in nodes if isinstance(node.op, Recurrence))
+    is_too_large = fitted.traced.largest > sum(values for _, values in work) + sum(states)
     types = {None, *(tensor.type for tensor in fitted.tensors.values() if tensor.is_result)}
     for node, (stored, values) in zip(nodes, work, strict=True):
         is_another_type = node.rows and node.rows.cache_type not in types
         if is_too_large or is_another_type or not Counter(stored) <= operands or values not in fitted.traced.counts:
-            hint = "An op follows the model in the sizes and types that it names"
-            return (
-                f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(_sizes_of(node))}. {hint}"
-            )
+            misfit = f"{fitted} is not the size or the type of {node.names[0]}, which has {_spelt(_sizes_of(node))}"
+            return f"{misfit}. An op follows the model in the sizes and types that it names"
         operands -= Counter(stored)
     return fitted
 
@@ -123,7 +123,9 @@ def _work_of(node: Node) -> tuple[list[tuple[int, str]], int]:
         positions = op.sequences * op.kv_heads * op.kv
         caches = [(positions * op.dk, op.key_type), (positions * op.dv, op.value_type)]
         return caches[: 1 if op.is_latent else 2], op.sequences * op.heads * op.tokens * op.dv
-    raise InputError(f"{node.names[0]} cannot be replaced: only matmuls, {ATTENTION} and the small ops can")
+    if isinstance(op, Recurrence):
+        return [(op.heads * op.size * op.key_size, "f32")], op.tokens * op.heads * op.size
+    raise InputError(f"{node.names[0]} cannot be replaced")
 
 
 def _spelt(sizes: dict[str, Any]) -> str:

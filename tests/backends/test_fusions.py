@@ -52,8 +52,8 @@ def test_each_fusion_spares_a_llama_its_launches_from_its_build_on(backend):
         ("cuda", 7045, 18),
         ("cuda", 11300, 16),
         ("vulkan", 11300, 18),
-        ("metal", 11299, 24),
-        ("metal", 11300, 22),
+        ("metal", 10949, 24),
+        ("metal", 10950, 22),
     ],
 )
 def test_a_layer_with_experts_has_these_launches(backend, build, wanted):

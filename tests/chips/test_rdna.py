@@ -103,3 +103,7 @@ def test_the_left_out_error():
     assert (score.cells, score.fitted) == (14, 6)
     assert score.mean_error <= 0.10
     assert rdna.comparison().after[128] == pytest.approx(7.6e-6, rel=0.01)
+
+
+def test_a_ragged_last_group_of_rows_keeps_the_loops_promise():
+    assert kb.plan(MulMat(99, 128, 1), "gfx1151", kernel="tall-skinny").check() == []

@@ -79,7 +79,9 @@ def test_names_out_of_order_get_a_layers_order():
     layer = "rms_norm, mul, attn_q, attn_k, attn_v, rope, rope, set_rows, set_rows, attention, attn_output, add, "
     layer += "rms_norm, mul, ffn_gate, ffn_up, glu, ffn_down, add"
     with pytest.raises(kb.InputError, match=f"do not follow one another.*A layer runs {layer}"):
-        decode(kernel_for(norm_op(("mul", "rms_norm"))))
+        decode(kernel_for(norm_op(("rms_norm", "add"))))
+    with pytest.raises(kb.InputError, match="mul comes after its rms_norm"):
+        norm_op(("mul", "rms_norm"))
 
 
 def test_an_op_that_replaces_nothing_has_no_place_in_a_model():
@@ -282,3 +284,45 @@ def test_a_small_op_is_made_faster_by_its_name_or_its_group_and_its_own_factor_w
 
 def test_a_factor_for_an_op_that_the_backend_fuses_away_gets_a_note():
     assert "These tests run no mul by itself, so its factor is ignored." in stock().what_if({"mul": 2}).notes
+
+
+def test_a_store_takes_the_place_only_of_one_into_a_cache_of_its_type():
+    def store(x):
+        return -x
+
+    def with_results(type):
+        op = Op(store, x=("tokens", "width"), tokens=1, width=64, cache_type="f16", results=type, replaces="set_rows")
+        return decode(kernel_for(op), kv_type="q8_0")
+
+    assert calls(with_results("cache_type")[0])["store"] == 32
+    assert "store" not in calls(with_results("f16")[0])
+    assert "cache_type=q8_0" in with_results("f16").notes[0]
+
+
+def test_the_softmax_of_unfused_attention_can_be_replaced():
+    op = Op(lambda x: jax.nn.softmax(x), x=("tokens", "width"), tokens=1, width=64, replaces="kq_soft_max")
+    (rate,) = decode(kernel_for(op), flash_attn=False)
+    assert (rows_of(rate)["kq_soft_max"]["kernel"], calls(rate)["kq_soft_max"]) == ("mine", 16)
+
+
+def test_a_delta_net_can_be_replaced():
+    def step(state, q):
+        return jnp.einsum("hij,thj->thi", state, q)
+
+    shapes = {"state": ("heads", "size", "size"), "q": ("tokens", "heads", "size")}
+    op = Op(step, **shapes, tokens=1, heads=2, size=8, replaces="linear attention")
+    before, after = (calls(decode(design, "qwen3.5-2b")[0]) for design in (None, kernel_for(op)))
+    assert after["step"] == before["linear attention"]
+    assert "linear attention" not in after
+
+
+def test_a_factor_for_matmuls_says_that_it_leaves_out_those_of_a_users_op():
+    changed = decode(kernel_for(product_op("ffn_down"))).what_if(faster={"MUL_MAT": 2})
+    assert any("MUL_MAT leaves out what product does" in note for note in changed.notes)
+
+
+def test_the_stock_ops_have_the_sizes_of_their_own_results_and_share_what_is_hot():
+    op = Op(lambda q, k: (-q, -k), q=(512, 4096), k=(512, 1024), replaces=("rope", "rope"))
+    cold, hot = (kb.plan(op, GPU, hot=is_hot) for is_hot in (False, True))
+    assert [part.op.bytes for part in cold.made_by.parts] == [512 * 4096 * 8, 512 * 1024 * 8]
+    assert kb.explain(hot).seconds < 0.8 * kb.explain(cold).seconds

@@ -77,6 +77,16 @@ class Traced(NamedTuple):
     counts: set[int]  # of the values in each array that it makes
     largest: int  # the most values that it writes to one result
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [one for one in self.tensors if one.is_in_place or not one.is_result]
+
+    @property
+    def activations(self) -> list[Tensor]:
+        """All but weights, tables and caches."""
+        weights = {product.weight for product in self.products} | self.picked
+        return [one for one in self.tensors if one.name not in weights]
+
 
 def traced(call: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[str] | None) -> Traced:
     """The function gets every operand as f32, but for whole numbers."""
@@ -142,8 +152,12 @@ def results_by_name(given: Any, operands: Sequence[str]) -> dict[str, Any]:
 
 def _result(name: str, aval: Any, type: str | None, inputs: Sequence[Tensor]) -> Tensor:
     """A single number has the shape (1,)."""
-    if name in (one.name for one in inputs) or not str(name).isidentifier():
-        raise InputError(f"a result cannot be called {name!r}, which is an operand or no name in Python")
+    if name in (one.name for one in inputs):
+        raise InputError(
+            f"a result cannot be called {name!r}, which is an operand. To update that, return {name}.at[:].set(...)"
+        )
+    if not str(name).isidentifier():
+        raise InputError(f"a result cannot be called {name!r}, which is no name in Python")
     if type is None and aval.dtype not in TYPE_NAMES:
         raise InputError(f"the result {name} is {aval.dtype}: cast it to one of {', '.join(map(str, TYPE_NAMES))}")
     type = TYPE_NAMES[aval.dtype] if type is None else choose("type of a result", type, BLOCKS)

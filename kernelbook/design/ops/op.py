@@ -65,7 +65,8 @@ class Op(BigOp):
         self.traced: Traced = traced(self.call, inputs, types)
         self.tensors = {tensor.name: tensor for tensor in self.traced.tensors}
         samples = (one.steering.values().tobytes() for one in inputs if one.steering)
-        self._key: Hashable = self.function, str(self), self.replaces, *self.settings.items(), *samples
+        sizes = (stated.sizes for stated in self._stated.values())
+        self._key: Hashable = self.function, str(self), self.replaces, *self.settings.items(), *sizes, *samples
         self.stock = replaced_by(self.traced, self.replaces, self.settings)
 
     def call(self, *operands: Any) -> Any:

@@ -4,52 +4,87 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from kernelbook.design.graph import ATTENTION, SMALL_INPUTS, Node, small
+from kernelbook.design.graph import ATTENTION, DELTA_NET, SMALL_INPUTS, STATE_SPACE, Node, small
 from kernelbook.design.ops.function import Product, Traced
 from kernelbook.errors import InputError, unknown
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId, Recurrence
 from kernelbook.sim.operands import Tensor
 
 
 def replaced_by(traced: Traced, names: Sequence[str], settings: Mapping[str, Any]) -> list[Node]:
-    """A name that is no small op's takes the function's next product, and attention takes two.
+    """A matmul's name takes the function's next product, and attention takes two.
 
-    A small op is as large as what the product before it gives, or else as what the first product takes.
+    A small op is as large as what the op before it gives, or else as what the first takes.
     """
     if names[:2] == ("mul", "rms_norm"):
         raise InputError("replaces names ops in the model's order, in which mul comes after its rms_norm")
     tensors = {tensor.name: tensor for tensor in traced.tensors}
+    results = [tensors[name] for name in traced.results]
     products = [one for one in traced.products if one.weight]
-    rows = _first_rows(traced, tensors, products if {*names} - SMALL_INPUTS.keys() else [])
+    is_all_small = SMALL_INPUTS.keys() >= {*names}
+    rows = (
+        _taken_by(products[0], tensors)
+        if products and not is_all_small
+        else _rows_of(max(traced.tensors, key=_values_of))
+    )
     nodes = []
-    for name in names:
+    for number, name in enumerate(names):
         if name in SMALL_INPUTS:
+            if len(results) > 1 and names.count(name) == len(results):  # one for each, as for queries and keys
+                rows = _rows_of(results[names[:number].count(name)])
             nodes.append(small(name, *rows))
+            rows = _rows_of(results[0]) if is_all_small else rows
             continue
-        if len(products) < 1 + (name == ATTENTION):
-            hint = "Any other name needs a matmul of its own in the function, with an operand as one side."
-            raise unknown("small op to replace:", name, sorted(SMALL_INPUTS), hint)
-        op: MulMat | MulMatId | FlashAttn
-        if name == ATTENTION:
-            op = _attention(products.pop(0), products.pop(0), tensors, settings)
-            rows = op.sequences * op.tokens, op.heads * op.dv
-        else:
-            op = _product(products[0], tensors)
-            rows = products.pop(0).values // op.rows, op.rows
+        op = (
+            _recurrence(name, settings)
+            if name in (DELTA_NET, STATE_SPACE)
+            else _multiplying(name, products, tensors, settings)
+        )
         nodes.append(Node(op, (name,)))
+        rows = _given_by(op)
     return nodes
 
 
-def _first_rows(traced: Traced, tensors: Mapping[str, Tensor], products: Sequence[Product]) -> tuple[int, int]:
+def _values_of(tensor: Tensor) -> float:
+    return prod(tensor.shape) * tensor.in_use
+
+
+def _rows_of(tensor: Tensor) -> tuple[int, int]:
     """Their count and their width."""
-    if products:
-        first = products[0]
-        weight = tensors[str(first.weight)]
-        matrices = weight.shape[0] if first.ids else 1
-        return max(first.values * first.depth * matrices // prod(weight.shape), 1), first.depth
-    largest = max(tensors.values(), key=lambda tensor: prod(tensor.shape) * tensor.in_use)
-    width = largest.shape[-1]
-    return max(round(prod(largest.shape) * largest.in_use / width), 1), width
+    return max(round(_values_of(tensor) / tensor.shape[-1]), 1), tensor.shape[-1]
+
+
+def _taken_by(product: Product, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+    weight = tensors[str(product.weight)]
+    matrices = weight.shape[0] if product.ids else 1
+    return max(product.values * product.depth * matrices // prod(weight.shape), 1), product.depth
+
+
+def _given_by(op: MulMat | MulMatId | FlashAttn | Recurrence) -> tuple[int, int]:
+    if isinstance(op, FlashAttn):
+        return op.sequences * op.tokens, op.heads * op.dv
+    if isinstance(op, Recurrence):
+        return op.tokens * op.heads, op.size
+    return op.tokens * (op.used if isinstance(op, MulMatId) else 1), op.rows
+
+
+def _recurrence(name: str, settings: Mapping[str, Any]) -> Recurrence:
+    if not settings.keys() >= {"tokens", "heads", "size"}:
+        raise InputError(f"to replace {name}, an op needs the settings tokens, heads and size")
+    size = settings["size"]
+    return Recurrence(settings["tokens"], settings["heads"], size, settings.get("key_size", size), name == DELTA_NET)
+
+
+def _multiplying(
+    name: str, products: list[Product], tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+) -> MulMat | MulMatId | FlashAttn:
+    """It takes its products from the list."""
+    if len(products) < 1 + (name == ATTENTION):
+        hint = "Any other name needs a matmul of its own in the function, with an operand as one side."
+        raise unknown("small op to replace:", name, sorted(SMALL_INPUTS), hint)
+    if name == ATTENTION:
+        return _attention(products.pop(0), products.pop(0), tensors, settings)
+    return _product(products.pop(0), tensors)
 
 
 def _product(product: Product, tensors: Mapping[str, Tensor]) -> MulMat | MulMatId:

@@ -88,11 +88,11 @@ class Attention(Block):
         kv = self.positions(batch)
         slices = (self.kv_heads, batch.sequences)
         repeat = (self.heads // self.kv_heads, 1)
-        scores = small("soft_max", batch.tokens, kv, heads=self.heads, gated=True).op
+        scores = small("kq_soft_max", batch.tokens, kv, heads=self.heads, gated=True)._replace(group=ATTENTION)
         yield Node(MulMat(kv, self.dk, batch.new, cache.key, batch=slices, repeat=repeat), ("kq",), ATTENTION)
         if self.softcap:
-            yield from [Node(scores, ("kq_softcap",), ATTENTION)] * 3  # a scale, tanh and a scale
-        yield Node(scores, ("kq_soft_max",), ATTENTION)
+            yield from [scores._replace(names=("kq_softcap",))] * 3  # a scale, tanh and a scale
+        yield scores
         yield Node(MulMat(self.dv, kv, batch.new, cache.value, batch=slices, repeat=repeat), ("kqv",), ATTENTION)
         yield small("cont", batch.tokens, self.heads * self.dv)  # the heads are put side by side
 

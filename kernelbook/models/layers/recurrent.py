@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelbook.design.graph import Node, norm, small
+from kernelbook.design.graph import DELTA_NET, STATE_SPACE, Node, Rows, norm, small
 from kernelbook.models.layers.block import Block, MicroBatch, product
 from kernelbook.models.options import Options
 from kernelbook.shapes import F32, Recurrence
@@ -25,8 +25,9 @@ class Recurrent(Block):
     def _convolved(self, batch: MicroBatch) -> Iterator[Node]:
         earlier = self.taps - 1
         yield from _fetched_and_put_back(batch, earlier * self.channels)  # the last inputs
-        rows = batch.tokens + batch.sequences * earlier
-        yield from (small(name, rows, self.channels) for name in ("concat", "ssm_conv"))
+        for name in ("concat", "ssm_conv"):
+            with_those = small(name, batch.tokens + batch.sequences * earlier, self.channels)
+            yield with_those._replace(rows=Rows(batch.tokens, 1, self.channels))
 
 
 def _fetched_and_put_back(batch: MicroBatch, values: int) -> list[Node]:
@@ -67,7 +68,7 @@ class DeltaNet(Recurrent):
         yield small("unary", tokens, self.channels, gated=True)
         yield from [small("l2_norm", tokens, self.size, heads=self.key_heads)] * 2  # norms of q and of k
         yield from _fetched_and_put_back(batch, self.state_values)
-        yield Node(Recurrence(batch.new, batch.sequences * self.heads, self.size, self.size), ("linear attention",))
+        yield Node(Recurrence(batch.new, batch.sequences * self.heads, self.size, self.size), (DELTA_NET,))
         yield from norm(tokens, self.size, self.heads)
         yield small("glu", tokens, self.size, heads=self.heads)
         yield product(output, tokens)
@@ -95,7 +96,7 @@ class Mamba(Recurrent):
         yield from self.products(batch, "ssm_x")
         yield from self.products(batch, "ssm_dt")
         yield from [small("unary", tokens, self.heads)] * 2  # the step size
-        yield Node(scan, ("state space",))
+        yield Node(scan, (STATE_SPACE,))
         yield small("cpy", batch.sequences, self.state_values)  # the scan fetches the state itself, and it is put back
         yield from (small(name, tokens, inner) for name in ("cont", "scale"))  # the input goes around the scan
         yield small("add", tokens, inner)

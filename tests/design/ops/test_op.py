@@ -243,7 +243,7 @@ MISTAKES = {
     "whole numbers cannot be guessed": lambda: Op(gather, table=(9, 4), ids=((2,), "i32")),
     "sample values are float64": lambda: Op(gather, table=(9, 4), ids=((2,), "i32", [0.5, 1])),
     r"have the shape \(1,\)": lambda: Op(gather, table=(9, 4), ids=((2,), "i32", [0])),
-    "setting for its sample values": lambda: Op(gather, table=(9, 4), ids=((2,), "i32", lambda count: [0, 1])),
+    "setting for its function": lambda: Op(gather, table=(9, 4), ids=((2,), "i32", lambda count: [0, 1])),
     "go up to 9, and table has 9": lambda: Op(gather, table=(9, 4), ids=IDS),
     "contracting dimensions": lambda: Op(lambda w, x: x @ w, w=(4, 8), x=(2, 8)),
     "use jax.numpy": lambda: Op(lambda x: np.exp(x), x=(4,)),

@@ -114,3 +114,25 @@ def test_a_window_may_not_cut_a_block():
 
     with pytest.raises(kb.InputError, match=r"Halves.body, line \d+.*cut at multiples of 32"):
         kb.plan(Copy.op.resized(kind="q4_0"), GPU, Halves).check()
+
+
+def test_a_gemv_on_codes_asks_less_of_an_sm_than_one_that_decodes():
+    def of_codes(x, w):
+        sums = jnp.einsum("tgi,rgi->trg", x.codes, w.codes, preferred_element_type=jnp.int32)
+        return (sums * x.scales[:, None] * w.scales).sum(axis=-1)
+
+    class Gemv(Kernel):
+        on_codes: bool = True
+
+        def blocks(self):
+            return self.op.rows
+
+        def body(self, block, w, x, y):
+            row = slice(block.index, block.index + 1)
+            function, *tiles = (of_codes, x.coded(), w[row].coded()) if self.on_codes else (jnp.inner, x, w[row])
+            Engine(block, "warps").compute(function, *tiles, into=y[:, row], lanes="k")
+
+    op = "MUL_MAT(type_a=q4_0,type_b=q8_1,m=4096,n=1,k=4096)"
+    codes, values = (kb.explain(kb.plan(op, "rtx-3090", Gemv, on_codes=on)) for on in (True, False))
+    assert codes.seconds < values.seconds
+    assert codes.profile.pipes["issue slots"] < 0.7 * values.profile.pipes["issue slots"]

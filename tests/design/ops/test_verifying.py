@@ -38,19 +38,49 @@ def attention(q, k):
     return jax.nn.softmax(q @ k.T) @ k
 
 
+def turned(x, positions):
+    return x * jnp.cos(positions[:, None] * 1e-4 ** (jnp.arange(64, dtype=x.dtype) / 64))
+
+
+def stored(x, rows, cache):
+    return cache.at[rows].set(x)
+
+
 NORM = Op(norm, x=(4, 256))
 GLU = Op(swiglu, w=((16, 256), "q4_0"), x=(2, 256))
 SOFTMAX = Op(lambda x: jax.nn.softmax(x), x=(4, 256))
 ROUGH_SUM = Op(lambda x: x + 1, x=((256, 256), "f16"))
 BEST = Op(lambda x: x.argmax(axis=1), x=(4, 256))
+TURN = Op(turned, x=(4, 64), positions=np.arange(4))
+CACHE = Op(stored, x=(1, 64), rows=np.array([9]), cache=((4096, 64), "f16"))
 MUTANTS = {
-    "no eps": (NORM, lambda x: norm(x, 0), "inputs of about 0.00098"),
+    "no eps, into Q8_1": (Op(norm, x=(4, 256), results="q8_1"), lambda x: norm(x, 0), "activations of about 0.000977"),
+    "no maximum behind a scale": (
+        Op(lambda x: jax.nn.softmax(x / 11), x=(4, 256)),
+        lambda x: softmax(x / 11, top=False),
+        "not finite",
+    ),
+    "a maximum that starts at 0": (
+        Op(lambda x: x.max(axis=1), x=(4, 256)),
+        lambda x: x.max(axis=1, initial=0),
+        "negative",
+    ),
+    "an index for a position": (TURN, lambda x, positions: turned(x, jnp.arange(4) + 0 * positions), "in reverse"),
+    "no eps": (NORM, lambda x: norm(x, 0), "activations of about 0.000977"),
     "gelu for silu": (GLU, lambda w, x: swiglu(w, x, jax.nn.gelu), "NMSE"),
-    "no maximum": (SOFTMAX, lambda x: softmax(x, top=False), "about 64, with values that are not finite"),
+    "no maximum": (SOFTMAX, lambda x: softmax(x, top=False), "about 512, with values that are not finite"),
     "one wrong value": (ROUGH_SUM, lambda x: (x + 1.0).at[17, 5].add(1), "in 1 value(s): y[17, 5]"),
     "an id off by one": (BEST, lambda x: x.argmax(axis=1).at[2].add(1), "in 1 value(s): y[2]"),
 }
 RIGHT = {
+    "frequencies as powers, far along": (
+        Op(turned, x=(4, 64), positions=30_000 + np.arange(4)),
+        lambda x, positions: x * jnp.cos(positions[:, None] * jnp.float32(1e-4 ** (1 / 64)) ** jnp.arange(64)),
+    ),
+    "the top logits for the top probabilities": (
+        Op(lambda x: jax.lax.top_k(jax.nn.softmax(x), 4)[1], x=(4, 64)),
+        lambda x: jax.lax.top_k(x, 4)[1],
+    ),
     "a norm by rsqrt": (NORM, lambda x: x * jax.lax.rsqrt((x * x).sum(axis=1, keepdims=True) / 256 + 1e-6)),
     "silu spelt out": (GLU, lambda w, x: swiglu(w, x, lambda y: y / (1 + jnp.exp(-y)))),
     "a softmax with its maximum": (SOFTMAX, softmax),
@@ -134,3 +164,27 @@ def test_a_function_that_random_inputs_break_asks_for_samples():
     with pytest.raises(kb.InputError, match="give it sample values"):
         verified(Op(lambda x: jnp.log(x), x=(4, 8)), jnp.log)
     assert verified(Op(lambda x: jnp.log(x), x=np.arange(1.0, 9.0)), jnp.log)
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_the_rest_of_a_cache_does_not_hide_a_wrong_update(factor):
+    class Store(Kernel):
+        op = CACHE
+
+        def body(self, block, x, rows, cache):
+            Engine(block, "warps").compute(lambda x: factor * x, x[0], into=cache[rows.known[0]])
+
+    assert CACHE.flops < 100
+    assert verify(Store, GPU, orders=1).passed == (factor == 1)
+
+
+def test_sizes_that_the_function_does_not_take_are_passed_over():
+    def pairs(x):
+        return x.reshape(len(x), -1, 2).sum(axis=-1)
+
+    trials = verified(Op(pairs, x=("tokens", lambda half: 2 * half), tokens=2, half=8), pairs)
+    assert trials.passed
+    assert {"x 3x6 f32", "x 37x74 f32"} <= {trial.op.split("(")[1].split(";")[0] for trial in trials}
+    odd = verified(Op(pairs, x=(2, "width"), width=8), pairs)
+    assert odd.passed
+    assert [trial.op.split()[1] for trial in odd] == ["2x8", "2x2", "2x38"]
