@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import jax
 import numpy as np
 import pins
 import pytest
@@ -28,6 +29,7 @@ def pasted(tmp_path_factory):
     for path in folder.rglob("*.py"):
         path.write_text(path.read_text(encoding="utf-8").replace("kernelbook.chips", "pasted_chips"), encoding="utf-8")
     sys.path.append(str(folder))
+    jax.clear_caches()  # an earlier test may have compiled an original with other options, which round otherwise
     yield lambda cls: getattr(import_module(cls.__module__.replace("kernelbook.chips", "pasted_chips")), cls.__name__)
     sys.path.remove(str(folder))
 
