@@ -12,6 +12,7 @@ import pytest
 
 import kernelbook as kb
 import kernelbook.design
+from kernelbook import files
 from kernelbook.ops.reference import nmse
 
 FOLDER = Path(__file__).parents[3] / "docs" / "examples"
@@ -167,3 +168,13 @@ def test_mmq_multiplies_codes_on_the_matrix_units_and_leaves_the_head():
     assert "on mma with sums in int32" in str(ran.explained)
     assert rows["attn_q"]["kernel"] == "mmq"
     assert "mmq" not in rows["output"]["kernel"]
+
+
+def test_the_command_takes_an_op_by_its_module(command, monkeypatch):
+    monkeypatch.chdir(files.ROOT / "docs/examples")
+    op, kernel = "rms_norm:RmsNormMul.op", "rms_norm:RmsNormMul"
+    code, out, _ = command("explain", op, "--device", "rtx-4090", "--design", kernel)
+    assert code == 0
+    assert "over the stock rms_norm+mul kernel" in out
+    code, _, err = command("explain", kernel, "--device", "rtx-4090")
+    assert (code, op in err) == (2, True)
