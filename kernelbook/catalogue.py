@@ -206,13 +206,20 @@ def _imported(name: str, what: str = "design") -> Any:
     return getattr(module, attribute)
 
 
+def _imported_op(text: str) -> Any:
+    """From "module:NAME", or from "module:Kernel.op"."""
+    name = text.removesuffix(".op")
+    named = _imported(name, "op")
+    if not _is_kernel(named):
+        return named
+    if name == text or not stated_op(named):
+        raise InputError(f"{name} is a kernel, so it is the design. If it states an op, that is {name}.op")
+    return named.op
+
+
 def _parsed(op: AnyOp | str) -> AnyOp:
     if isinstance(op, str) and re.fullmatch(r"[\w.]+:[\w.]+", op.strip()):
-        name, _, attribute = op.strip().rpartition(".") if op.strip().endswith(".op") else (op, "", "")
-        named = _imported(name, "op")
-        if _is_kernel(named) and not (attribute and stated_op(named)):
-            raise InputError(f"{name} is a kernel, so it is the design. If it states an op, that is {name}.op")
-        op = named.op if attribute and _is_kernel(named) else named
+        op = _imported_op(op.strip())
     if not isinstance(op, AnyOp | str):
         raise InputError(f"an op is an Op, or text such as 'MUL_MAT(m=8192,n=1,k=2048)', not {op!r:.60}")
     return parse_op(op) if isinstance(op, str) else op

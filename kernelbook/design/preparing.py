@@ -202,23 +202,31 @@ def _lay_out(kernel: Kernel, place: str) -> None:
     kernel.buffers = placed(_checked_buffers(f"{place}.layout", kernel.layout(), names))
 
 
-def _passes_of(kernel: Kernel) -> tuple[Kernel, ...]:
-    """`passes` and `workspace` are looked for and not inherited, so beside a `body` they are free as other names."""
+def _stated_passes(kernel: Kernel) -> list[Pass]:
+    """Empty if it runs its `body`. Beside one, `passes` may be a choice or a helper, as in released kernels."""
     cls = type(kernel)
     method: Any = getattr(kernel, "passes", None)
-    has_a_body = cls.body is not Kernel.body
-    is_callable = inspect.isroutine(method) and not inspect.signature(method).parameters
-    given = method() if is_callable else None
+    if not inspect.isroutine(method) or inspect.signature(method).parameters:
+        return []
+    given = method()
     passes: list[Any] = list(given) if isinstance(given, Iterable) else [given]
-    if not (is_callable and (not has_a_body or any(isinstance(one, Pass) or callable(one) for one in passes))):
-        _require_a_body(kernel)
-        return (kernel,)
+    looks_like_passes = any(isinstance(one, Pass) or callable(one) for one in passes)
+    if cls.body is not Kernel.body and not looks_like_passes:
+        return []
     if not (passes and all(isinstance(one, Pass) for one in passes)):
         rule = "it gives a list such as [Pass(self.split, blocks=8), Pass(self.combine)]"
         raise KernelError(f"{defined_at(method)}: {rule}, not {given!r:.60}")
     newest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"body", "passes"})
     if "passes" not in newest and all(one.body != kernel.body for one in passes):
         raise KernelError(f"{defined_at(cls.body)}: the class inherits passes, and none of those has this body")
+    return passes
+
+
+def _passes_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    passes = _stated_passes(kernel)
+    if not passes:
+        _require_a_body(kernel)
+        return (kernel,)
     kernel._its_workspace = _workspace_of(kernel)
     tensors = [*kernel._its_tensors, *kernel._its_workspace]
     launches = []

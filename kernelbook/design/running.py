@@ -43,7 +43,7 @@ class LocalMemory:
     def _view(self, part: Part) -> np.ndarray:
         """A part that runs off the end reads as NaN, and keeps nothing."""
         shape, strides = part.shape, part.strides
-        if TYPES[part.type][0] > 1:
+        if is_in_blocks(part.type):
             shape, strides = (*shape[:-1], size_of(shape[-1:], part.type)), (*strides[:-1], 1)
         dtype = DTYPES.get(part.type, np.uint8)
         copies, size = self.bytes.shape

@@ -137,8 +137,12 @@ def _with_gaps_for_launches(device: Device) -> Device:
     def factor(build: int) -> float:
         names = [name for name, since in fusions.items() if since <= build]
         old, spared = _GAPS_WITH_EXPERTS if has_experts else _GAPS_OF_A_DENSE_LAYER
-        old += _QUANTISATIONS * ("gate and up" in fusions) - 2 * ("gate and up" in names and not has_experts)
-        return old / (old + spared["norm's weight"] - sum(spared.get(name, 0) for name in names))
+        if "gate and up" in fusions:  # CUDA or ROCm
+            old += _QUANTISATIONS
+        if "gate and up" in names and not has_experts:  # that join was modelled already, and spared two gaps
+            old -= 2
+        unfused = old + spared["norm's weight"]  # a norm's mul was never counted
+        return old / (unfused - sum(spared.get(name, 0) for name in names))
 
     periods = zip([None, *edges], [*edges, None], strict=True)
     added = [Generation(since=since, before=stop, slower={"enqueue": factor(since or 0)}) for since, stop in periods]

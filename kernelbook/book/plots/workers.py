@@ -93,5 +93,5 @@ def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
         if kind in drawn:
             alike.setdefault(drawn[kind], []).append(kind)
     keys = [Patch(color=colour, label=", ".join(kinds)) for colour, kinds in alike.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys) if len(keys) < 7 else 4)
     return figure

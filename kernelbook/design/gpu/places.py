@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelbook.design.generic import CODES_AT_ONCE, PACKING
 from kernelbook.design.gpu.sm import Sm
 from kernelbook.shapes import F32
-from kernelbook.sim.buffers import BANK_ROW, REGISTERS, TYPES, Buffer, Part
+from kernelbook.sim.buffers import BANK_ROW, REGISTERS, TYPES, Buffer, Part, is_in_blocks
 from kernelbook.sim.steps import Access
 
 GLOBAL, SHARED = "global", "shared"
@@ -101,7 +101,7 @@ class Demand:
 
     def widen(self, sm: Sm, place: Place, values: float) -> None:
         """Make floats of so many of its values, if they are not."""
-        if TYPES[place.type][0] > 1:
+        if is_in_blocks(place.type):
             self.amounts["instruction"] += values * sm.unpack_ops / sm.warp_size
         elif place.type.startswith("i"):
             self.amounts["convert_issue"] += values / sm.warp_size
@@ -113,7 +113,7 @@ class Demand:
 
     def quantise(self, sm: Sm, place: Place) -> None:
         """All its values, if it is in a block format."""
-        if TYPES[place.type][0] > 1:
+        if is_in_blocks(place.type):
             self.widen(sm, place, PACKING * prod(place.shape))
 
 

@@ -10,7 +10,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kernelbook.design.ops.arrays import held, in_its_type, require_shapes
-from kernelbook.design.ops.form import Example, Expected, Form, Given, Precision, Side, Softmax, value_by_value
+from kernelbook.design.ops.form import (
+    WRONG_VALUE,
+    Example,
+    Expected,
+    Form,
+    Given,
+    Precision,
+    Side,
+    Softmax,
+    value_by_value,
+)
 from kernelbook.errors import InputError, unknown
 from kernelbook.ops import flash_attn, reference
 from kernelbook.ops.arguments import require_range
@@ -19,7 +29,6 @@ from kernelbook.shapes import FlashAttn, ceil_div
 from kernelbook.sim.operands import Operand, Steering, Tensor
 
 _BANDS = 64  # of tokens, in the staircase that stands for a mask's triangle
-_WRONG_VALUE = 0.4  # where a mistake moves a value by about 1
 
 
 class _Arguments(NamedTuple):
@@ -119,7 +128,7 @@ class Attention(Form):
 
         sharp_q, sharp_k = _sharp(op, np.sign(k), random)
         sharp = example("scores that are far from 0", sharp_q, sharp_k, np.sign(v), np.zeros_like(mask), scale=0.5)
-        yield sharp._replace(expected=[value_by_value(sharp.expected[0].values, _WRONG_VALUE, precision)])
+        yield sharp._replace(expected=[value_by_value(sharp.expected[0].values, WRONG_VALUE, precision)])
 
         if op.mask:
             # Each token sees a window of keys, so whole tiles are hidden on both sides. They differ by sequence.

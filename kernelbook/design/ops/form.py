@@ -46,6 +46,7 @@ class Precision(NamedTuple):
 
 
 ROUGHEST = 5e-4  # ggml's limit on the NMSE. With a tolerance above it, no value is tested by itself
+WRONG_VALUE = 0.4  # where a mistake moves a value by about 1
 
 
 class Expected(NamedTuple):

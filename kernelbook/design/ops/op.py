@@ -244,7 +244,9 @@ def _extent(size: Any, settings: Mapping[str, Any]) -> int:
         raise InputError(f"{size!r} is no name: a size that follows from others is as in `lambda tokens: tokens + 3`")
     if isinstance(size, str) and size not in settings:
         raise InputError(f"its shape names {size}, so give that a value, as in {size}=4096")
-    extent = _of_the_settings(size, settings) if callable(size) else settings[size] if isinstance(size, str) else size
+    extent = settings[size] if isinstance(size, str) else size
+    if callable(extent):
+        extent = _of_the_settings(extent, settings)
     require_count(size if isinstance(size, str) else "each size", extent)
     return int(extent)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelbook.design.ops.arrays import held, in_its_type, require_shapes
-from kernelbook.design.ops.form import Example, Expected, Form, Given, Precision, Side, value_by_value
+from kernelbook.design.ops.form import WRONG_VALUE, Example, Expected, Form, Given, Precision, Side, value_by_value
 from kernelbook.design.ops.routing import typical_ids
 from kernelbook.errors import InputError
 from kernelbook.ops import mul_mat_id, reference
@@ -19,7 +19,6 @@ from kernelbook.ops.weights import DTYPES, Weight, as_weight, dequantize, quanti
 from kernelbook.shapes import BLOCKS, MulMat, MulMatId, is_quantised
 from kernelbook.sim.operands import Operand, Steering, Tensor
 
-_WRONG_VALUE = 0.4  # where a mistake moves a value by about 1
 _MAGNITUDE = 32  # activations are so many times too large or too small for a fixed scale, and their sums still fit f16
 _EXPERTS_LAG = 3  # doublings, in which the tokens of each expert grow
 
@@ -69,7 +68,7 @@ class _Multiplying(Form):
         about += ", with every token on the same experts" * len(routings[1])
         given, expected = example(np.sign(normal[0]), _MAGNITUDE * np.sign(normal[1]), routings[1])
         rounded = np.abs(expected) + _MAGNITUDE * op.k**0.5 * is_quantised(op.weight_type)
-        slack = _MAGNITUDE * _WRONG_VALUE + 2 * precision.roundoff * rounded
+        slack = _MAGNITUDE * WRONG_VALUE + 2 * precision.roundoff * rounded
         yield Example(about, given, [value_by_value(expected, slack, precision)])
 
 
