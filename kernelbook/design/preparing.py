@@ -101,6 +101,17 @@ def overflow(kernel: Kernel) -> str | None:
         needed = bytes_used(buffers, memory)
         if needed > memory.size:
             return f"it needs {needed:,} B, and {memory.name} holds {memory.size:,}"
+    return next(filter(None, map(_over_a_blocks_share, kernel._its_passes)), None)
+
+
+def _over_a_blocks_share(kernel: Kernel) -> str | None:
+    """Some GPUs give one block only a part of an SM's shared memory. Running sums in registers do not count."""
+    sm = kernel._its_sm
+    if not (sm and sm.block_local_size < kernel.local_bytes <= sm.local_size) or kernel.MAY_OVERFLOW:
+        return None
+    needed = kernel._its_occupancy.shared_bytes
+    if needed > sm.block_local_size:
+        return f"it needs {needed:,} B of shared memory, and a block may have {sm.block_local_size:,}"
     return None
 
 

@@ -10,7 +10,7 @@ from kernels import SplitK
 import kernelbook as kb
 from kernelbook import catalogue
 from kernelbook.book import plots
-from kernelbook.design import Design, MulMat, bundled
+from kernelbook.design import Buffer, Design, Engine, Kernel, MulMat, bundled
 
 ROUTER = MulMat(32, 2880, 32)
 
@@ -30,6 +30,28 @@ def test_the_first_kernel_that_takes_an_op_runs_it():
     assert [plan.kernel for plan in kernels] == ["router", "split-k", "roofline"]
     assert [name for name, _ in kernels[2].refused] == ["router", "split-k"]
     assert kb.plan(ROUTER, "gfx1151", design, "before") == kb.plan(ROUTER, "gfx1151", design, kernel="hipblas")
+
+
+class OneTile(Kernel):
+    def layout(self):
+        op = self.op
+        return [Buffer("w", (op.rows, op.k)), Buffer("x", (op.tokens, op.k)), Buffer("sums", (op.tokens, op.rows))]
+
+    def body(self, block, w, x, y):
+        core, sums = Engine(block, "core"), block.buffer("sums")
+        core.copy(w, into=block.buffer("w"))
+        core.copy(x, into=block.buffer("x"))
+        core.fill(sums, 0)
+        core.compute(lambda sums, w, x: sums + x @ w.T, sums, block.buffer("w"), block.buffer("x"), into=sums)
+        core.copy(sums, into=y)
+
+
+def test_a_block_may_have_only_its_share_of_an_sms_memory_and_running_sums_do_not_count():
+    large_tiles, large_sums = MulMat(32, 288, 32), MulMat(128, 16, 128)
+    refusal = "it needs 73,728 B of shared memory, and a block may have 65,536"
+    assert kb.plan(large_tiles, "gfx1151", OneTile).refused[0] == ("one-tile", refusal)
+    assert kb.plan(large_tiles, "rtx-4090", OneTile).kernel == "one-tile"
+    assert kb.plan(large_sums, "gfx1151", OneTile).local_bytes == 80 << 10
 
 
 def test_buffers_that_do_not_fit_are_a_refusal():

@@ -77,6 +77,7 @@ def sm_of(device: Device, hardware: Hardware) -> Sm | None:
 class Occupancy(NamedTuple):
     threads: int  # of a block
     states_threads: bool  # by a method. If not, a compiler puts in the barriers
+    shared_bytes: int  # of a block, without what a compiler keeps in registers
     registers: int  # of a thread
     spilled: int  # registers that a thread needs beyond those
     blocks: int  # that an SM has room for
@@ -106,4 +107,4 @@ def occupancy(sm: Sm, threads: int, is_stated: bool, shared_bytes: int, held_byt
     spilled_bytes = blocks * threads * spilled * F32
     free = sm.l1_size - blocks * shared_bytes * (sm.l1_size > sm.local_size)  # in some chips they are one memory
     beyond_l1 = spilled_bytes / (spilled_bytes + free)
-    return Occupancy(threads, is_stated, registers, spilled, blocks, limit, beyond_l1)
+    return Occupancy(threads, is_stated, shared_bytes, registers, spilled, blocks, limit, beyond_l1)
