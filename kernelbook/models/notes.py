@@ -56,7 +56,8 @@ def about_the_build(setup: Setup) -> list[str]:
             side = "after" if change.is_in(build) else "before"
             notes.append(f"{since}, llama.cpp {change.effect}. Build {build} is taken to come {side} that.")
     has_a_delta_net = any(isinstance(mixer, DeltaNet) for layer in setup.model.layers for mixer in layer.mixers)
-    if has_a_delta_net and build < builds.FUSED_DELTA_NET.first_with:
+    costs_those_ops = setup.device.backend in GPU_BACKENDS
+    if has_a_delta_net and not costs_those_ops and build < builds.FUSED_DELTA_NET.first_with:
         notes.append(f"Build {build} may run a delta net as many small ops, which is slower than modelled here.")
     return notes
 

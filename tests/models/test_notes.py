@@ -59,3 +59,9 @@ def test_so_is_a_design_or_an_override_that_no_op_runs_on():
 def test_and_a_micro_batch_that_the_batch_cuts():
     assert has_note(kb.estimate(SMALL, "gfx1151", "Q4_0", 4096, 0, ubatch=4096), "ubatch=4096 is cut to 2,048")
     assert not has_note(kb.estimate(SMALL, "gfx1151", "Q4_0", 2048, 0, ubatch=4096), "ubatch")
+
+
+@pytest.mark.parametrize(("device", "is_noted"), [("s26+", True), ("rtx-4090", False)])
+def test_an_early_delta_net_is_called_slower_than_modelled_only_where_its_small_ops_are_not_costed(device, is_noted):
+    notes = kb.estimate("qwen3.5-2b", device, n_prompt=0, n_gen=1, build=8000).notes
+    assert any("many small ops" in note for note in notes) == is_noted
