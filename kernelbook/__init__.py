@@ -8,13 +8,13 @@ from kernelbook.errors import InputError
 if TYPE_CHECKING:
     from kernelbook.catalogue import plan, tune
     from kernelbook.design.explanation import explain
-    from kernelbook.design.plan import speedup
     from kernelbook.design.running import run
     from kernelbook.fit.calibration import calibrate
     from kernelbook.logs.comparison import compare
     from kernelbook.logs.reading import read
     from kernelbook.models.estimation import estimate
     from kernelbook.models.gguf_file import load_weight
+    from kernelbook.models.speedups import speedup
     from kernelbook.ops.flash_attn import flash_attn_ext
     from kernelbook.ops.mul_mat import mul_mat
     from kernelbook.ops.mul_mat_id import mul_mat_id
@@ -55,7 +55,7 @@ _HOMES = {
     "quantize": "kernelbook.ops.weights",
     "read": "kernelbook.logs.reading",
     "run": "kernelbook.design.running",
-    "speedup": "kernelbook.design.plan",
+    "speedup": "kernelbook.models.speedups",
     "tune": "kernelbook.catalogue",
 }
 

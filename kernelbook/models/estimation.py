@@ -1,9 +1,9 @@
 """`kb.estimate`: a whole model's rates on a device, what limits them, and what would raise them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,11 @@ from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.models.what_if import checked_ops, what_if, with_changes
+from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim.workload import speedup, swept_seconds
 from kernelbook.text import Document, Kind, Note, Table, noted, of_kind, plain
+
+_KINDS: dict[type, str] = {MulMat: "matmul", MulMatId: "experts", FlashAttn: "attention"}  # the rest go by their roles
 
 
 def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np.ndarray:
@@ -85,6 +88,23 @@ class Estimate(Document, list[Rate]):
                 columns[label] = setup.tokens(rate.n_prompt, rate.n_gen) / _swept_seconds(setup, rate, name, values)
         return pd.DataFrame(columns, pd.Index(values, name=name))
 
+    def calls(self) -> Any:
+        """A table with a row for each op of each test, the slowest first.
+
+        It has the `test`; the `op` with its `kind` and `role`; its `plan` and `kernel`; and its `calls`, with their
+        `seconds` in all. A product that joins several weights has a row for each, with its share of the calls.
+        """
+        import pandas as pd
+
+        rows = []
+        for setup, rate, ops in tests_of(self):
+            timed = [(one, workload([one]).seconds(setup.device)) for one in ops]
+            for one, seconds in sorted(timed, key=lambda pair: -pair[1]):
+                plan = one.plan
+                kind = _KINDS.get(type(plan.op), one.role)
+                rows.append((rate.test, plan.op, kind, one.role, plan, plan.kernel, one.whole_calls, seconds))
+        return pd.DataFrame(rows, columns=["test", "op", "kind", "role", "plan", "kernel", "calls", "seconds"])
+
     def as_json(self) -> list[dict[str, Any]]:
         records = []
         for setup, rates in self._runs:
@@ -97,6 +117,18 @@ class Estimate(Document, list[Rate]):
     def parts(self) -> list[str | Table]:
         below = of_kind(self.notes, Kind.REMARK, Kind.CAVEAT)
         return [*of_kind(self.notes, Kind.WARNING), *estimate_text.tables(self._runs), *below]
+
+
+class Test(NamedTuple):
+    setup: Setup
+    rate: Rate
+    ops: list[Priced]
+
+
+def tests_of(estimate: Estimate) -> Iterator[Test]:
+    for setup, rates in estimate._runs:
+        for rate in rates:
+            yield Test(setup, rate, setup.ops(rate.n_prompt, rate.n_gen, rate.depth))
 
 
 def _of_each(runs: Sequence[Run], notes: Sequence[list[Note]]) -> list[Note]:

@@ -49,10 +49,11 @@ def with_changes(setup: Setup, changes: Mapping[str, Any]) -> Setup:
 def checked_ops(changed: Setup, setup: Setup, test: tuple[int, int, int]) -> list[Priced]:
     """Those of a test. A rate or a time leaves the steps of the device's own design as they were."""
     ops = changed.ops(*test)
+    as_before = {one.plan for one in setup.ops(*test)}
     sizes = (name for name in setup.device.figures if name not in setup.device.timed)
     has_other_steps = changed.overrides or any(changed.device.size(name) != setup.device.size(name) for name in sizes)
     design = design_of(setup.device, setup.design)
-    require_right(one for one in ops if has_other_steps or design.adds(one.plan))
+    require_right(one for one in ops if (has_other_steps and one.plan not in as_before) or design.adds(one.plan))
     return ops
 
 
