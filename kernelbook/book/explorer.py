@@ -1,5 +1,6 @@
 """A picture with a slider for each of its arguments."""
 
+import base64
 import html
 from collections.abc import Callable, Sequence
 from inspect import signature
@@ -13,19 +14,23 @@ from kernelbook.book.plots.style import Picture
 from kernelbook.errors import InputError
 
 _DPI = 104  # as wide as the static pictures are shown, and three times as fast to draw
+_LIVE = ".kernelbook-sliders:not(.jupyter-widgets-disconnected)"
+# Three outputs: this, the widget and a still picture. A widget dies with its kernel, and leaves an error or a blank.
+_WIDGET_OR_STILL = f"""<style class="kernelbook-choice">
+.jp-OutputArea-child:has(.kernelbook-choice) + :not(:has({_LIVE})) {{ display: none; }}
+.jp-OutputArea-child:has({_LIVE}) + * {{ display: none; }}
+</style>"""
 
 
 class _Explorer(ipywidgets.VBox):
-    """JupyterLab shows the widget. A report or a stored notebook has no kernel, and shows the first picture."""
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        """Where there are no widgets it shows nothing, since the still picture follows."""
+        return super()._repr_mimebundle_(**options) | {"text/html": "", "text/plain": ""}
 
-    def __init__(self, children: Sequence[ipywidgets.Widget], first: Picture) -> None:
-        super().__init__(children)
-        self._first = first
 
-    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        png, metadata = self._first._repr_png_()
-        still = {"image/png": png, "text/plain": repr(self._first)}
-        return super()._repr_mimebundle_(**options) | still, {"image/png": metadata}
+def _image(picture: Picture) -> str:
+    png = base64.b64encode(picture.png(_DPI)).decode()
+    return f'<img src="data:image/png;base64,{png}" alt="{html.escape(picture.alt_text())}" style="max-width: 100%">'
 
 
 def explore(draw: Callable[..., Picture], **choices: Sequence[Any]) -> None:
@@ -39,22 +44,19 @@ def explore(draw: Callable[..., Picture], **choices: Sequence[Any]) -> None:
             options=options, value=start, description=name, continuous_update=False, **looks
         )
     first = draw()  # outside a callback, so that a fault stops a report
-    image, status = (
-        ipywidgets.Image(value=first.png(_DPI), layout={"max_width": "100%", "width": "890px"}),
-        ipywidgets.HTML(),
-    )
+    shown = ipywidgets.HTML(_image(first))
 
     def redraw(change: object) -> None:
         start = perf_counter()
         try:
-            image.value = draw(**{name: slider.value for name, slider in sliders.items()}).png(_DPI)
-            image.layout.visibility, status.value = (
-                "visible",
-                f"<small>Drawn in {perf_counter() - start:.2f} s.</small>",
-            )
+            image = _image(draw(**{name: slider.value for name, slider in sliders.items()}))
+            shown.value = f"{image}<br><small>Drawn in {perf_counter() - start:.2f} s.</small>"
         except InputError as error:
-            image.layout.visibility, status.value = "hidden", html.escape(str(error))
+            shown.value = html.escape(str(error))
+        except Exception as error:  # JupyterLab would only log it, and leave the last picture under the new values
+            shown.value = html.escape(f"{type(error).__name__}: {error}")
 
     for slider in sliders.values():
         slider.observe(redraw, "value")
-    display(_Explorer([*sliders.values(), status, image], first))
+    display({"text/html": _WIDGET_OR_STILL}, raw=True)
+    display(_Explorer([*sliders.values(), shown]).add_class("kernelbook-sliders"), first)

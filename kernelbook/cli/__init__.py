@@ -59,14 +59,15 @@ def report(
 def lab(arguments: tuple[str, ...]) -> None:
     """Copy the notebooks into DIR (default: kernelbook-notebooks), and open JupyterLab there.
 
-    A file that is already there is never replaced. Further options, such as --no-browser, go to JupyterLab.
+    No file is ever replaced: beside a copy from another release goes the current one, as NAME_v2.
+    Further options, such as --no-browser, go to JupyterLab.
     """
     from kernelbook.reports.lab import copy_out, open_lab
 
     name, *rest = arguments if arguments and not arguments[0].startswith("-") else ("kernelbook-notebooks", *arguments)
     folder = Path(name).expanduser()
-    for path in copy_out(folder):
-        progress(f"kept your {path}; move it away to get a fresh copy")
+    for old, current in copy_out(folder).items():
+        progress(f"{old} is not from this release, and is kept as it is: use {current.name} beside it")
     sys.exit(open_lab(folder, rest))
 
 

@@ -20,6 +20,7 @@ from kernelbook.structured import read_json
 
 MARK = "kernelbook_report"  # in a notebook's metadata, to tell a report from a user's own copy
 _SEAL = "kernelbook_cells"  # there too: the digest of its cells as they were written
+_MANUAL_INDEX = f"{pages.MANUAL}/index.html"
 
 
 def prepare(out: Path, sources: Mapping[str, Path]) -> None:
@@ -55,7 +56,7 @@ def _is_report(path: Path) -> bool:
     return files.has_mark(path, mark.encode())
 
 
-def _digest(cells: list[Any]) -> str:
+def digest(cells: list[Any]) -> str:
     """Without empty cells, since Jupyter adds one when the last is run."""
     contents = [
         (cell["cell_type"], source, cell["metadata"].get("tags") or [], sorted(cell.get("attachments") or {}))
@@ -66,7 +67,7 @@ def _digest(cells: list[Any]) -> str:
 
 
 def seal(executed: Any) -> None:
-    executed.metadata[_SEAL] = _digest(executed.cells)
+    executed.metadata[_SEAL] = digest(executed.cells)
 
 
 def is_edited(path: Path) -> bool:
@@ -75,7 +76,7 @@ def is_edited(path: Path) -> bool:
         notebook = read_json(path, LARGEST)
         cells, metadata = notebook.get("cells", []), notebook["metadata"]
         if _SEAL in metadata:
-            return _digest(cells) != metadata[_SEAL]
+            return digest(cells) != metadata[_SEAL]
         return _differs_from_its_input(cells, metadata.get("papermill", {}))
     except (InputError, LookupError, TypeError, AttributeError):  # no report is written so
         return True
@@ -87,16 +88,16 @@ def _differs_from_its_input(cells: list[Any], run: dict[str, Any]) -> bool:
     lines = [line for cell in injected for line in "".join(cell["source"]).splitlines()]
     given = PythonTranslator.codify(run["parameters"]).splitlines() if run.get("parameters") else []
     own = [cell for cell in cells if cell not in injected]
-    return sorted(lines) != sorted(given) or _digest(own) != _digest(run.get("input_path", {}).get("cells", []))
+    return sorted(lines) != sorted(given) or digest(own) != digest(run.get("input_path", {}).get("cells", []))
 
 
 def stored(out: Path) -> dict[str, dict[str, Any]]:
-    """The records of the reports in `out`, each with its main figure."""
+    """The records of the reports in `out`, each with its highlights."""
     found = {}
     for path in out.glob("*.json"):
         record = records.read(path) if path.with_suffix(".html").is_file() else None
         if record:
-            found[path.stem] = record | {"figure": records.stored_figure(path.with_suffix(".ipynb"))}
+            found[path.stem] = record | records.stored_highlights(path.with_suffix(".ipynb"))
     return found
 
 
@@ -109,19 +110,16 @@ def add_report(out: Path, name: str, executed: Any, record: dict[str, Any], plan
         _require_replaceable(out, [name])  # again, since the notebook may have run for minutes
         failures = _failures(out)
         failures.pop(name, None)
-        reports = stored(out) | {name: record | {"figure": records.main_figure(executed)}}
-        manual = _manual(out, reports) if f'href="{pages.MANUAL}/' in page or _has_manual(out) else {}
+        reports = stored(out) | {name: record | records.highlights(executed)}
+        needs_manual = f'href="{pages.MANUAL}/' in page or any(map(_is_report, out.glob(f"{pages.MANUAL}/*.html")))
+        manual = _manual(out, reports) if needs_manual else {}
         texts = {
             out / f"{name}.ipynb": nbformat.writes(executed),
             out / f"{name}.html": pages.with_neighbours(page, name, reports),
             out / f"{name}.json": json.dumps(record, indent=2, allow_nan=False) + "\n",
-            out / "index.html": pages.index(reports, failures, bool(manual)),
+            out / "index.html": pages.index(reports, failures, out / _MANUAL_INDEX in manual),
         }
         files.write_texts(texts | manual | _relinked_neighbours(out, name, reports))
-
-
-def _has_manual(out: Path) -> bool:
-    return _is_report(out / pages.MANUAL / "glossary.html")
 
 
 def _manual(out: Path, reports: Collection[str]) -> dict[Path, str]:
@@ -149,7 +147,7 @@ def add_failure(out: Path, name: str, failure: pages.Failure) -> None:
     """The index shows it until a report of that name is written. An earlier one's files are kept."""
     with _locked(out):
         _require_replaceable(out, [])
-        index = pages.index(stored(out), _failures(out) | {name: failure}, _has_manual(out))
+        index = pages.index(stored(out), _failures(out) | {name: failure}, _is_report(out / _MANUAL_INDEX))
         files.write_texts({out / "index.html": index})
 
 

@@ -67,7 +67,8 @@ def read_parameters(source: str) -> dict[str, Parameter]:
         for name, expression in _assignments(statement):
             try:
                 value = ast.literal_eval(expression)
-                found[name] = Parameter(name, value, type(value))
+                takes_any_type = isinstance(annotation, ast.Name) and annotation.id == "object"
+                found[name] = Parameter(name, value, None if takes_any_type else type(value))
             except (ValueError, TypeError):
                 kind = _named_kind(annotation) or _kind(expression, found)
                 found[name] = Parameter(name, ast.get_source_segment(code, expression), kind, is_computed=True)

@@ -1,5 +1,6 @@
 """A report, the index and the manual as HTML pages that need no script, and load nothing from a network."""
 
+import ast
 import json
 import re
 from collections import Counter
@@ -21,10 +22,12 @@ from traitlets.config import Config
 
 from kernelbook import files
 from kernelbook.reports import records
+from kernelbook.reports.notebooks import tagged
 from kernelbook.reports.redaction import Redaction
 
 MANUAL = "manual"  # the folder of the docs, beside the reports
 _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent / "templates"), autoescape=True)
+_TEMPLATES.globals["colours"] = HtmlFormatter().get_style_defs(".highlight")
 _PARTS: Any = _TEMPLATES.get_template("parts.html").module
 # The page shows the parameters once, at its foot, and computed prose without the code that writes it.
 _HIDDEN = {
@@ -104,13 +107,14 @@ def _with_links_to_reports(body: str, reports: Collection[str], folder: str = ""
 
 
 def _with_links_to_the_manual(body: str) -> str:
-    """A notebook names a page as `docs/et.md`, since where that lies depends on how it was installed."""
-    known = files.bundled("docs", ".md")
+    """A notebook names a page as `docs/api.md`, since where that lies depends on how it was installed."""
+    known = files.bundled("docs", ".md") | files.bundled("docs/examples", ".py")
 
     def linked(page: re.Match[str]) -> str:
-        return f'<a href="{MANUAL}/{page[1]}.html">{page[0]}</a>' if page[1] in known else page[0]
+        return f'<a href="{MANUAL}/{page[2]}.html">{page[1]}</a>' if page[2] in known else page[0]
 
-    return re.sub(r"<code>docs/([\w-]+)\.md</code>", linked, body)
+    body = re.sub(r'<a href="docs[^"]*">(<code>docs/[^<]*</code>)</a>', r"\1", body)  # as in a copy from `lab`
+    return re.sub(r"(<code>docs/(?:examples/)?([\w-]+)\.(?:md|py)</code>)", linked, body)
 
 
 class Failure(NamedTuple):
@@ -125,6 +129,7 @@ class Failure(NamedTuple):
 def _with_pictures(executed: Any) -> Any:
     """A copy in which each pasted picture stands where its cell names it, whether in Markdown or in HTML."""
     copy = deepcopy(executed)
+    _frame_figures(copy)
     for cell in copy.cells:
         attachments = cell.get("attachments", {})
         for name in sorted(attachments, key=len, reverse=True):  # one name may be the start of another
@@ -132,19 +137,17 @@ def _with_pictures(executed: Any) -> Any:
                 address = f"data:{kind};base64,{''.join(content.split())}"
                 for spelling in (name, quote(name)):
                     cell.source = cell.source.replace(f"attachment:{spelling}", address)
-        _frame_figures(cell)
     return copy
 
 
-def _frame_figures(cell: Any) -> None:
-    """Each picture that the cell drew gets its description, and a way to enlarge it."""
-    for output in cell.get("outputs", []):
-        if "image/png" in output.get("data", {}) and "text/html" not in output.data:
+def _frame_figures(notebook: Any) -> None:
+    """Each picture that a cell drew gets its description, and a way to enlarge it."""
+    for _, output, description in records.pictures(notebook):
+        if "text/html" not in output.data:
             png = "".join(output.data["image/png"].split())
-            description = records.description_of(output) or "A picture that this cell drew"
-            output.data = {"text/html": str(_PARTS.figure(png, description))}
-    if "explorer" in cell.metadata.get("tags", []) and "outputs" in cell:
-        cell.outputs.append(new_output("display_data", {"text/markdown": _SLIDERS}))
+            output.data = {"text/html": str(_PARTS.figure(png, description or "A picture that this cell drew"))}
+    for cell in tagged(notebook.cells, "explorer"):
+        cell.get("outputs", []).append(new_output("display_data", {"text/markdown": _SLIDERS}))
 
 
 def report(name: str, executed: Any, record: dict[str, Any], others: Collection[str]) -> str:
@@ -162,17 +165,20 @@ def report(name: str, executed: Any, record: dict[str, Any], others: Collection[
     exporter.markdown2html = markdown
     body, _ = exporter.from_notebook_node(_with_pictures(executed))
     body, headings = _with_anchors(body)
-    colours = HtmlFormatter().get_style_defs(".highlight")
     page = _TEMPLATES.get_template("report.html")
-    return page.render(record, name=name, body=body, headings=headings, colours=colours)
+    return page.render(record, name=name, body=body, headings=headings)
 
 
-def neighbours(name: str, reports: Collection[str]) -> dict[str, str]:
-    """The reports before and after it in the index, by the words that link to them."""
-    names = ["", *sorted(reports, key=str.lower), ""]
+def _beside(name: str, order: list[str]) -> dict[str, str]:
+    """The pages before and after it, by the words that link to them."""
+    names = ["", *order, ""]
     place = names.index(name)
     beside = {"Previous": names[place - 1], "Next": names[place + 1]}
     return {word: other for word, other in beside.items() if other}
+
+
+def neighbours(name: str, reports: Collection[str]) -> dict[str, str]:
+    return _beside(name, sorted(reports, key=str.lower))
 
 
 def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]]) -> str:
@@ -180,36 +186,61 @@ def with_neighbours(page: str, name: str, reports: Mapping[str, dict[str, Any]])
     return _NEIGHBOURS.sub(lambda _: links, page)
 
 
+class Doc(NamedTuple):
+    title: str
+    job: str  # its first paragraph, as plain text
+    body: str
+    headings: list[_Heading]
+
+
 @cache
-def _doc(path: Path) -> tuple[str, list[_Heading]]:
+def doc(path: Path) -> Doc:
+    """A page of the docs, or an example."""
     text = path.read_text("utf-8")
-    body = _rendered(f"# {path.name}\n\n```python\n{text}```" if path.suffix == ".py" else text)
-    body = re.sub(r'(<a href=")examples/(\w+)\.py"', r'\1\2.html"', body)
-    return _with_anchors(re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body))
+    if path.suffix == ".py":
+        text = f"# {path.name}\n\n{ast.get_docstring(ast.parse(text))}\n\n```python\n{text}```"
+    body = re.sub(r'(<a href=")examples/(\w+)\.py"', r'\1\2.html"', _rendered(text))
+    body = re.sub(r'(<a href="[\w-]+)\.md(?=[#"])', r"\1.html", body)
+    title, job = records.title_and_lead(text)
+    return Doc(records.as_plain_text(title), records.as_plain_text(job), *_with_anchors(body))
+
+
+def _docs_in_reading_order() -> dict[str, Path]:
+    """That of the README's table. Any page that it lacks comes last."""
+    known = files.bundled("docs", ".md")
+    listed = re.findall(r"(?m)^\|.*?\]\(docs/([\w-]+)\.md\)", files.read_text(files.ROOT / "README.md"))
+    return {name: known[name] for name in [*listed, *known] if name in known}
 
 
 def manual(reports: Collection[str]) -> dict[str, str]:
-    """The docs and their examples, by name."""
-    found = {}
-    for name, path in (files.bundled("docs", ".md") | files.bundled("docs/examples", ".py")).items():
-        body, headings = _doc(path)
-        body = _with_links_to_reports(body, reports, "../")
-        found[name] = _TEMPLATES.get_template("manual.html").render(title=name, body=body, headings=headings)
+    """The docs, their examples and an index, by name."""
+    chapters = {name: doc(path) for name, path in _docs_in_reading_order().items()}
+    examples = {name: doc(path) for name, path in files.bundled("docs/examples", ".py").items()}
+    docs = chapters | examples
+    found = {"index": _TEMPLATES.get_template("manual-index.html").render(chapters=chapters, examples=examples)}
+    for name, page in docs.items():
+        body = _with_links_to_reports(page.body, reports, "../")
+        links = _PARTS.neighbours(_beside(name, list(docs)), docs)
+        found[name] = _TEMPLATES.get_template("manual.html").render(page._asdict(), body=body, neighbours=links)
     return found
 
 
 def _entry(record: dict[str, Any]) -> dict[str, Any]:
-    """The record may be an earlier release's, which held whole paths."""
+    """The record may be an earlier release's, which held whole paths, and only the start of the answer."""
     parameters = record.get("parameters") or {}
     redaction = Redaction(parameters)
-    return record | {"parameters": redaction.parameters(parameters), "finding": redaction.value(record.get("finding"))}
+    finding, answer = str(record.get("finding") or ""), record.get("answer", "")
+    if answer and records.as_plain_text(answer).startswith(finding):
+        shown = _rendered(redaction.text(records.without_links(answer)))
+    else:  # the notebook is gone, or has been run since
+        shown = finding and f"<p>{escape(redaction.text(finding))}</p>"
+    return record | {"parameters": redaction.parameters(parameters), "answer": shown}
 
 
 def index(reports: dict[str, dict[str, Any]], failures: dict[str, Failure], has_manual: bool) -> str:
     """The page also holds its failures as data, since no other file does."""
     failures = {name: failure.redacted() for name, failure in failures.items()}
     return _TEMPLATES.get_template("index.html").render(
-        title="kernelbook reports",
         reports={name: _entry(record) for name, record in reports.items()},
         failures=failures,
         failures_as_json=json.dumps(failures),

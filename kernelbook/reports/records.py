@@ -1,11 +1,13 @@
-"""The JSON of a report. `docs/api.md` gives its fields."""
+"""The JSON of a report. `docs/reports.md` gives its fields."""
 
 import html
 import json
 import platform
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -38,31 +40,42 @@ def _shown(notebook: Any, tag: str, kind: str) -> list[str]:
     return ["".join(output["data"][kind]) for output in outputs if kind in output.get("data", {})]
 
 
-def _finding(executed: Any) -> str:
-    """The first two quoted paragraphs of the cell tagged "finding", as plain text."""
-    lines = [line for text in _shown(executed, "finding", "text/markdown") for line in [*text.split("\n"), ">"]]
-    quoted = "\n".join(line[1:].strip() for line in lines if line.startswith(">"))
-    text = " ".join(re.split(r"\n\n+", quoted.strip())[:2])
-    return _as_plain_text(text)
+def _answer(notebook: Any) -> str:
+    """All that the cell tagged "finding" quotes, as Markdown."""
+    quotes = re.findall(r"(?m)(?:^>.*\n?)+", "\n\n".join(_shown(notebook, "finding", "text/markdown")))
+    return re.sub(r"(?m)^> ?", "", "\n".join(quotes))
 
 
-def _as_plain_text(markdown: str) -> str:
-    without_links = re.sub(r"\[([^\[\]]*)\]\([^()]*\)", r"\1", markdown)
-    return " ".join(html.unescape(re.sub(r"</?code>|[*`]", "", without_links)).split())
+def without_links(markdown: str) -> str:
+    return re.sub(r"\[([^\[\]]*)\]\([^()]*\)", r"\1", markdown)
 
 
-def _lead(executed: Any) -> str:
-    """The paragraph under the title, which says what the notebook asks."""
-    for cell in executed.cells:
-        if cell.cell_type == "markdown" and cell.source.startswith("# "):
-            paragraphs = cell.source.split("\n\n")
-            return paragraphs[1] if len(paragraphs) > 1 and not paragraphs[1].startswith(("#", "!", "<")) else ""
-    return ""
+def as_plain_text(markdown: str) -> str:
+    return " ".join(html.unescape(re.sub(r"</?code>|[*`]", "", without_links(markdown))).split())
 
 
-def description_of(output: Any) -> str:
-    """Of the picture in a cell's output, if it has one."""
-    return str(output.get("metadata", {}).get("image/png", {}).get("alt", ""))
+def title_and_lead(markdown: str) -> tuple[str, str]:
+    """The paragraph under the title says what a notebook asks, or what a page is for."""
+    heading, lead, *_ = [*markdown.split("\n\n"), ""]
+    title = heading.partition("\n")[0].removeprefix("# ")
+    return title, "" if lead.startswith(("#", "!", "<", "|", "```")) else lead
+
+
+def pictures(notebook: Any) -> Iterator[tuple[Any, Any, str]]:
+    """Each output that is a picture, with its cell and its description, which ends with its caption."""
+    parts: list[Any] = [(cell, part) for cell in notebook.cells for part in cell.get("outputs", [cell])]
+    parts.append((None, {}))  # nothing follows the last
+    for (cell, part), (_, following) in pairwise(parts):
+        if "image/png" in part.get("data", {}):
+            alt = str(part.get("metadata", {}).get("image/png", {}).get("alt", ""))
+            yield cell, part, f"{alt} {_caption(following)}".strip()
+
+
+def _caption(part: Any) -> str:
+    """The first paragraph of a Markdown cell or of an output, if it starts in italics."""
+    text = part.get("source") or part.get("data", {}).get("text/markdown", "")
+    paragraph = text.strip().partition("\n\n")[0]
+    return as_plain_text(paragraph) if re.match(r"\*[^*\s]", paragraph) else ""
 
 
 def main_figure(notebook: Any) -> str:
@@ -70,18 +83,23 @@ def main_figure(notebook: Any) -> str:
     return next(iter(_shown(notebook, "main-figure", "image/png")), "")
 
 
-def stored_figure(path: Path) -> str:
+def highlights(notebook: Any) -> dict[str, str]:
+    """What the index shows of a report, and its record does not hold."""
+    return {"figure": main_figure(notebook), "answer": _answer(notebook)}
+
+
+def stored_highlights(path: Path) -> dict[str, str]:
     try:
         status = path.stat()
-        return _stored_figure(path, status.st_ino, status.st_size, status.st_mtime_ns)
+        return _stored_highlights(path, status.st_ino, status.st_size, status.st_mtime_ns)
     except (OSError, InputError, LookupError, TypeError, AttributeError):
-        return ""
+        return {}
 
 
 @lru_cache(maxsize=2000)
-def _stored_figure(path: Path, *version: int) -> str:
+def _stored_highlights(path: Path, *version: int) -> dict[str, str]:
     """Kept, since the index is rebuilt from the whole folder after each report of a grid."""
-    return main_figure(read_json(path, LARGEST))
+    return highlights(read_json(path, LARGEST))
 
 
 def _plain(value: Any) -> Any:
@@ -93,16 +111,17 @@ def _plain(value: Any) -> Any:
 
 
 def collect(executed: Any, parameters: dict[str, Any]) -> dict[str, Any]:
-    headings = (re.match(r"# (.*)", cell.source) for cell in executed.cells if cell.cell_type == "markdown")
-    pull_request = re.search(r"https://github\.com/[\w.-]+/[\w.-]+/pull/\d+", _lead(executed))
-    descriptions = map(description_of, _outputs(tagged(executed.cells, "main-figure")))
+    prose = (cell.source for cell in executed.cells if cell.cell_type == "markdown")
+    title, lead = title_and_lead(next((text for text in prose if text.startswith("# ")), ""))
+    pull_request = re.search(r"https://github\.com/[\w.-]+/[\w.-]+/pull/\d+", lead)
+    descriptions = (words for cell, _, words in pictures(executed) if tagged([cell], "main-figure"))
     record: dict[str, Any] = {
         "format": FORMAT,
-        "title": next((heading[1] for heading in headings if heading), ""),
-        "question": _as_plain_text(_lead(executed)),
+        "title": title,
+        "question": as_plain_text(lead),
         "pull_request": pull_request and pull_request[0],
-        "figure_description": next(filter(None, descriptions), ""),
-        "finding": _finding(executed),
+        "figure_description": next(descriptions, ""),
+        "finding": as_plain_text(_answer(executed)),
         "parameters": {name: _plain(value) for name, value in parameters.items()},
         "environment": environment(),
         "modelled": {},

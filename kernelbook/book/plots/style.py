@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from kernelbook import files
+from kernelbook.book.plots.alt_text import describe
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
@@ -25,6 +26,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
     "#cc79a7",
     "#8c8c8c",
 )
+COLOURS = BLUE, ORANGE, GREEN, RED, PURPLE, SKY
 VARIANTS = {"before": RED, "after": BLUE}
 PUBLISHED: dict[str, Any] = {"marker": "D", "linestyle": "", "markeredgecolor": "black", "markersize": 6.5, "zorder": 5}
 LEFT_OUT: dict[str, Any] = {"marker": "o", "linestyle": "", "markerfacecolor": "white", "markersize": 4.5, "zorder": 6}
@@ -53,10 +55,9 @@ P = ParamSpec("P")
 @dataclass(frozen=True)
 class Picture:
     figure: Figure
-    description: str
 
     def __repr__(self) -> str:
-        return f"<Picture: {self.description}>"
+        return "<Picture>"  # nbval compares it, so it holds nothing that a timing could change
 
     def png(self, dpi: int | None = None) -> bytes:
         png = io.BytesIO()
@@ -65,17 +66,7 @@ class Picture:
         return png.getvalue()
 
     def alt_text(self) -> str:
-        """The description, with the words that stand in the picture."""
-        panels = self.figure.axes
-        legends = [*self.figure.legends, *filter(None, (axes.get_legend() for axes in panels))]
-        words = {
-            "Panels": [axes.get_title("left") for axes in panels],
-            "Across": [axes.get_xlabel() for axes in panels],
-            "Up": [axes.get_ylabel() for axes in panels],
-            "Shown": [text.get_text() for legend in legends for text in legend.get_texts()],
-        }
-        listed = {what: "; ".join(dict.fromkeys(filter(None, texts))) for what, texts in words.items()}
-        return " ".join([self.description, *(f"{what}: {texts}." for what, texts in listed.items() if texts)])
+        return describe(self.figure)
 
     def _repr_png_(self) -> tuple[str, dict[str, Any]]:
         return base64.b64encode(self.png()).decode(), {"alt": self.alt_text(), "width": 890}
@@ -85,12 +76,12 @@ class Picture:
 
 
 def picture(draw: Callable[P, Figure]) -> Callable[P, Picture]:
-    """Draw in the one look. The first line of the docstring describes the picture to those who cannot see it."""
+    """Draw in the one look."""
 
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> Picture:
         with matplotlib.rc_context(_SETTINGS):
-            return Picture(draw(*args, **kwargs), (draw.__doc__ or "").partition("\n")[0])
+            return Picture(draw(*args, **kwargs))
 
     return drawn
 
