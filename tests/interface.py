@@ -14,10 +14,11 @@ import shlex
 from unittest import mock
 
 import click
+import nbformat
 import pandas as pd
 
 import kernelbook as kb
-from kernelbook import book, cli, design, files
+from kernelbook import book, cli, descriptors, design, files
 from kernelbook.catalogue import HARDWARE, chain_of, load_device
 from kernelbook.models import presets
 from kernelbook.models.options import KV_TYPES
@@ -25,8 +26,7 @@ from kernelbook.models.quants import QUANTS
 from kernelbook.reports.notebooks import Notebook
 from kernelbook.text import RECORD_KEY
 
-BOOK = {name: getattr(book, name) for name in book.__all__}
-CHAPTERS = {name: module for name, module in BOOK.items() if inspect.ismodule(module)}
+MODULES = {"kb": kb, "book": book, "design": design, "descriptors": descriptors}
 
 # The keys of these are a result's own findings, such as the parameters that its time is spent on.
 KEYED_BY_DATA = {"shares", "busy", "peers", "spreads", "missing", "solved", "best"}
@@ -69,8 +69,7 @@ def signature_facts(name, function):
 
 def name_facts():
     """What can be imported, and how it is called."""
-    modules = {"kb": kb, "book": book, "design": design} | {f"book.{name}": module for name, module in CHAPTERS.items()}
-    for prefix, module in modules.items():
+    for prefix, module in (MODULES | {"book.plots": book.plots}).items():
         for name in module.__all__:
             value = getattr(module, name)
             yield f"{prefix}.{name} exists"
@@ -180,7 +179,7 @@ def call_facts(call, public):
     """Of a command that prints JSON or CSV, or of a Python expression. Both run in the root of the checkout."""
     with contextlib.chdir(files.ROOT):
         if not call.startswith("kernelbook "):
-            return set(result_facts("result", eval(call, {"kb": kb, "book": book, "design": design}), public))
+            return set(result_facts("result", eval(call, dict(MODULES)), public))
         with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
             cli.app.main(shlex.split(call)[1:], standalone_mode=False)
     printed.seek(0)
@@ -206,10 +205,18 @@ def notebook_facts(path, public):
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch("kernelbook.book.page.display", display))
-        for prefix, module in CHAPTERS.items():
+        for prefix, module in {"book": book, "plots": book.plots}.items():
             for name in module.__all__:
                 if inspect.isfunction(getattr(module, name)):
                     function = watched(f"{prefix}.{name}", getattr(module, name))
                     patches.enter_context(mock.patch.object(module, name, function))
         exec(compile(path.read_text(encoding="utf-8"), path, "exec"), {"__name__": "__main__"})
     return facts
+
+
+def report_facts(name):
+    """The fields of a bundled notebook's report, from its stored outputs. nbval holds those to what it gives."""
+    cells = nbformat.read(files.bundled("notebooks", ".ipynb")[name], 4).cells
+    outputs = (output for cell in cells for output in cell.get("outputs", ()))
+    recorded = (output.get("metadata", {}).get(RECORD_KEY) for output in outputs)
+    return {fact for record in recorded for fact in result_facts("report", json.loads(json.dumps(record)), set())}

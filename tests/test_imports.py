@@ -97,13 +97,13 @@ def test_no_files_import_each_other(imports):
 @pytest.mark.parametrize(
     ("source", "module"),
     [
-        ("import kernelbook.book.case", "kernelbook.book.case"),
-        ("from kernelbook.book import case", "kernelbook.book.case"),
+        ("import kernelbook.book.page", "kernelbook.book.page"),
+        ("from kernelbook.book import page", "kernelbook.book.page"),
         ("from kernelbook.book import say", "kernelbook.book"),
-        ("def late():\n    from kernelbook.book.case import rates", "kernelbook.book.case"),
+        ("def late():\n    from kernelbook.book.page import say", "kernelbook.book.page"),
         ("import kernelbook as kb", "kernelbook"),
         ("from kernelbook.design import verify", "kernelbook.design"),
-        ("import_module('kernelbook.book.case')", "kernelbook.book.case"),
+        ("import_module('kernelbook.book.page')", "kernelbook.book.page"),
     ],
 )
 def test_every_way_to_import_is_seen(source, module):

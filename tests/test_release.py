@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import interface
+import pandas as pd
 import pytest
 
 import kernelbook as kb
@@ -65,6 +66,22 @@ def test_the_code_of_a_notebook_runs_and_gets_its_columns(path):
     assert lost(facts, interface.notebook_facts(path, interface.attributes_in(facts))) == []
 
 
+@pytest.mark.parametrize("path", stored("notebooks/*.json"))
+def test_todays_notebook_still_reports_every_field(path):
+    assert lost([fact for fact in read(path) if fact.startswith("report")], interface.report_facts(path.stem)) == []
+
+
+def test_the_plots_take_the_tables_of_rates_that_they_took():
+    tokens = pd.Index([1, 100], name="tokens")
+    rates = pd.DataFrame({"flops": [2e9, 2e11], "bytes": 4e9, "before": [3, 200], "after": [6, 180]}, tokens)
+    rates["speedup"] = rates["after"] / rates["before"]
+    published = rates.join(rates.add_suffix("_left_out"))
+    drawn = book.plots.roofline((1e13, 8e10), rates, published).figure.axes[0].lines
+    assert [line.get_xydata().tolist() for line in drawn[-2:]] == [[[0.5, 6], [50, 400]], [[0.5, 12], [50, 360]]]
+    ratios = book.plots.speedup(rates, published, of="mine").figure.axes[1]
+    assert ratios.lines[0].get_xydata().tolist() == [[1, 2], [100, 0.9]]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", stored("guide/*.py"))
 def test_a_kernel_of_the_guide_passes_its_own_assertions(path, monkeypatch):
@@ -94,7 +111,7 @@ def with_more_allowed(w, x, layout=None, *, implementation="auto"): ...
     ("module", "name", "changed", "is_a_break"),
     [
         (kb, "__all__", kb.__all__[:-1], True),
-        (book.et, "__all__", book.et.__all__[1:], True),
+        (book.plots, "__all__", book.plots.__all__[1:], True),
         (kb, "mul_mat", renamed, True),
         (kb, "mul_mat", reordered, True),
         (kb, "mul_mat", with_another_default, True),

@@ -296,8 +296,8 @@ def test_notebook_01_on_a_gguf_file(command, write_gguf, tmp_path, kind, width, 
     assert (record["measured"]["rows"], record["measured"]["k"]) == (160, width)
     assert {row["tokens"] for row in record["measured"]["timings"]} == {1, 2, tokens}
     assert record["modelled"]["rates"][-1]["tokens"] == 128
-    assert f"{kind}: every matrix is dequantised to f32" in page
-    assert "We know of no published rates" in page
+    assert "Every matrix is costed as f32" in page
+    assert "We know of no measurement of another model" in page
     assert not re.search(
         r'<i>|<u>|output_stderr"|src="http|<script|<link|\bnan\b', re.sub('"data:image[^"]*', "", page)
     )
@@ -316,8 +316,8 @@ def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_p
     assert {row["tokens"] for row in record["measured"]["errors"]} == {1, 40}
     assert {row["tokens"] for row in record["modelled"]["contexts"]} == {1, 64}
     assert record["modelled"]["speculation"][1]["kept"] == 1.5
-    assert "Its Q5_0 matrices are taken as Q8_0" in page
-    assert "No measurement tests those" in page
+    assert "The weights are taken as Q8_0" in page
+    assert "speedup here is a prediction" in page
     assert not re.search(r'<i>|output_stderr"|src="http|<script|<link|\bnan\b', page)
 
 
@@ -329,7 +329,7 @@ def test_notebook_02_on_a_gguf_file_and_another_phone(command, write_gguf, tmp_p
         (
             "05_hexagon_flash_attn",
             {"model": "qwen3.5-2b", "device": "s25+", "quant": "q8_0", "tokens": 33, "ubatch": 128},
-            "of 33 tokens",
+            "with 33 tokens",
         ),
     ],
 )

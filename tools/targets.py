@@ -1,4 +1,4 @@
-"""Measure the figures of docs/speed.md, apart from the benchmark's. Run nothing else meanwhile.
+"""Measure the figures of docs/ops.md, apart from the benchmark's. Run nothing else meanwhile.
 
 Name some of them to measure only those. A GGUF file among the arguments supplies real weights.
 """
@@ -24,19 +24,21 @@ import nbformat
 
 import kernelbook as kb
 from kernelbook import files
+from kernelbook.catalogue import load_device
+from kernelbook.descriptors import Pattern, equivalent
 from kernelbook.models.gguf_header import read_header
+from kernelbook.spelling import parse_op
 
 LAYER = """
 import sys, time
 import kernelbook as kb
-from kernelbook.book import et
+import numpy as np
 
-case, spent = et.Case(), 0
-for name in case.shapes:
-    w, x = case.weight(name), case.activation(name, 512)
+spent, random = 0, np.random.default_rng(0)
+for op in kb.estimate("llama-3.2-1b", "et-soc-1", "F32", 512, 0).calls().query("kernel == 'pipelined'").op:
+    w, x = (random.standard_normal((rows, op.k), np.float32) for rows in (op.rows, op.tokens))
     start = time.perf_counter()
-    for _ in name.split(", "):
-        kb.run(case.plan(name, 512, sys.argv[1]), w, x).block_until_ready()
+    kb.run(kb.plan(op, "et-soc-1", variant=sys.argv[1]), w, x).block_until_ready()
     spent += time.perf_counter() - start
 print(f"One Llama-3.2-1B layer at 512 tokens through kb.run, {sys.argv[1]}: {spent:.1f} s with compilation")
 """
@@ -115,25 +117,21 @@ def first_calls() -> None:
 
 
 def layouts() -> None:
-    from kernelbook import plan
-    from kernelbook.book import hexagon
-
-    times = []
-    for case in map(hexagon.Case, ["gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b"]):
-        for name, tokens, depth in product(case.parts, [1, 48, 1024], [0, 32768]):
-            times.append(median_ms(partial(plan, case.op(name, tokens, depth), case.device), 5))
+    times, device = [], load_device("s26+")
+    for model in ["gemma-4-e2b", "qwen3.5-2b", "gpt-oss-20b", "gemma-4-26b"]:
+        calls = kb.estimate(model, device, n_prompt=[1, 48, 1024], n_gen=0, depth=[0, 32768], ubatch=1024).calls()
+        for op in calls.query("kind in ['matmul', 'experts', 'attention']").op.unique():
+            times.append(median_ms(partial(kb.plan, op, device), 5))
     print(f"Hexagon plans of {len(times)} ops: median {statistics.median(times):.2f} ms, slowest {max(times):.1f} ms")
 
 
 def descriptors() -> None:
-    from kernelbook.book import aie
-
-    device = aie.gemv("npu2", 448, 64, 4).device
-    few, many = (median_ms(partial(aie.gemv, device, 448, 64, batches), 1001) for batches in (4, 1536))
+    ops = (f"MUL_MAT(type_a=bf16,m=448,n=1,k=64,bs=[{batches},1])" for batches in (4, 1536))
+    few, many = (median_ms(partial(kb.plan, parse_op(op), load_device("npu2")), 1001) for op in ops)
     print(f"A coalesced plan: {few:.3f} ms for 4 batches, {many:.3f} ms for 1,536")
-    whole, split = aie.Pattern(0, (1000, 10**6), (2**21, 1)), aie.Pattern(0, (1000, 1000, 1000), (2**21, 1000, 1))
-    unrolled = [aie.Pattern(batch * 2**21, (10**6,), (1,)) for batch in range(1000)]
-    one, each = (median_ms(partial(aie.equivalent, side, [split])) for side in ([whole], unrolled))
+    whole, split = Pattern(0, (1000, 10**6), (2**21, 1)), Pattern(0, (1000, 1000, 1000), (2**21, 1000, 1))
+    unrolled = [Pattern(batch * 2**21, (10**6,), (1,)) for batch in range(1000)]
+    one, each = (median_ms(partial(equivalent, side, [split])) for side in ([whole], unrolled))
     print(f"Equivalence of 10^9 addresses: {one:.2f} ms for two patterns, {each:.0f} ms against 1,000")
     command = ["-m", "kernelbook", "bd", "--elem-bytes=2", "--sizes=1,192,4,896", "--strides=0,28672,896,1"]
     print(f"kernelbook bd: {median_ms(partial(python, *command)):.0f} ms")
@@ -194,7 +192,7 @@ def explorers() -> None:
     from kernelbook.book import explorer
 
     shown: list[Any] = []
-    explorer.display = lambda *things: shown.extend(things)
+    explorer.display = lambda *things, **_: shown.extend(things)
     for name, path in files.bundled("notebooks", ".ipynb").items():
         names: dict[str, Any] = {}
         with contextlib.redirect_stdout(io.StringIO()):
@@ -202,7 +200,7 @@ def explorers() -> None:
                 if cell.cell_type == "code":
                     exec(cell.source, names)
         times = []
-        for slider in shown[-1].children[:-2]:
+        for slider in shown[-2].children[:-1]:  # the widget, and then its still picture
             start = slider.value
             times += [median_ms(partial(setattr, slider, "value", v), 1) for v in slider.options if v != start]
             slider.value = start

@@ -1,6 +1,7 @@
 """One case's operands, and each contender's way to compute it.
 
 Entering `jit` or a ggml graph costs more than a small op, so a contender makes a chain of calls, each after the last.
+ggml's buffers are as it allocates them, while ours get huge pages through NumPy.
 """
 
 import timeit

@@ -11,9 +11,7 @@ import pandas as pd
 from threadpoolctl import threadpool_info
 
 from kernelbook.device import host_peaks
-from kernelbook.ops.reference import relative_error
 
-TOLERANCE = 1e-5
 _NAP_S, _WARM_UP_S, _ROUND_S = 0.01, 0.008, 0.02
 _FAR_BEHIND = 3
 
@@ -78,20 +76,6 @@ def judged(time_rounds: Callable[[], dict[str, list[float]]]) -> pd.DataFrame:
     rows = {name: np.quantile(own, [0.5, 0.25, 0.75]) for name, own in seconds.items()}
     table = pd.DataFrame.from_dict(rows, "index", columns=["seconds", "low", "high"])
     return table.assign(disturbance=disturbance or "")
-
-
-def with_ratios(times: pd.DataFrame, peers: Collection[str]) -> pd.DataFrame:
-    """With `peer`, and `ratio`: the fastest peer's time over each. After a disturbance that is NaN."""
-    ratios = times["seconds"][list(peers)].min() / times["seconds"]
-    return times.assign(peer=times.index.isin(peers), ratio=ratios.where(times["disturbance"] == ""))
-
-
-def race(contenders: Mapping[str, Callable[[], Any]], expected: np.ndarray, rounds: int) -> pd.DataFrame:
-    """Check each contender's result, then time them in turn."""
-    for name, call in contenders.items():
-        if (error := relative_error(call(), expected)) > TOLERANCE:
-            raise ArithmeticError(f"{name} is wrong, by a relative error of {error:.1e}, so it was not timed")
-    return alternate(contenders, rounds)
 
 
 def blas() -> str:

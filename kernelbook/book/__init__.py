@@ -1,13 +1,18 @@
-"""What the notebooks import: computed prose, tables, source listings, figures, and a package for each pull request."""
+"""What any notebook imports: prose, tables and listings, published and measured times, and plots."""
 
-from kernelbook.book import aie, et, hexagon, plots, rdna, runs, rx2
+from kernelbook.book import plots
 from kernelbook.book.explorer import explore
+from kernelbook.book.failures import stop_at_errors
+from kernelbook.book.inputs import parameters, require_counts, weight
+from kernelbook.book.measured import benchmark
 from kernelbook.book.page import literal, record, say, source, table
-from kernelbook.book.published import measurements
+from kernelbook.book.published import measurements, sample, study
 from kernelbook.book.upstream import cite
 from kernelbook.text import duration
 
 __all__ = [
-    "aie", "cite", "duration", "et", "explore", "hexagon", "literal", "measurements", "plots", "rdna", "record",
-    "runs", "rx2", "say", "source", "table",
+    "benchmark", "cite", "duration", "explore", "literal", "measurements", "parameters", "plots", "record",
+    "require_counts", "sample", "say", "source", "study", "table", "weight",
 ]  # fmt: skip
+
+stop_at_errors()

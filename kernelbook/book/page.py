@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -34,16 +35,27 @@ def table(rows: pd.DataFrame, columns: Mapping[str, str | Callable[[Any], str]])
 
 
 def source(functions: Iterable[Callable[..., Any]]) -> None:
-    """Show the code that runs."""
-    listing = "\n\n".join(inspect.getsource(inspect.unwrap(function)) for function in functions)
-    display(Markdown(f"```python\n{listing}```"))
+    """Show the code that runs, each function under its full name."""
+    listings = []
+    for function in map(inspect.unwrap, functions):
+        listings.append(
+            f"# {function.__qualname__}, in {function.__module__}\n{textwrap.dedent(inspect.getsource(function))}"
+        )
+    display(Markdown("```python\n" + "\n\n".join(listings) + "```"))
 
 
 def record(provenance: str, **results: Any) -> None:
     """Put numbers and tables into the report's JSON, as "modelled", "measured" or "published"."""
     provenance = choose("provenance", provenance, ["modelled", "measured", "published"])
     plain = {name: _plain(value) for name, value in results.items()}
-    display({"text/html": ""}, metadata={RECORD_KEY: {provenance: plain}}, raw=True)
+    # No reader sees the text. nbval compares it, and so holds the stored fields to those that the notebook gives.
+    fields = "; ".join(f"{name}: {', '.join(_fields(value))}" for name, value in plain.items())
+    display({"text/html": "", "text/plain": fields}, metadata={RECORD_KEY: {provenance: plain}}, raw=True)
+
+
+def _fields(value: Any) -> list[str]:
+    row = value[0] if isinstance(value, list) and value else value
+    return list(row) if isinstance(row, dict) else []
 
 
 def _plain(value: Any) -> Any:

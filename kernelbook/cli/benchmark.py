@@ -125,13 +125,13 @@ def main(
     cases = _with_a_peer(cases, any(build.llama_bench for build in builds))
     machine = run.gpu() if on_gpu else run.machine(builds)
     if not (on_gpu or machine["builds"]["ggml"]):
-        progress("warning: ggml is missing, so the ratios leave it out. docs/speed.md says how to install it")
+        progress("warning: ggml is missing, so the ratios leave it out. docs/ops.md says how to install it")
     results = run.run(cases, rounds, machine, builds, progress)
     if as_json:
         print_json([result | {"machine": machine} for result in results])
     else:
         _print_tables(results, machine, rounds)
     if plot_file:
-        from kernelbook.book.plots.bars import benchmark
+        from kernelbook.book.plots.bar_charts import benchmark
 
         benchmark(results, run.summary(results)).save(plot_file)

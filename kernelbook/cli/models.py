@@ -1,15 +1,29 @@
 """The commands about a whole model."""
 
+import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 import kernelbook as kb
+from kernelbook import files
 from kernelbook.cli import options
 from kernelbook.cli.printing import print_json, progress
+from kernelbook.models.mixes import MIXES
 
 
-@click.command(cls=options.Command)
+def _listing(title: str, names: Iterable[str]) -> str:
+    """A paragraph of help. Click would break a name at its hyphens."""
+    return "\b\n" + textwrap.fill(f"{title}: {', '.join(names)}.", 76, break_on_hyphens=False) + "\n\n"
+
+
+_PRESETS = _listing("Presets", files.bundled("data/models", ".json"))
+_QUANTS = _listing("Quants", [*sorted(MIXES), "MXFP4+F16", "and Unsloth's, such as UD-IQ2_M or UD-Q4_K_XL"])
+_CACHES = "Cache types: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl."
+
+
+@click.command(cls=options.Command, epilog=_PRESETS + _QUANTS + _CACHES)
 @click.argument("model")
 @click.option("--device", required=True, metavar="D,D", help="Bundled devices, host, TOML files, or all.")
 @options.backend
@@ -22,7 +36,7 @@ from kernelbook.cli.printing import print_json, progress
 @click.option("--kv-type", default="f16", show_default=True, help="The type of the KV cache.")
 @click.option("--flash-attn", "-fa", type=bool, default=True, metavar="0|1", help="Flash attention. Default: 1.")
 @click.option("--parallel", "-np", default=1, show_default=True, help="Sequences that advance together.")
-@click.option("--build", type=int, metavar="N", help="llama.cpp's build number. Default: the newest that is modelled.")
+@click.option("--build", type=int, metavar="N", help="llama.cpp's build number. Default: the device's, or the newest.")
 @options.design
 @options.variant
 @options.settings
@@ -32,7 +46,7 @@ def estimate(settings: tuple[str, ...], faster: tuple[str, ...], as_json: bool, 
     """Model llama-bench's rates for a model on a device.
 
     MODEL is a preset, a GGUF file, a config.json or its folder, or a Hugging Face name such as owner/repo:Q4_K_M.
-    --set dram_bandwidth=2x asks what-if.
+    --set dram_bandwidth=2x asks what-if. As in llama-bench, repeating -p, -n or -d adds to its list.
     """
     changes, factors = options.assignments("--set", settings), options.assignments("--faster", faster)
     result = kb.estimate(**arguments)

@@ -22,7 +22,7 @@ class Need(NamedTuple):
 
 
 def needs(measures: str, *names: str, **words: str) -> dict[str, Need]:
-    """Parameters of one kind of unit: counts and sizes by name, and the others each with its words."""
+    """Parameters of one kind of unit: by name, or each with its words. Rates and times need those."""
     return {name: Need(measures, words.get(name, "")) for name in (*names, *words)}
 
 

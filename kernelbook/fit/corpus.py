@@ -1,4 +1,8 @@
-"""Each rate of the corpus, as fits that never saw it predict it. That takes minutes, so `make refit` stores it."""
+"""Each rate of the corpus, as fits that never saw it predict it. That takes minutes, so `make refit` stores it.
+
+Prefill is the noisier: old ROCm runs mix two libraries, and one sweep jumps from 65 to 268 tokens/s at 2,048 tokens.
+A rate of Unsloth's comes with its file's size but not its types, so the nearest mix is adjusted to that size.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache

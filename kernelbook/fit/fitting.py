@@ -1,4 +1,7 @@
-"""Fitting devices' `fitted` figures to measurements, and judging the fit on the ones left out."""
+"""Fitting devices' `fitted` figures to measurements, and judging the fit on the ones left out.
+
+It is least squares on the logarithm of time, within each figure's range. Before and after share every figure.
+"""
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass

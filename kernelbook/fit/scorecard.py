@@ -11,16 +11,16 @@ from kernelbook.fit.observations import left_out
 from kernelbook.fit.scoring import Score, Validation, study
 from kernelbook.text import Table
 
-_OF_PULL_REQUESTS = (
-    studies.et,
-    studies.hexagon,
-    studies.hexagon_rx2,
-    studies.rdna,
-    studies.aie,
-    studies.hexagon_models,
-    studies.hexagon_lfm2,
-    studies.et_fallback,
-)
+_OF_PULL_REQUESTS = {
+    "et": studies.et,
+    "hexagon-vtcm": studies.hexagon,
+    "hexagon-rx2": studies.hexagon_rx2,
+    "rdna": studies.rdna,
+    "aie": studies.aie,
+    "hexagon-models": studies.hexagon_models,
+    "hexagon-lfm2": studies.hexagon_lfm2,
+    "et-fallback": studies.et_fallback,
+}
 # The 12 GB of this model are prompted at 7 tokens a second whatever the length, a ninetieth of another chip's rate.
 _STALLED = "device == 'ventuno-q' and model == 'gpt-oss-20b'"
 # By heading: the field of a score, and its format.
@@ -88,13 +88,16 @@ def on_hexagon_builds() -> Validation:
     return Validation([], int(table["parameters"].iloc[0]), pd.concat(cells, ignore_index=True))
 
 
+VALIDATIONS = _OF_PULL_REQUESTS | {"gpus": on_gpus, "hexagon-builds": on_hexagon_builds}
+
+
 def scorecard() -> list[Score]:
-    return [score for validate in (*_OF_PULL_REQUESTS, on_gpus, on_hexagon_builds) for score in validate().scores()]
+    return [score for validate in VALIDATIONS.values() for score in validate().scores()]
 
 
 def fitted_devices() -> list[Device]:
     """A later study builds on an earlier one's fit of the same device."""
-    latest = {device.name: device for validate in _OF_PULL_REQUESTS for device in validate().devices}
+    latest = {device.name: device for validate in _OF_PULL_REQUESTS.values() for device in validate().devices}
     return list(latest.values())
 
 

@@ -1,7 +1,7 @@
 """Scoring a cost model against published measurements, each predicted by a fit that left it out."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 import numpy as np
@@ -46,6 +46,7 @@ class Validation:
     devices: list[Device]  # fitted to every measurement
     unknowns: int
     cells: pd.DataFrame
+    unscored: pd.DataFrame = field(default_factory=pd.DataFrame)  # cells that count only as one side of a speedup
 
     def scores(self) -> list[Score]:
         return [_score(str(name), cells, self.unknowns) for name, cells in self.cells.groupby("study", sort=False)]

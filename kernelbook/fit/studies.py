@@ -177,7 +177,7 @@ def hexagon() -> Validation:
         study("hexagon-vtcm-speedup", (old / new.loc[old.index]).reset_index(), {"no change": 1.0}),
         study("hexagon-ops", ops, {"the roofline times a factor": scoring.scaled_roofline(ops, ["test"])}),
     ]
-    return Validation(fitted.devices, fitted.unknowns, pd.concat(studies, ignore_index=True))
+    return Validation(fitted.devices, fitted.unknowns, pd.concat(studies, ignore_index=True), before)
 
 
 @cache

@@ -3,6 +3,8 @@
 The sketch times any vector is about as long as the matrix times that vector, whatever the two hold: the ratio of
 their squares is chi-squared, with as many degrees of freedom. So a kernel that rounds an activation can measure the
 error of its result for the price of a few more rows, by multiplying the sketch by what it rounded away.
+It needs to, since an outlier sets its block's step: with 8 activations 30 times larger, on columns as much smaller,
+int8 alone has an NMSE of 7e-4, and with 1,000 times 0.09. A second round leaves 1e-8 and 1e-5.
 
 A sketch's bytes are its codes, its scales, padding to a multiple of the matrix's groups, and two f32: the *gain* that
 multiplies its values, and its *norm*, the most that it lengthens any vector. A matrix of few rows is its own sketch,

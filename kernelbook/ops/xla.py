@@ -15,12 +15,10 @@ def dense(w: Float[Array, "batch rows k"], x: Float[Array, "batch tokens k"]) ->
     return jnp.einsum("btk,brk->btr", x, w.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
 
 
-def mul_mat_blocks(
-    w: Weight, x: Float[Array, "batch tokens k"], at_once: int = _VALUES_AT_ONCE
-) -> Float[Array, "batch tokens rows"]:
+def mul_mat_blocks(w: Weight, x: Float[Array, "batch tokens k"]) -> Float[Array, "batch tokens rows"]:
     """For a block format, which is expanded a slab of rows at a time and never whole."""
     batch, rows, k = w.shape
-    height = max(at_once // max(batch * k, 1), 1)
+    height = max(_VALUES_AT_ONCE // max(batch * k, 1), 1)
     if rows <= height:
         return dense(dequantize(w), x)
 

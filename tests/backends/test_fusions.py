@@ -23,7 +23,7 @@ def launches(model, backend, build, quant="Q8_0", prompt=0):
     return sum(count for node, count in nodes.items() if node.names != ("host",)) // len(loaded.layers)
 
 
-# A layer has 19 ops. Each pair is the build of a fusion in docs/backends.md, and the launches that are left.
+# A layer has 19 ops. Each pair is the build of a fusion in docs/devices.md, and the launches that are left.
 OF_A_LLAMA = {
     "cuda": [(5972, 17), (6851, 13), (7045, 12)],
     "rocm": [(5972, 17), (6851, 13), (7045, 12)],

@@ -11,7 +11,7 @@ import pytest
 import kernelbook as kb
 from kernelbook.bench import cases, contenders, ggml_builds, run, whole_model
 from kernelbook.bench.cases import Case
-from kernelbook.book.plots import bars
+from kernelbook.book.plots import bar_charts
 from kernelbook.cli import benchmark
 from kernelbook.device import host_peaks
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
@@ -85,7 +85,7 @@ def test_a_disturbed_case_leaves_only_its_own_row_without_a_mean(capsys):
     benchmark._print_tables(results, machine, 1)
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
     assert [rows[row].count("7.00x") for row in ("prefill", "experts", "all")] == [0, 3, 0]
-    labels = bars.benchmark(results, run.summary(results)).figure.axes[0].get_yticklabels()
+    labels = bar_charts.benchmark(results, run.summary(results)).figure.axes[0].get_yticklabels()
     assert ["7.00x" in label.get_text() for label in labels] == [False, True, False]
     benchmark._print_tables(results[1:2], machine, 1)
     out = capsys.readouterr().out

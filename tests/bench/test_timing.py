@@ -1,17 +1,10 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from kernelbook.bench.timing import judged, race, with_ratios
+from kernelbook.bench.timing import judged
 from kernelbook.device import host_peaks
-
-
-def test_a_wrong_contender_is_not_timed():
-    with pytest.raises(ArithmeticError, match="fast is wrong"):
-        race({"right": lambda: np.ones(2), "fast": lambda: np.zeros(2)}, np.ones(2), 1)
-
 
 STEADY, UNEVEN = {"ours": [1, 1.1, 1], "peer": [2, 2, 2.2]}, {"ours": [1, 1, 1], "peer": [2, 9, 9]}
 
@@ -26,12 +19,11 @@ STEADY, UNEVEN = {"ours": [1, 1.1, 1], "peer": [2, 2, 2.2]}, {"ours": [1, 1, 1],
         (0.2, [STEADY], "other processes took 20% of its cores' time"),
     ],
 )
-def test_only_a_quiet_machine_gives_a_ratio(monkeypatch, taken, attempts, cause):
+def test_what_disturbed_a_timing_is_named(monkeypatch, taken, attempts, cause):
     monkeypatch.setattr(host_peaks.Clocks, "taken_since", lambda _: taken)
     left = iter(attempts)
-    ours = with_ratios(judged(lambda: next(left)), ["peer"]).loc["ours"]
+    ours = judged(lambda: next(left)).loc["ours"]
     assert (ours["seconds"], ours["disturbance"], next(left, None)) == (1, cause, None)
-    np.testing.assert_equal(ours["ratio"], np.nan if cause else 2)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it does not report a child's time")

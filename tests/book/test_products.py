@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 
 import kernelbook as kb
@@ -38,17 +37,14 @@ def test_the_key_says_where_the_tiles_live():
 
 @pytest.mark.parametrize(
     ("tiles", "message"),
-    [({}, "give the tile of a warp"), ({"warp": (48, 16)}, "tiles of 48 x 16 do not fill one of 64 x 64")],
+    [
+        ({"thread": (3, 1)}, "tiles of 3 x 32 do not fill"),
+        ({"warp": (48, 16)}, "tiles of 48 x 16 do not fill one of 64 x 64"),
+    ],
 )
 def test_tiles_that_cannot_be_drawn_are_refused(tiles, message):
     with pytest.raises(kb.InputError, match=message):
         plots.tiles(WHOLE, (64, 64, 32), **tiles)
-
-
-def test_a_ladder_takes_a_step_that_nobody_has_timed():
-    steps = pd.DataFrame({"seconds": [2e-3, 1e-3], "published": [3e-3, np.nan]}, index=["naive", "tiled"])
-    (axes,) = plots.ladder({"mine": steps.assign(low=steps.seconds / 2, high=steps.seconds * 2)}).figure.axes
-    assert [text.get_text() for text in axes.texts] == ["2 ms (◇ 3 ms)", "1 ms"]
 
 
 def test_every_published_rung_has_its_source():

@@ -6,15 +6,29 @@ import pytest
 import simpy
 
 import kernelbook as kb
-from kernelbook.book import aie
+from kernelbook.book import study
 from kernelbook.chips.aie.transfers import RULES, split_run
+from kernelbook.descriptors import equivalent, violations
 from kernelbook.design import Part
 from kernelbook.ops import reference
 from kernelbook.shapes import MulMat
 
+# Rows, k, batches, columns, tile_in and tile_out: the pull request's tests, and Llama-3.2-1B's attention at 256 tokens.
+SHAPES = {
+    "small": (256, 128, 4, 1, 1, 256),
+    "long k": (64, 1536, 8, 1, 1, 64),
+    "like attention": (512, 64, 32, 8, 4, 64),
+    "over 64 batches": (256, 128, 100, 8, 1, 32),
+    "a split, and many batches": (448, 64, 192, 8, 1, 56),
+    "an even split": (1026, 64, 2, 1, 1, 2),
+    "the fallback": (1024, 1024, 2, 1, 1, 64),
+    "Llama's scores": (256, 64, 32, 8, 4, 32),
+    "Llama's context": (64, 256, 32, 8, 4, 8),
+}
+
 
 def plan(rows, k, batches, **overrides):
-    return aie.gemv("npu2", rows, k, batches, **overrides)
+    return kb.plan(MulMat(rows, k, 1, "bf16", "bf16", (batches, 1)), "npu2", "aie", **overrides)
 
 
 def operands(plan):
@@ -34,19 +48,25 @@ def operands(plan):
     ],
 )
 def test_the_splits_and_counts_of_the_pull_requests_shapes(name, counts, a, c):
-    *shape, columns, _, _ = aie.SHAPES[name]
+    *shape, columns, _, _ = SHAPES[name]
     old, new = (plan(*shape, variant=variant, columns=columns) for variant in ("before", "after"))
     assert (old.descriptor_count, new.descriptor_count) == counts == (len(list(old.descriptors())), counts[1])
     assert (new.transfers.a.first.sizes, new.transfers.c.first.sizes) == ((1, shape[2], *a), (1, shape[2], *c))
-    assert not any(aie.violations(pattern) for _, _, pattern in new.descriptors())
+    assert not any(violations(pattern) for _, _, pattern in new.descriptors())
 
 
-@pytest.mark.parametrize("name", aie.SHAPES)
+@pytest.mark.parametrize("name", SHAPES)
 def test_both_variants_give_the_same_right_bits(name):
-    result = aie.check("npu2", {name: aie.SHAPES[name]}).iloc[0]
-    assert (result.equivalent, result.same_bits, result.findings) == (True, True, 0)
-    assert result.error < 2**-8  # one rounding to bf16
-    assert (result.kernel == "unrolled") == (name == "the fallback")
+    *shape, columns, tile_in, tile_out = SHAPES[name]
+    tiles = {"columns": columns, "tile_in": tile_in, "tile_out": tile_out}
+    old, new = (plan(*shape, variant=variant, **tiles) for variant in ("before", "after"))
+    assert all(equivalent(a.patterns(), b.patterns()) for a, b in zip(old.transfers, new.transfers, strict=True))
+    assert old.check() + new.check() == []
+    w, x = operands(new)
+    result = kb.run(new, w, x)
+    np.testing.assert_array_equal(kb.run(old, w, x), result)
+    assert reference.relative_error(result, reference.mul_mat(w, x)) < 2**-8  # one rounding to bf16
+    assert (new.kernel == "unrolled") == (name == "the fallback")
 
 
 @pytest.mark.parametrize(
@@ -178,10 +198,9 @@ def test_other_ops_fall_back_and_say_why():
 
 
 def test_the_left_out_error():
-    score = aie.scores().loc["aie"]
+    score = study("aie").scores.loc["aie"]
     assert (score.cells, score.fitted) == (16, 4)
     assert score.mean_error <= 0.12
-    assert aie.build_law()[2] > 1
 
 
 def test_under_the_hardwares_rule_one_column_takes_any_batches_as_one_run():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kernelbook as kb
-from kernelbook.book import rx2
+from kernelbook.book import study
 from kernelbook.chips.hexagon_rx2 import dots, row_pairs
 from kernelbook.chips.hexagon_rx2.hvx import Hvx, rounded_old
 from kernelbook.ops import reference
@@ -17,9 +17,31 @@ def uniform(*shape):
     return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
 
 
+def counts(head_size, arch, paired):
+    """For two results: the operations of the sums alone, of f32 and f16 dots and of a tail; loads; and stores."""
+    key, zeros, one = np.zeros(head_size, np.float16), np.zeros(32, np.float32), np.float32(1)
+    qf32 = Hvx(73).add(zeros, zeros)
+    alone, wide, narrow, tail = units = [Hvx(arch) for _ in range(4)]
+    queries = {wide: key.astype(np.float32), narrow: key}
+    if paired:
+        dots.reduce_two(alone, zeros, zeros)
+        dots.tail(tail, zeros, zeros, "merged")
+        for hvx, query in queries.items():
+            dots.dot_rx2(hvx, query, key, key, one)
+    else:
+        dots.tail(tail, qf32, qf32, "single")
+        for _ in range(2):
+            dots.reduce_one(alone, qf32)
+            for hvx, query in queries.items():
+                dots.dot(hvx, query, key, one)
+    accesses = wide.accesses["load"], narrow.accesses["load"], wide.accesses["store"]
+    return [*(hvx.counts.total() for hvx in units), *accesses]
+
+
 @pytest.mark.parametrize("c", [1, 2, 4])
 def test_the_counts_of_operations(c):
-    assert rx2.counts(64 * c).to_numpy().tolist() == [
+    columns = [counts(64 * c, arch, paired) for arch, paired in [(73, False), (73, True), (79, True)]]
+    assert np.transpose(columns).tolist() == [
         [30, 15, 10],
         [14 * c + 36, 12 * c + 17, 12 * c + 12],
         [6 * c + 36, 8 * c + 17, 8 * c + 12],
@@ -64,9 +86,14 @@ def test_the_new_format_matches_ieee_until_its_lanes_move():
     np.testing.assert_array_max_ulp(moved, a + b, 1)
 
 
-def test_only_the_first_version_on_the_new_format_loses_an_infinity():
-    sums = rx2.special_sums().loc["one lane infinite"]
-    assert list(sums.index[np.isfinite(sums)]) == [("from v79", "first")]
+@pytest.mark.parametrize("version", ["single", "first", "merged"])
+@pytest.mark.parametrize("arch", [73, 79])
+@np.errstate(all="ignore")
+def test_only_the_first_version_on_the_new_format_loses_an_infinity(arch, version):
+    hvx, ones = Hvx(arch), np.ones(32, np.float32)
+    lanes = hvx.add(np.where(np.arange(32) == 5, np.inf, ones), 0 * ones)
+    lanes = hvx.to_ieee(lanes) if version == "merged" else lanes
+    assert np.isfinite(dots.tail(hvx, lanes, lanes, version)[0]) == ((arch, version) == (79, "first"))
 
 
 @pytest.mark.parametrize(
@@ -104,10 +131,16 @@ def test_what_that_backend_cannot_take_goes_to_the_cpu():
 
 
 def test_with_nothing_fitted_the_prefill_gain_is_met_and_the_decode_gain_overstated_as_the_docs_say():
-    gains, published = rx2.lengths(rx2.Case(), [16, 512, 2048]).speedup, rx2.comparison().speedup
-    assert (gains["prefill"] > gains["decode"]).all()
-    assert gains["prefill"].min() < published.pp < gains["prefill"].max()
-    assert 1 < published.tg < gains["decode"].min() < published.tg + 0.04
+    def gains(*tests):
+        how = {"design": "hexagon-rx2", "build": 9900}
+        sides = (kb.estimate("llama-3.2-1b", "8gen2", "Q4_0", *tests, variant=v, **how) for v in ("before", "after"))
+        return kb.speedup(*sides).speedup.to_numpy()
+
+    prefill, decode = gains([16, 512, 2048], 0), gains(0, 1, [16, 512, 2048])
+    published = study("hexagon-rx2").before_and_after("test").speedup
+    assert (prefill > decode).all()
+    assert prefill.min() < published.pp < prefill.max()
+    assert 1 < published.tg < decode.min() < published.tg + 0.04
 
 
 @pytest.mark.parametrize("design", ["hexagon-rx2", "hexagon-vtcm"])

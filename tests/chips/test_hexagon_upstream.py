@@ -86,3 +86,23 @@ def test_a_kernel_that_is_asked_for_takes_them(phone, kernel):
     result = kb.explain(plan)
     assert (result.kernel, result.findings) == (kernel, [])
     assert result.seconds == pytest.approx(result.timeline.end.max())
+
+
+def test_upstreams_two_faults_fail_ggmls_limit_and_only_they():
+    random = np.random.default_rng(0)
+    w = kb.quantize(random.standard_normal((1, 128, 16384), np.float32), "f16")
+    x = random.standard_normal((4, 32, 16384), np.float32)
+    q, k, v = random.standard_normal((3, 8, 64, 64), np.float32)
+    distance = np.subtract.outer(np.arange(64), np.arange(64))
+    mask = np.where(distance < 0, -np.inf, -distance).astype(np.float32)
+
+    def grouped(**overrides):
+        made = kb.plan("MUL_MAT(type_a=f16,m=128,n=32,k=16384,nr=[4,1])", "s26+", **overrides)
+        return reference.nmse(kb.run(made, w, x), reference.mul_mat(kb.dequantize(w), x))
+
+    def alibi(**overrides):
+        made = kb.plan("FLASH_ATTN_EXT(hsk=64,nh=8,kv=64,nb=64,max_bias=8)", "s26+", **overrides)
+        return reference.nmse(kb.run(made, q, k, v, mask), reference.flash_attn_ext(q, k, v, mask, max_bias=8))
+
+    assert min(grouped(second_chunk_bug=True), alibi()) > 100 * 5e-4
+    assert max(grouped(), alibi(kernel="hvx")) < 5e-4

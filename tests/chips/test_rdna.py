@@ -4,16 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.book import rdna
+from kernelbook.book import study
 from kernelbook.chips.rdna import gpu
+from kernelbook.models.sources import load_model
 from kernelbook.ops import reference
 from kernelbook.shapes import MulMat
 
-CASE = rdna.Case()
-
 
 def plan(tokens, rows=32, k=2048, **overrides):
-    return kb.plan(MulMat(rows, k, tokens), CASE.device, **overrides)
+    return kb.plan(MulMat(rows, k, tokens), "gfx1151", **overrides)
 
 
 def error(made):
@@ -41,20 +40,22 @@ def test_the_dispatch_chain_and_each_kernels_result(shape, before, after):
 
 def test_the_reasons_come_in_ggmls_order():
     assert [kernel for kernel, _ in plan(9, 64).refused] == ["mmvf", "mmvf-swapped", "tall-skinny", "mmf"]
-    assert kb.plan(MulMat(32, 2048, 64, "q8_0"), CASE.device).kernel == "roofline"
+    assert kb.plan(MulMat(32, 2048, 64, "q8_0"), "gfx1151").kernel == "roofline"
 
 
 def test_the_four_launches():
-    table = rdna.launches(CASE, [128, 129, 256, 257, 1024, 1025])
-    assert table[["tile_tokens", "depth", "grid", "lds_bytes", "room"]].to_numpy().tolist() == [
+    plans = [kb.plan(MulMat(32, 2048, tokens), "gfx1151") for tokens in (128, 129, 256, 257, 1024, 1025)]
+    assert [[one.tile_tokens, one.depth, one.grid, one.local_bytes, one.room] for one in plans] == [
         [2, 2, 64, 32768, 4], *[[4, 1, 128, 32768, 4]] * 2, *[[4, 1, 64, 32768, 4]] * 2, [4, 1, 40, 65536, 2],
     ]  # fmt: skip
 
 
-def test_the_pull_requests_sizes_and_ragged_ones():
-    checked = rdna.check(CASE, [8, 64, 128, 512, 2048, 4096, 9, 127, 131, 259, 1027])
-    assert checked.error.max() < 1e-5
-    assert not checked.findings.any()
+@pytest.mark.parametrize("tokens", [8, 64, 128, 512, 2048, 4096, 9, 127, 131, 259, 1027])
+def test_the_pull_requests_sizes_and_ragged_ones(tokens):
+    made = kb.plan(MulMat(32, 2048, tokens), "gfx1151", kernel="tall-skinny")
+    w, x = (np.random.default_rng(rows).standard_normal((rows, 2048), np.float32) for rows in (32, tokens))
+    assert reference.relative_error(kb.run(made, w, x), reference.mul_mat(w, x)) < 1e-5
+    assert made.check() == []
 
 
 @settings(max_examples=10)
@@ -94,15 +95,16 @@ def test_what_cannot_launch_is_refused_or_passed_on():
 
 
 def test_the_calls_arise_from_the_architecture():
-    assert rdna.savings(CASE, [1, 128, 4096]).calls.tolist() == [0, 60, 480]
-    assert sum(m.rows * m.k * max(m.experts, 1) for m in CASE.model.matrices) == pytest.approx(35e9, rel=0.03)
+    calls = kb.estimate("qwen3.6-35b-a3b", "gfx1151", n_prompt=[1, 128, 4096], n_gen=0).calls()
+    assert calls.query("kernel == 'tall-skinny'").groupby("test").calls.sum().to_dict() == {"pp128": 60, "pp4096": 480}
+    assert sum(m.values for m in load_model("qwen3.6-35b-a3b").matrices) == pytest.approx(35e9, rel=0.03)
 
 
 def test_the_left_out_error():
-    score = rdna.scores().iloc[0]
+    score = study("rdna").scores.iloc[0]
     assert (score.cells, score.fitted) == (14, 6)
     assert score.mean_error <= 0.10
-    assert rdna.comparison().after[128] == pytest.approx(7.6e-6, rel=0.01)
+    assert study("rdna").before_and_after("tokens").after[128] == pytest.approx(7.6e-6, rel=0.01)
 
 
 def test_a_ragged_last_group_of_rows_keeps_the_loops_promise():

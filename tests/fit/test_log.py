@@ -8,11 +8,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernelbook as kb
-from kernelbook.book import runs
+from kernelbook.book import sample
 from kernelbook.catalogue import load_device
 
-MODEL = runs.sample("smollm2.json")
-XEON = load_device(runs.sample("xeon.toml"))
+MODEL = sample("smollm2.json")
+XEON = load_device(sample("xeon.toml"))
 OP = "MUL_MAT(type_a=q8_0,type_b=f32,m=2048,n=1,k=2048)"
 PROFILE = Path(__file__).parents[1] / "logs" / "cases" / "07-hexagon-profile.log"
 

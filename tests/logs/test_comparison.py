@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import kernelbook as kb
-from kernelbook.book import plots, runs
+from kernelbook.book import plots, sample
 from kernelbook.fit.scoring import measurements
 
 CASES = Path(__file__).parent / "cases"
@@ -23,6 +23,16 @@ def op_log(times, op="MUL_MAT(type_a=q4_0,type_b=f32,m=8192,n={},k=2048)"):
     return "".join(f"  {op.format(n)}: 9 runs - {us:.2f} us/run - 1 MFLOP/run\n" for n, us in times.items())
 
 
+def equal_runs(rows, seed):
+    """Two llama-bench tables of one build, whose five repetitions vary by 2%."""
+    random, logs = np.random.default_rng(seed), []
+    for _ in range(2):
+        rates = 1000 * random.normal(1, 0, (rows, 1)) * random.normal(1, 0.02, (rows, 5))
+        lines = [f"| pp{n} | {own.mean():.2f} ± {own.std(ddof=1):.2f} |\n" for n, own in enumerate(rates, 1)]
+        logs.append("| test | t/s |\n" + "".join(lines))
+    return logs
+
+
 def test_the_interval_is_welchs_on_the_logarithms():
     (change,) = kb.compare(log("pp1 | 1000.00 ± 30.00"), log("pp1 | 1100.00 ± 11.00"), repetitions=7)
     test = stats.ttest_ind_from_stats(np.log(1.1), 0.01, 7, 0, 0.03, 7, equal_var=False)
@@ -33,10 +43,10 @@ def test_the_interval_is_welchs_on_the_logarithms():
 
 
 def test_on_equal_runs_one_interval_in_twenty_excludes_1_and_tables_seldom_have_a_verdict():
-    same = kb.compare(*runs.equal_runs(6000, 1))
+    same = kb.compare(*equal_runs(6000, 1))
     assert 0.035 < np.mean([not change.low <= 1 <= change.high for change in same]) < 0.06
     assert "by too little for so many rows" in str(same)
-    tables = [kb.compare(*runs.equal_runs(30, seed)) for seed in range(200)]
+    tables = [kb.compare(*equal_runs(30, seed)) for seed in range(200)]
     assert np.mean([any(change.verdict != "within noise" for change in table) for table in tables]) < 0.07
 
 
@@ -194,7 +204,7 @@ def test_other_runs_in_one_log_must_be_picked():
 
 
 def test_crossovers():
-    assert kb.compare(runs.sample("et-soc-1.md")).crossovers == [("pp", 100, 220, 145, "after")]
+    assert kb.compare(sample("et-soc-1.md")).crossovers == [("pp", 100, 220, 145, "after")]
     assert kb.compare(CASES / "09-compare-script-table.md").crossovers[0][1:] == (2, 4, 4, "after")
     flat = op_log({1: 10, 4: 10, 16: 10, 64: 10})
     assert kb.compare(flat, op_log({1: 5, 4: 5, 16: 20, 64: 20})).crossovers[0][1:] == (4, 16, 9, "before")
@@ -280,9 +290,7 @@ def test_a_logs_text_stays_text():
 
 def test_the_published_samples_are_the_published_measurements():
     for name in ("et-soc-1", "hexagon"):
-        assert {row.tokens_per_s for row in kb.read(runs.sample(f"{name}.md"))} <= set(
-            measurements(name)["tokens_per_s"]
-        )
+        assert {row.tokens_per_s for row in kb.read(sample(f"{name}.md"))} <= set(measurements(name)["tokens_per_s"])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook import files
-from kernelbook.book import runs
+from kernelbook.book import sample
 from kernelbook.catalogue import load_device
 from kernelbook.models.mixes import MIXES
 from kernelbook.ops.cpu import native
@@ -261,7 +261,7 @@ def test_calibration_follows_flash_attention_and_refuses_an_unknown_mix(mine):
 
 
 def test_five_real_tests_give_intervals_that_are_narrow_even_and_mostly_right():
-    log, model, xeon = kb.read(runs.sample("smollm2.md")), runs.sample("smollm2.json"), runs.sample("xeon.toml")
+    log, model, xeon = kb.read(sample("smollm2.md")), sample("smollm2.json"), sample("xeon.toml")
     five = {"pp32", "pp512", "tg32", "pp128 @ d1024", "tg32 @ d1024"}
     device, errors, inside = kb.calibrate(log.where(lambda row: str(row.test) in five), model, xeon).device, [], []
     for test in {row.test for row in log if str(row.test) not in five}:

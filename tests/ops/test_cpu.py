@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import kernelbook as kb
-from kernelbook.ops import reference
-from kernelbook.ops.cpu import ablations, bridge, ffi, peaks
+from kernelbook.ops.cpu import bridge, ffi, peaks
 from kernelbook.ops.cpu.native import cache_folder
 from kernelbook.ops.cpu.vector import target
 
@@ -88,23 +87,6 @@ def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
     assert [python("-c", program, KERNELBOOK_CACHE=str(tmp_path)) for _ in range(2)] == ["6.0 1 0\n", "6.0 1 1\n"]
 
 
-def test_tuning_leaves_the_bits_alone():
-    random = np.random.default_rng(0)
-    w, x = random.standard_normal((300, 203), np.float32), random.standard_normal((5, 203), np.float32)
-    for ideas in [{"prefetch": False}, {"threads": False}]:
-        np.testing.assert_array_equal(ablations.striped_mul_mat(w, x, **ideas), kb.mul_mat(w, x))
-    for y in (ablations.untuned_gemv(w, x[:1]), ablations.striped_mul_mat(w, x, share_loads=False)[:1]):
-        assert reference.relative_error(y, reference.mul_mat(w, x[:1])) < 1e-5
-
-
-def test_attention_is_right_with_a_sum_across_lanes_for_each_dot():
-    random = np.random.default_rng(0)
-    q = random.standard_normal((1, 2, 1, 64), np.float32)
-    k, v = random.standard_normal((2, 1, 2, 37, 64)).astype(np.float16)
-    y = ablations.decode_attention(q, k, v, together=1)
-    assert reference.relative_error(y, reference.flash_attn_ext(q, k, v)) < 1e-5
-
-
 def test_the_ceilings_do_all_the_work_that_they_are_credited_with():
     data = np.arange(64 * 1001, dtype=np.float32) % 7
     assert peaks.read(data, data).sum() == data.sum()
@@ -148,7 +130,7 @@ def test_a_handler_that_cannot_run_raises_rather_than_leave_the_result_unwritten
     kb.mul_mat([[1.0]], [[1.0]], implementation="cpu")
     monkeypatch.setattr(bridge, "_register", lambda *_: 12345)
     with pytest.raises(Exception, match="could not start"):
-        ablations.untuned_gemv(np.ones((2, 2), np.float32), np.ones((1, 2), np.float32)).block_until_ready()
+        kb.mul_mat(np.ones((7, 13)), np.ones((1, 13)), implementation="cpu").block_until_ready()
 
 
 def test_helpers_do_not_spin_for_long_after_a_call():

@@ -48,18 +48,21 @@ class _Box(NamedTuple):
         self.rule(axes, *((runs, 1) if is_across else (1, runs)), colour="0.45", weight=0.3)
 
 
-def _whole(axes: Axes, whole: tuple[int, int, int], transposed: Collection[str]) -> None:
+def _whole(axes: Axes, whole: tuple[int, int, int], block: tuple[int, int, int], transposed: Collection[str]) -> None:
+    down, across = (min(-(-size // part), 5) for size, part in zip(whole[:2], block[:2], strict=True))
+    high, wide = 1 / down, 1 / across
+    top, left = down // 2 * high, across // 2 * wide
     x, w, y = _Box(2, 55, 45, 45), _Box(52, 5, 45, 45), _Box(52, 55, 45, 45)
     for box in (x, w, y):
         box.fill(axes, GREY, 0.12)
-    x.part(0.2, 1, 0.4).fill(axes, GREY, 0.5)
-    w.part(1, 0.2, 0, 0.4).fill(axes, GREY, 0.5)
-    x.part(0.2, 0.1, 0.4, 0.3).fill(axes, ORANGE, 0.8)
-    w.part(0.1, 0.2, 0.3, 0.4).fill(axes, ORANGE, 0.8)
-    y.part(0.2, 0.2, 0.4, 0.4).fill(axes, BLUE, 0.6)
+    x.part(high, 1, top).fill(axes, GREY, 0.5)
+    w.part(1, wide, 0, left).fill(axes, GREY, 0.5)
+    x.part(high, 0.1, top, 0.3).fill(axes, ORANGE, 0.8)
+    w.part(0.1, wide, 0.3, left).fill(axes, ORANGE, 0.8)
+    y.part(high, wide, top, left).fill(axes, BLUE, 0.6)
     x.grain(axes, 15, "x" not in transposed)
     w.grain(axes, 15, "w" in transposed)
-    y.rule(axes, 5, 5)
+    y.rule(axes, down, across)
     axes.text(24, 52, "k →", ha="center", fontsize=_SMALL)
     axes.text(50, 27, "k ↓", ha="right", fontsize=_SMALL)
     tokens, rows, k = whole
@@ -69,7 +72,7 @@ def _whole(axes: Axes, whole: tuple[int, int, int], transposed: Collection[str])
 
 
 def _block(
-    axes: Axes, block: tuple[int, int, int], warp: Tile, step: int, stages: int, turned: Collection[str]
+    axes: Axes, block: tuple[int, int, int], warp: Tile | None, step: int, stages: int, turned: Collection[str]
 ) -> None:
     tokens, rows, k = block
     scale = 68 / max(tokens, rows)
@@ -80,17 +83,20 @@ def _block(
         for back in reversed(range(max(min(stages, 4), 1))):
             behind = box._replace(left=box.left - 1.6 * back, top=box.top - 1.6 * back)
             behind.fill(axes, *((ORANGE, 0.25) if stages else (GREY, 0.12)))
-    down, across, deep = warp[0] / tokens, warp[1] / rows, min(max(step / k, 0.08), 1)
-    x.part(down, deep).fill(axes, RED, 0.9, RED)
-    w.part(deep, across).fill(axes, RED, 0.9, RED)
+    sums.fill(axes, BLUE)
+    words = f"{tokens} × {rows} sums"
+    if warp:
+        down, across, deep = warp[0] / tokens, warp[1] / rows, min(max(step / k, 0.08), 1)
+        x.part(down, deep).fill(axes, RED, 0.9, RED)
+        w.part(deep, across).fill(axes, RED, 0.9, RED)
+        sums.part(down, across).fill(axes, GREEN, 0.7)
+        sums.rule(axes, tokens // warp[0], rows // warp[1])
+        words += f",\nin {tokens * rows // (warp[0] * warp[1])} warps' tiles"
     x.grain(axes, k if "x" in turned else tokens, "x" not in turned)
     w.grain(axes, k if "w" in turned else rows, "w" in turned)
-    sums.fill(axes, BLUE)
-    sums.part(down, across).fill(axes, GREEN, 0.7)
-    sums.rule(axes, tokens // warp[0], rows // warp[1])
     x.name(axes, f"x: {tokens} × {k}")
     w._replace(top=w.top - 1.6 * max(min(stages, 4) - 1, 0)).name(axes, f"w.T: {k} × {rows}", below=False)
-    sums.name(axes, f"{tokens} × {rows} sums,\nin {tokens * rows // (warp[0] * warp[1])} warps' tiles")
+    sums.name(axes, words)
 
 
 def _warp(axes: Axes, warp: Tile, thread: Tile | None, piece: Tile, lanes: int) -> None:
@@ -138,37 +144,38 @@ def tiles(
     """A product's tiles at three scales: the whole op, one block, and one warp. They are not to scale.
 
     Without a `thread` tile, the warp uses matrix units. Without a `warp` tile, the threads' tiles are laid side by side
-    along the axis `lanes`. A thread's tile may be dealt out in `piece`s. With no `stages`, a block has no shared tiles.
-    `transposed` names those of "x" and "w" that are not contiguous along k; `tiles_transposed`, if their tiles differ.
+    along the axis `lanes`. With neither, no warp is drawn. A thread's tile may be dealt out in `piece`s.
+    With no `stages`, a block has no shared tiles. `transposed` names those of "x" and "w" that are not contiguous
+    along k; `tiles_transposed`, if their tiles differ.
     """
-    if warp is None:
-        if thread is None:
-            raise InputError("give the tile of a warp, of a thread, or both")
+    if thread and not warp:
         line = min(warp_size, max(block[lanes] // thread[lanes], 1))
         down, across = (warp_size // line, line) if lanes else (line, warp_size // line)
         warp = down * thread[0], across * thread[1]
     piece = piece or thread or _FRAGMENT[:2]
-    for outer, inner in [(block, warp), (warp, thread or piece), (thread or piece, piece)]:
+    for outer, inner in [(block, warp), (warp, thread or piece), (thread or piece, piece)] if warp else ():
         if outer[0] % inner[0] or outer[1] % inner[1]:
             raise InputError(f"tiles of {inner[0]} x {inner[1]} do not fill one of {outer[0]} x {outer[1]}")
+    titles = ["The op, in blocks", "One block, in one turn along k"]
+    staged = "this turn's tiles" + (", in shared memory" if stages else "") + f" ({stages} stages)" * (stages > 1)
+    key = {"global memory; fine lines run along addresses": (GREY, 0.25), staged: (ORANGE, 0.5)}
+    if warp:
+        titles.append(f"One warp: {warp[0]} × {warp[1]} sums")
+        key["a block's sums, in registers"] = BLUE, 0.35
+        key["what the first warp reads in one step"] = RED, 0.9
+        key[f"the first warp, and its first {'lane' if thread else 'instruction'}"] = GREEN, 0.7
+    else:
+        key["a block's sums"] = BLUE, 0.35
     figure = Figure((WIDTH, 3.7))
-    panels = figure.subplots(1, 3)
-    titles = "The op, in blocks", "One block, in one turn along k", f"One warp: {warp[0]} × {warp[1]} sums"
+    panels = figure.subplots(1, len(titles))
     for axes, title in zip(panels, titles, strict=True):
         axes.set(xlim=(-1, 102), ylim=(115, -5), aspect="equal", title=title)
         axes.set_axis_off()
-    _whole(panels[0], whole, transposed)
+    _whole(panels[0], whole, block, transposed)
     turned = transposed if tiles_transposed is None else tiles_transposed
     _block(panels[1], block, warp, 1 if thread else _FRAGMENT[2], stages, turned)
-    _warp(panels[2], warp, thread, piece, lanes)
-    staged = "this turn's tiles" + (", in shared memory" if stages else "") + f" ({stages} stages)" * (stages > 1)
-    key = {
-        "global memory; fine lines run along addresses": (GREY, 0.25),
-        staged: (ORANGE, 0.5),
-        "a block's sums, in registers": (BLUE, 0.35),
-        "what the first warp reads in one step": (RED, 0.9),
-        f"the first warp, and its first {'lane' if thread else 'instruction'}": (GREEN, 0.7),
-    }
+    if warp:
+        _warp(panels[2], warp, thread, piece, lanes)
     handles = [Patch(facecolor=colour, label=label) for label, colour in key.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, fontsize=_SMALL)
     return figure

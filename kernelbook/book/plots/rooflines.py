@@ -1,240 +1,126 @@
 """The roofline."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.patheffects import withStroke
 
-from kernelbook.book.plots.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    MARKERS,
-    ORANGE,
-    PUBLISHED,
-    PURPLE,
-    RED,
-    SKY,
-    VARIANTS,
-    WIDTH,
-    log_log,
-    picture,
-    short,
-)
+from kernelbook.book.plots.given import is_in_seconds, plans_in
+from kernelbook.book.plots.style import COLOURS, GREY, MARKERS, ORANGE, SKY, VARIANTS, WIDTH, log_log, picture, short
+from kernelbook.design.plan import seconds_of
+from kernelbook.device.roofline import Roofline
+from kernelbook.errors import InputError
+
+Runs: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame] | None
 
 
-def _ceilings(axes: Axes, peaks: tuple[float, float], intensity: pd.Series, bottom: float) -> None:
-    """With room for points of these intensities, down to `bottom` GFLOP/s."""
-    peak, bandwidth = np.divide(peaks, 1e9)
+class _Series(NamedTuple):
+    name: str
+    points: pd.DataFrame  # x, y and label
+    look: dict[str, Any]
+
+
+def _points(table: pd.DataFrame, seconds: pd.Series, label: Any) -> pd.DataFrame:
+    return pd.DataFrame({"x": table["flops"] / table["bytes"], "y": table["flops"] / seconds / 1e9, "label": label})
+
+
+def _series(runs: Runs, provenance: str, colours: Iterator[str]) -> Iterator[_Series]:
+    named = {"": runs} if isinstance(runs, pd.DataFrame) else runs or {}
+    for name, table in named.items():
+        if "seconds" in table:
+            points = _points(table, table["seconds"], table.get("label"))
+            yield _Series(f"{name}, {provenance}".lstrip(", "), points, MARKERS[provenance] | {"color": next(colours)})
+            continue
+        look = {"marker": "."} if provenance == "modelled" else MARKERS[provenance]
+        for variant, colour in VARIANTS.items():
+            seconds = table[variant] if is_in_seconds(table) else table.index / table[variant]
+            labels = table.get("label", pd.Series(name or None, table.index[-1:]))  # or else its name, at its end
+            points = _points(table, seconds, labels if variant == "after" else None)
+            yield _Series(f"{variant}, {provenance}", points, look | {"color": colour})
+
+
+def _of_plans(given: Any) -> tuple[tuple[float, float], list[_Series]]:
+    """Their markers are hollow and of different shapes, so that none hides another."""
+    plans = plans_in(given)
+    if len({(plan.device.name, Roofline.of(plan.device)) for plan in plans.values()}) > 1:
+        raise InputError("a roofline is that of one device, and these plans are on several, or with different peaks")
+    peak = max(plan.roofline.peak(plan.op) for plan in plans.values())
+    bandwidth = max(plan.roofline.bytes_per_s for plan in plans.values())
+    series = []
+    for (label, plan), colour, marker in zip(plans.items(), cycle(COLOURS), cycle("os^vp<>")):
+        rate = plan.op.flops / seconds_of(plan) / 1e9
+        point = {"x": plan.op.flops / plan.op.bytes, "y": rate, "label": f"{short(label, 24)}: {rate:,.0f}"}
+        look = {"color": colour, "marker": marker, "linestyle": "", "markerfacecolor": "none", "markersize": 7}
+        series.append(_Series(short(label, 24), pd.DataFrame([point]), look))
+    return (peak, bandwidth), series
+
+
+def _ceilings(axes: Axes, peak: float, slopes: Mapping[str, float], points: pd.DataFrame) -> None:
+    """In GFLOP/s and GB/s. The ridge is that of the first slope."""
+    bandwidth = next(iter(slopes.values()))
     ridge = peak / bandwidth
-    left, right = min(intensity.min(), ridge / 40) / 2, max(intensity.max(), ridge) * 4
+    left, right = min(points["x"].min(), ridge / 10) / 2.5, max(points["x"].max(), ridge) * 4
+    bottom, top = min(points["y"].min() / 3, peak / 30), max(points["y"].max(), peak) * 2
+    log_log(axes)
+    axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="FLOP per byte")
     axes.fill_between([left, ridge], bottom, [left * bandwidth, peak], color=SKY, alpha=0.12, linewidth=0)
     axes.fill_between([ridge, right], bottom, peak, color=ORANGE, alpha=0.12, linewidth=0)
-    axes.plot([left, ridge, right], [left * bandwidth, peak, peak], color="black", label="roofline")
+    for name, slope in slopes.items():
+        axes.plot([left, peak / slope, right], [left * slope, peak, peak], color="black", linewidth=1)
+        place = peak / slope / 1.5
+        along: dict[str, Any] = {"rotation_mode": "anchor", "transform_rotates_text": True, "fontsize": 8.5}
+        angle = np.degrees(np.arctan(slope))
+        axes.text(place, place * slope * 1.08, f"{name}, {slope:,.0f} GB/s", rotation=angle, ha="right", **along)
     axes.text(right, peak * 1.12, f"{peak:,.0f} GFLOP/s", ha="right")
-    middle = np.sqrt(left * ridge)
-    axes.text(middle, middle * bandwidth * 1.2, f"DRAM, {bandwidth:.0f} GB/s", ha="right")
-    axes.text(ridge / 1.1, bottom * 1.2, "limited by memory", ha="right", color=GREY)
-    axes.text(ridge * 1.1, bottom * 1.2, "by arithmetic", color=GREY)
-    log_log(axes)
-    axes.set(xlim=(left, right), ylim=(bottom, peak * 2), xlabel="FLOP per byte", ylabel="GFLOP/s")
-
-
-def _mark(axes: Axes, tokens: int, point: tuple[float, float]) -> None:
-    axes.annotate("1 token" if tokens == 1 else str(tokens), point, (4, -15), textcoords="offset points", ha="center")
-
-
-@picture
-def roofline(peaks: tuple[float, float], modelled: pd.DataFrame, published: pd.DataFrame | None = None) -> Figure:
-    """Arithmetic rate against FLOP per byte, under the ceilings of DRAM and of the arithmetic units.
-
-    The tables give flops, bytes, and tokens/s before and after, by tokens.
-    """
-    figure = Figure((WIDTH, 4.2))
-    axes = figure.subplots()
-    bottom = min((modelled["flops"] * modelled[v] / modelled.index).min() for v in VARIANTS) / 1e9 / 2
-    _ceilings(axes, peaks, modelled["flops"] / modelled["bytes"], bottom)
-    for provenance, table, style in (("modelled", modelled, {"marker": "."}), ("published", published, PUBLISHED)):
-        if table is not None:
-            for variant, colour in VARIANTS.items():
-                x, y = table["flops"] / table["bytes"], table["flops"] * table[variant] / table.index / 1e9
-                axes.plot(x, y, color=colour, label=f"{variant}, {provenance}", **style)
-    marked = modelled.iloc[[0, -1]] if published is None else published
-    for tokens, row in zip(marked.index, marked.to_dict("records"), strict=True):
-        rate = row["flops"] * min(row["before"], row["after"]) / tokens / 1e9
-        _mark(axes, tokens, (row["flops"] / row["bytes"], rate))
-    axes.set_xlabel("FLOP per byte, over one pass")
-    axes.legend(loc="upper left")
-    return figure
+    axes.text(ridge / 1.1, bottom * 1.15, "limited by memory", ha="right", color=GREY)
+    axes.text(ridge * 1.1, bottom * 1.15, "by arithmetic", color=GREY)
 
 
 def _label(axes: Axes, points: pd.DataFrame) -> None:
     """Each label stands right of its point, and moves down until it is clear of those above it."""
     to_axes = axes.transData + axes.transAxes.inverted()
     placed: list[tuple[float, float]] = []
-    for x, y, text in points.sort_values("y", ascending=False).to_numpy():
-        across, up = to_axes.transform((x, y))
-        across += 0.05
+    for x, y, text in points.dropna().sort_values("y", ascending=False).to_numpy():
+        across, up = np.add(to_axes.transform((x, y)), (0.04, -0.03))
         for other_across, other_up in placed:
             if abs(across - other_across) < 0.1:
                 up = min(up, other_up - 0.045)
         placed.append((across, up))
         line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (0, 0.5)}
-        axes.annotate(
-            short(text, 24), (x, y), (across, up), textcoords="axes fraction", va="center", size=8.5, arrowprops=line
-        )
+        label = axes.annotate(short(text, 36), (x, y), (across, up), textcoords="axes fraction", arrowprops=line)
+        label.set(va="center", size=8.5, path_effects=[withStroke(linewidth=3, foreground="white")])
 
 
 @picture
-def points(peaks: tuple[float, float], runs: Mapping[str, pd.DataFrame], provenance: str) -> Figure:
-    """Arithmetic rate against FLOP per byte, under the ceilings of DRAM and of the arithmetic units.
+def roofline(peaks: Any, modelled: Runs = None, published: Runs = None, measured: Runs = None) -> Figure:
+    """Plans on one device, as a dict by label. Or else runs, under `peaks` of (FLOP/s, DRAM's B/s).
 
-    Each run has flops, bytes and seconds, and perhaps a label for each point.
+    The B/s may be a dict of several slopes. A run is a table from `kb.speedup`, or one of `flops`, `bytes` and
+    `seconds`, and several of those come as a dict by name. A column `label` names its points.
     """
-    figure = Figure((WIDTH, 4.2))
-    axes, table = figure.subplots(), pd.concat(runs)
-    x, y = table["flops"] / table["bytes"], table["flops"] / table["seconds"] / 1e9
-    _ceilings(axes, peaks, x, min(y.min() / 3, peaks[0] / 1e11))
-    axes.set_ylim(top=max(y.max(), peaks[0] / 1e9) * 2)
-    for name, colour in zip(runs, cycle([ORANGE, GREEN, PURPLE]), strict=False):
-        axes.plot(
-            x[name], y[name], color=VARIANTS.get(name, colour), label=f"{name}, {provenance}", **MARKERS[provenance]
-        )
-    if "label" in table:
-        _label(axes, pd.DataFrame({"x": x, "y": y, "text": table["label"]}).dropna())
-    axes.legend(loc="upper left")
-    return figure
-
-
-@picture
-def plan_points(peaks: tuple[float, float], plans: pd.DataFrame) -> Figure:
-    """Each plan's modelled rate of arithmetic against its FLOP per byte, under the ceilings of the device.
-
-    The table has flops, bytes and seconds, by label.
-    """
-    figure = Figure((WIDTH, 4.2))
+    given = {"modelled": modelled, "published": published, "measured": measured}
+    if all(runs is None for runs in given.values()):
+        (peak, bandwidth), series = _of_plans(peaks)
+        y = "GFLOP/s (modelled)"
+    else:
+        peak, bandwidth = peaks
+        colours = cycle(colour for colour in COLOURS if colour not in VARIANTS.values())
+        series = [one for provenance, runs in given.items() for one in _series(runs, provenance, colours)]
+        y = "GFLOP/s"
+    slopes = bandwidth if isinstance(bandwidth, Mapping) else {"DRAM": bandwidth}
+    points = pd.concat([one.points for one in series])
+    figure = Figure((WIDTH, 4.4))
     axes = figure.subplots()
-    intensity = plans["flops"] / plans["bytes"]
-    rate = plans["flops"] / plans["seconds"] / 1e9
-    _ceilings(axes, peaks, intensity, rate.min() / 4)
-    looks = zip(cycle([RED, ORANGE, GREEN, SKY, BLUE, PURPLE, GREY]), cycle("osD^vP"))
-    for label, (colour, marker) in zip(plans.index, looks, strict=False):
-        text = f"{short(label, 30)}: {rate[label]:,.0f} GFLOP/s"
-        axes.plot(
-            intensity[label], rate[label], marker, color=colour, markeredgecolor="white", markersize=8, label=text
-        )
-    axes.set_ylabel("GFLOP/s (modelled)")
-    figure.legend(loc="outside right center")
-    return figure
-
-
-@picture
-def op_rooflines(peaks: tuple[float, float], times: pd.DataFrame, marked: Collection[int] = ()) -> Figure:
-    """A roofline for each op, with its modelled rate before and after as the tokens grow.
-
-    The table gives flops, bytes, and seconds before and after, by (op, tokens).
-    """
-    names = times.index.unique("op")
-    figure = Figure((WIDTH, 4))
-    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
-    rates = times[list(VARIANTS)].rdiv(times["flops"] / 1e9, axis=0).assign(x=times["flops"] / times["bytes"])
-    for axes, name in zip(panels, names, strict=True):
-        own = rates.loc[name]
-        _ceilings(axes, peaks, rates["x"], rates[list(VARIANTS)].to_numpy().min() / 4)
-        for variant, colour in VARIANTS.items():
-            axes.plot(own["x"], own[variant], color=colour, marker=".", label=f"{variant}, modelled")
-        for tokens in own.index.intersection(list(marked)):
-            _mark(axes, tokens, (own["x"][tokens], own["before"][tokens]))
-        axes.set_title(name)
-        axes.label_outer()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure
-
-
-@picture
-def level_roofline(
-    peak: float, bandwidths: Mapping[str, float], runs: Mapping[str, pd.DataFrame], marked: bool = True
-) -> Figure:
-    """Arithmetic rate against FLOP per byte, under a ceiling for each level of memory.
-
-    Each run gives flops, bytes and seconds by tokens. Its name ends in how it was found: modelled, published or
-    measured here. Runs whose names start alike share a colour. If `marked`, the first one's ends are labelled.
-    """
-    figure = Figure((WIDTH, 4.7))
-    axes, points = figure.subplots(), pd.concat(runs)
-    x, y = points["flops"] / points["bytes"], points["flops"] / points["seconds"] / 1e9
-    left, right = (
-        min(x.min() / 2.5, peak / max(bandwidths.values()) / 5),
-        max(x.max(), peak / min(bandwidths.values())) * 2,
-    )
-    log_log(axes)
-    for axis, span in ((axes.xaxis, right / left), (axes.yaxis, peak / 1e9 / y.min())):
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 20 else (1,)))
-    axes.set(xlim=(left, right), ylim=(y.min() / 2, peak / 1e9 * 1.8), xlabel="FLOP per byte", ylabel="GFLOP/s")
-    for name, bandwidth in bandwidths.items():
-        start = max(left, y.min() / 2 * 1e9 / bandwidth)
-        axes.plot(
-            [start, peak / bandwidth, right],
-            [start * bandwidth / 1e9, peak / 1e9, peak / 1e9],
-            color="black",
-            linewidth=0.9,
-        )
-        place = peak / bandwidth / 1.4
-        slope = np.degrees(np.arctan(bandwidth / 1e9))
-        text = f"{name}, {bandwidth / 1e9:,.0f} GB/s"
-        axes.text(
-            place,
-            place * bandwidth / 1e9,
-            text,
-            rotation=slope,
-            transform_rotates_text=True,
-            rotation_mode="anchor",
-            ha="right",
-            va="bottom",
-            fontsize=8.5,
-            clip_on=True,
-        )
-    axes.text(right, peak / 1e9 * 1.1, f"{peak / 1e9:,.0f} GFLOP/s", ha="right")
-    colours = dict(
-        zip(dict.fromkeys(name.rpartition(",")[0] for name in runs), cycle([BLUE, RED, GREEN, PURPLE, GREY]))
-    )
-    styles: dict[str, Any] = {
-        "modelled": {},
-        "published": PUBLISHED,
-        "from published times": PUBLISHED,
-        "measured here": {"marker": "X", "linestyle": ":", "markersize": 8},
-    }
-    for name in runs:
-        what, _, how = name.rpartition(", ")
-        axes.plot(x[name], y[name], color=colours[what], label=name, **styles[how])
-    first = next(iter(runs))
-    for tokens in x[first].index[[0, -1]] if marked else ():
-        axes.annotate(f"{tokens:,} tokens", (x[first][tokens], y[first][tokens]), (9, -4), textcoords="offset points")
-    figure.legend(loc="outside lower center", ncols=2)
-    return figure
-
-
-@picture
-def roofline_share(modelled: pd.DataFrame, published: pd.DataFrame) -> Figure:
-    """The share of the DRAM roofline that a kernel reaches, as the tokens grow.
-
-    Both tables give percentages before and after, by tokens.
-    """
-    figure = Figure((WIDTH, 3.2))
-    axes = figure.subplots()
-    axes.axhline(100, color="black", linewidth=0.9, label="all that DRAM can give")
-    for variant, colour in VARIANTS.items():
-        axes.plot(modelled[variant], color=colour, label=f"{variant}, modelled")
-        axes.plot(published[variant], color=colour, label=f"{variant}, published", **PUBLISHED)
-    for tokens, share in published["after"].items():
-        axes.annotate(f"{share:.0f}%", (tokens, share), (0, 9), textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlabel="tokens", ylabel="% of the DRAM roofline", ylim=(0, 125))
-    axes.set_xticks(published.index, [f"{tokens:,}" for tokens in published.index])
-    axes.minorticks_off()
-    figure.legend(loc="outside right center")
+    _ceilings(axes, peak / 1e9, {name: slope / 1e9 for name, slope in slopes.items()}, points)
+    for one in series:
+        axes.plot(one.points["x"].to_numpy(), one.points["y"].to_numpy(), label=one.name, **one.look)
+    _label(axes, points)
+    axes.set_ylabel(y)
+    keys = {str(line.get_label()): line for line in axes.get_legend_handles_labels()[0]}
+    figure.legend(handles=keys.values(), loc="outside lower center", ncols=3 if max(map(len, keys)) > 24 else 4)
     return figure

@@ -18,9 +18,9 @@ QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4", "iq4_nl")
 FLOATS = ("f16", "f32")
 
 _NEEDS = {
-    **needs("count", "arch", "threads"),
+    **needs("count", "arch", threads="HVX threads"),
     **needs("count", "key_vector_ops", "key_pair_ops", "softcap_ops", "mask_ops", "maximum_ops", "exp_ops"),
-    **needs("size", "vtcm_size", "mapped_size"),
+    **needs("size", "mapped_size", vtcm_size="the scratchpad, VTCM"),
     **needs("bandwidth", npu_bandwidth="the NPU's share of DRAM", cpu_bandwidth="the CPU's reading"),
     **needs("bandwidth", remap_bandwidth="mapping the weights"),
     **needs("rate", peak_rate="HMX at its peak", cpu_rate="the CPU's arithmetic"),

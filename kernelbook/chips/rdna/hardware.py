@@ -10,7 +10,7 @@ WAVES = 8  # in a block of either kernel
 
 _NEEDS = {
     **needs("count", "processors", "simds", "waves_per_simd", "registers"),
-    **needs("size", "lds_size", "lds_per_block", "l1_size", "infinity_size"),
+    **needs("size", "lds_per_block", "l1_size", lds_size="a WGP's LDS", infinity_size="the Infinity Cache"),
     **needs("bandwidth", lds_bandwidth="LDS", load_bandwidth="L0", l2_bandwidth="reading L2", dram_read="reading DRAM"),
     **needs("time", instruction="vector instructions", barrier="barriers"),
     **needs("time", l2_latency="waiting for L2", dram_latency="waiting for DRAM"),

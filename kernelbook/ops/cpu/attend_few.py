@@ -75,14 +75,14 @@ def _state_size(dv: int) -> int:
     return _SUMS + round_up(dv, LANES)
 
 
-def scorer(height: int, together: int, dk: int, cache: Rows) -> Any:
-    """The scores of `height` rows, with `together` of their dots sharing each sum across lanes."""
-    width, even, rest = together // height, dk - dk % LANES, dk % LANES
+def scorer(height: int, dk: int, cache: Rows) -> Any:
+    """The scores of `height` rows, where as many dots as a vector has lanes share each sum across them."""
+    width, even, rest = LANES // height, dk - dk % LANES, dk % LANES
     read, fetch = cache.reader(width, LANES), cache.prefetcher(width * dk)
 
     @inlined
     def tile(q: Any, rows: Any, k: Any, key: int, real: int) -> Any:
-        sums = zeros(together, LANES)
+        sums = zeros(LANES, LANES)
         for i in range(0, even, LANES):
             sums = fma(*crossed(load(at(q, i), rows, LANES), read(k, key, i, real)), sums)
         if rest:
@@ -161,12 +161,10 @@ def _merge(job: int, dv: int, place: Any, states: Any, stride: int, splits: int)
         store(y, i, own * factor, dv - i)
 
 
-def _kernel(
-    key_type: str, value_type: str, mask_type: str, dk: int, dv: int, height: int, together: int
-) -> bridge.Kernel:
+def _kernel(key_type: str, value_type: str, mask_type: str, dk: int, dv: int, height: int) -> bridge.Kernel:
     of_keys, of_values = rows_of(key_type, K, dk, KEYS), rows_of(value_type, V, dv, KEYS)
     find_keys, find_values = of_keys.find, of_values.find
-    score, add = scorer(height, together, dk, of_keys), _adder(height, dv, of_values)
+    score, add = scorer(height, dk, of_keys), _adder(height, dv, of_values)
     size, mask_element = _state_size(dv), ELEMENTS[mask_type]
 
     @inlined
@@ -213,7 +211,7 @@ def _kernel(
     return kernel
 
 
-def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int, together: int) -> bridge.Launch:
+def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int) -> bridge.Launch:
     rows = s.tokens * s.heads // s.kv_heads
     height = min(1 << (rows - 1).bit_length(), 4, LANES)
     span = round_up(ceil_div(s.kv, ceil_div(_TASKS_PER_WORKER * workers, units)), KEYS)
@@ -221,5 +219,5 @@ def launch(s: Sizes, units: int, dtypes: tuple[str, ...], workers: int, together
     size = _ROOM + round_up(F32 * KEYS * max(s.dk, s.dv), 64)
     parts = units * splits * round_up(rows, height) * _state_size(s.dv) * F32
     integers = [*s, splits, span, units * splits, size, workers * size]
-    variant = *dtypes, s.dk, s.dv, height, together
+    variant = *dtypes, s.dk, s.dv, height
     return bridge.Launch(_kernel, variant, [units * splits, units], workers, integers, workers * size + parts)

@@ -10,7 +10,7 @@ from kernelbook.ops.cpu import attend_few, attend_many, bridge, dots, panels, qu
 from kernelbook.ops.cpu.outer import WIDTH
 from kernelbook.ops.cpu.routing import Product
 from kernelbook.ops.cpu.softmax import Sizes
-from kernelbook.ops.cpu.vector import ELEMENTS, LANES
+from kernelbook.ops.cpu.vector import ELEMENTS
 from kernelbook.ops.weights import DTYPES, Weight
 from kernelbook.shapes import ceil_div
 
@@ -61,9 +61,8 @@ def flash_attn(
     mask: Any,
     sinks: Any,
     scale: Any,
-    together: int = LANES,
 ) -> jax.Array:
-    """As `kb.flash_attn_ext`, with no axis empty. With few rows, `together` dots share each sum across lanes.
+    """As `kb.flash_attn_ext`, with no axis empty.
 
     `q` and `mask` have four axes. K and V keep their own: XLA would copy a cache that was updated and then reshaped.
     """
@@ -81,10 +80,7 @@ def flash_attn(
     rows = tokens * heads // kv_heads
     few = rows <= _FEW_ROWS or (rows <= attend_few.MOST_ROWS and units * ceil_div(rows, WIDTH) < workers)
     types = _type_name(k), _type_name(v), mask.dtype.name
-    if few:
-        launch = attend_few.launch(s, units, types, workers, together)
-    else:
-        launch = attend_many.launch(s, units, types, workers)
+    launch = (attend_few if few else attend_many).launch(s, units, types, workers)
     numbers = jnp.array([scale, softcap], jnp.float32)
     scales = (numbers if cache.scales is None else cache.scales for cache in (k, v))
     arrays = q.astype(jnp.float32), k.stored, v.stored, mask, sinks, slopes, numbers, *scales

@@ -1,6 +1,5 @@
 """Products of f32, f16 and bf16 weights with a few tokens: rows striped over workers, sums in registers, prefetch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,11 +50,11 @@ def row_dots(height: int, tokens: int, line: int) -> Any:
     return dots
 
 
-def striped(dtype: str, tokens: int, make_dots: Callable[[int, int, int], Any] = row_dots) -> bridge.Kernel:
+def striped(dtype: str, tokens: int) -> bridge.Kernel:
     """A task takes one stripe of rows through one run of tokens, `tokens` at a time."""
     element = ELEMENTS[dtype]
     height = 4 if REGISTERS > 16 or tokens < 4 else 2
-    dots = make_dots(height, tokens, 512 // element.bitwidth)
+    dots = row_dots(height, tokens, 512 // element.bitwidth)
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:

@@ -2,6 +2,8 @@
 
 Each worker transposes a panel of the weight, and reads the activations where they lie. A library GEMM copies both
 operands, which costs as much as the arithmetic when the weight has few rows.
+
+With many tokens it is bound by arithmetic, as XLA is. Taller tiles were measured to gain nothing, and prefetch to lose.
 """
 
 import jax

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import kernelbook as kb
-from kernelbook.book import duration, literal, plots, rdna, record, say, table
+from kernelbook.book import duration, literal, plots, record, say, study, table
 from kernelbook.design import Buffer, Engine, Kernel, ceil_div, verify
 
 op = f"MUL_MAT(m={rows},n={tokens},k={k})"
@@ -224,7 +224,7 @@ table(gains, {"Test": "{test}", "t/s": "{tokens_per_s:,.1f}", "Speedup": "{speed
 print(estimate.notes[0])
 
 # %%
-published = rdna.comparison()["after"]
+published = study("rdna").before_and_after("tokens")["after"]
 modelled = {
     n: kb.tune(f"MUL_MAT(m=32,n={n},k=2048)", "gfx1151", SplitK, tile_tokens=[2, 4, 8], depth=[2, 4]).seconds[0]
     for n in published.index

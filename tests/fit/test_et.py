@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernelbook import InputError
-from kernelbook.book import et as book
+import kernelbook as kb
+from kernelbook.book import study
 from kernelbook.chips.et.chip import EtKernel
 from kernelbook.chips.et.gemm import Gemm
 from kernelbook.fit import fitting, studies
@@ -13,13 +13,17 @@ from kernelbook.models.pricing import price
 pytestmark = pytest.mark.xdist_group("fits")  # one process makes each fit once
 
 
+def estimate(prompts, variant="after", depth=0):
+    return kb.estimate("llama-3.2-1b", "et-soc-1", "F32", prompts, 0, depth, variant=variant, build=9900)
+
+
 def prefill_error(observations, et):
     measured = np.array([observation.seconds for observation in observations])
     return np.abs(measured / fitting.fit([et], observations, only=studies.ET_FITTED).left_out - 1)[:10].mean()
 
 
 def test_the_left_out_error_on_the_ten_prefill_cells():
-    score = book.scores().loc["et"]
+    score = study("et").scores.loc["et"]
     assert (score["cells"], score["fitted"]) == (10, 6)
     assert score["mean_error"] <= 0.08
     assert score["roofline_error"] > 5
@@ -32,7 +36,7 @@ def test_it_holds_when_cells_are_left_out_singly_too(et):
 
 
 def test_the_left_out_speedups_have_the_right_sign_and_the_dip():
-    speedup = book.comparison()["speedup_left_out"]
+    speedup = study("et").before_and_after("tokens")["speedup_left_out"]
     assert speedup[100] < 1 < speedup[[220, 512, 700, 900]].min()
     assert speedup[700] < speedup[[512, 900]].min()
 
@@ -56,53 +60,28 @@ def test_the_error_without_the_rate_of_rereads_that_hindsight_added(et, slip, er
     )
     device = et.model_copy(update={"title": "one without rereads, whose plans are in no cache"})
     *prefill, before, after = studies.et_observations(device)
-    calls = book.Case(device=device).ops(1, studies.ET_DECODE_DEPTH)
+    calls = {one.plan.op: one.calls for one in before.ops}
     before = replace(before, ops=price(calls, before.device, variant="before", overrides=(("slip", slip),)))
     assert f"{prefill_error([*prefill, before, after], device):.1%}" == error
 
 
 def test_each_prefill_speedup_is_within_a_tenth_of_the_published_one():
-    table = book.comparison()
-    fitted = book.rates(book.Case(), table.index)["speedup"]
+    table = study("et").before_and_after("tokens")
+    fitted = kb.speedup(estimate(table.index, "before"), estimate(table.index))["speedup"]
     assert (fitted - table["speedup"]).abs().max() < 0.1
     assert (table["speedup_left_out"] - table["speedup"]).drop(1).abs().max() < 0.1
 
 
 def test_a_kernel_can_be_named_for_a_whole_prompt():
-    case = book.Case()
-    assert book.rate(case, 100, kernel="serial") == book.rate(case, 100, "before")
+    assert estimate(100).what_if(kernel="serial")[0].tokens_per_s == estimate(100, "before")[0].tokens_per_s
 
 
-def test_the_three_way_rule_beats_both_published_builds():
-    case = book.Case()
-    limit = book.thresholds(case).loc["all layers"]
-    assert limit.gemv_low <= limit.gemv < limit.gemv_alone < 16
-    assert limit.serial_low <= 145 <= limit.serial_high  # where lines through the published cells cross
-    for tokens in (1, 4, 32, 100, 220, 512):
-        best = book.rate(case, tokens, gemv_max_tokens=limit.gemv, serial_max_tokens=limit.serial)
-        assert best >= max(book.rate(case, tokens, variant) for variant in ("before", "after"))
+@pytest.mark.parametrize("tokens", [1, 4, 32, 100, 220, 512])
+def test_the_three_way_rule_beats_both_published_builds(tokens):
+    (best,) = estimate(tokens).what_if(gemv_max_tokens=3, serial_max_tokens=176)
+    assert best.tokens_per_s >= max(estimate(tokens, variant)[0].tokens_per_s for variant in ("before", "after"))
 
 
-def test_only_the_published_case_is_set_beside_published_rates(edited_device):
-    assert book.Case(tokens=7, seed=3).is_published
-    others = [{"ubatch": 256}, {"gemv_max_tokens": 4}, {"device": edited_device("value = 76\n", "value = 99\n")}]
-    assert not any(book.Case(**other).is_published for other in others)
-
-
-def test_a_files_own_weights_are_used_and_labelled(write_gguf):
-    path, stored = write_gguf(kind="Q8_0")
-    case = book.Case(path)
-    np.testing.assert_array_equal(case.weight(case.largest).stored, stored["blk.0.ffn_gate.weight"])
-    assert "Q8_0: every matrix is dequantised to f32" in case.origin
-    assert not case.is_published
-
-
-def test_what_does_not_fit_the_device_is_said(et):
-    assert "They do not fit: they take 4.94 GB" in book.Case(device=et.with_values({"dram_size": 2})).origin
-    with pytest.raises(InputError, match=r"pipelined kernel does not fit et-soc-1: .* holds 65,536"):
-        book.check(book.Case(device=et.with_values({"l2_scratchpad": 2})))
-
-
-def test_an_idea_that_the_kernel_ignores_is_not_passed():
-    case = book.Case()
-    assert book.what_if(case, case.largest, 1, {"x": {"window": 4}}).check[0] == "unused by the striped kernel"
+def test_the_kernels_may_well_cross_where_lines_through_the_published_cells_do():
+    gain = kb.speedup(estimate(145, "before"), estimate(145)).loc[145]
+    assert gain.speedup_low < 1 < gain.speedup_high

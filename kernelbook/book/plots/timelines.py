@@ -1,17 +1,19 @@
-"""What the workers do: where they are busy, and when."""
+"""What a worker's engines do, and when."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import ListedColormap, to_rgba
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from kernelbook.book.plots.given import plans_in
 from kernelbook.book.plots.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, WIDTH, picture
+from kernelbook.design.explanation import timeline_of
+from kernelbook.design.plan import Plan
 
-_IDLE = "#ececec"
 _UNSHOWN = {"host", "HMX thread"}  # they only start other engines
 _KINDS = {
     "transpose": ORANGE,
@@ -42,23 +44,6 @@ _KINDS = {
 }
 
 
-@picture
-def occupancy(plans: Mapping[str, Any]) -> Figure:
-    """A map of the chip for each plan, with a row for each shire and a coloured cell for each hart with work."""
-    figure = Figure((WIDTH, 2.9))
-    panels = figure.subplots(1, len(plans), sharey=True, squeeze=False)[0]
-    for axes, (title, plan) in zip(panels, plans.items(), strict=True):
-        busy = plan.occupancy() > 0
-        colours = ListedColormap([_IDLE, RED if plan.variant == "before" else BLUE])
-        axes.pcolormesh(busy, cmap=colours, vmin=0, vmax=1)
-        axes.hlines(range(len(busy)), 0, busy.shape[1], color="white", linewidth=0.5)
-        summary = f"{busy.sum():,} harts in {busy.any(axis=1).sum()} of {len(busy)} shires"
-        axes.set(title=f"{title}\n{summary}", xlabel="hart within its shire", ylim=(len(busy), 0))
-        axes.set_xticks(np.linspace(0, busy.shape[1], 5))
-    panels[0].set(ylabel="shire", yticks=np.linspace(0, len(busy), 5))
-    return figure
-
-
 def _busy(steps: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
     """The fraction of each slice of time that these steps of one engine fill. Most are thinner than a pixel."""
     lengths = (steps["end"] - steps["start"]).to_numpy()
@@ -68,8 +53,11 @@ def _busy(steps: pd.DataFrame, edges: np.ndarray) -> np.ndarray:
 
 
 @picture
-def timeline(timelines: Mapping[str, pd.DataFrame]) -> Figure:
-    """The engines of one worker on a common time axis, so that a stall shows as a gap."""
+def timeline(timelines: Mapping[str, Any]) -> Figure:
+    """One worker's engines in time, so that a stall is a gap: for plans, or explanations' timelines, by label."""
+    if not (isinstance(timelines, Mapping) and any(isinstance(one, pd.DataFrame) for one in timelines.values())):
+        plans_in(timelines)
+    timelines = {label: timeline_of(one) if isinstance(one, Plan) else one for label, one in timelines.items()}
     engines = sorted({engine for steps in timelines.values() for engine in steps["engine"]} - _UNSHOWN)
     figure = Figure((WIDTH, 0.9 + len(timelines) * (0.36 + 0.19 * len(engines))))
     panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
