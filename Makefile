@@ -1,3 +1,4 @@
+# constraints.txt pins the tested versions. For another Python: make PYTHON=python3.13 VENV=.venv313 test
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -20,17 +21,22 @@ test test-slow: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.pytest_cache/xla
 test test-slow: export JAX_COMPILATION_CACHE_MAX_SIZE = 500000000
 test test-slow: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0.2
 
+# It first builds ggml, the oracle of the ops, which needs a C++ compiler.
+# Most of its time is compiling and fitting. tests/conftest.py says how the tests share both.
 test: $(PEERS)
 	$(PYTEST) -m '$(MARKS)'
 	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadscope notebooks
 
+# Released notebooks, whole notebooks away from their defaults, and the CPU kernels for other instruction sets.
 test-slow: $(PEERS)
 	$(PYTEST) -m slow
 
-# Needs Chromium on the PATH, or in CHROMIUM.
+# Drives JupyterLab, and opens a report. Needs Chromium on the PATH, or in CHROMIUM.
 test-lab: $(READY)
 	$(BIN)/pytest -m browser
 
+# Installs a wheel with no pins, and runs reports from an empty folder.
+# SOURCE=git+file://$PWD installs that instead, PYTHON picks the interpreter, and NOTEBOOKS= runs all.
 test-wheel:
 	PYTHON=$(PYTHON) tools/check_wheel.sh
 
@@ -40,7 +46,7 @@ test-wheel-newest: export PYTEST_ADDOPTS = -k 'not (q4_1 or q5_ or q2_k or q3_k 
 test-wheel-newest:
 	PYTHON=$(or $(NEWEST),newest) NOTEBOOKS=03 TESTS='tests/ops tests/bench' tools/check_wheel.sh
 
-# Needs qemu-user and micromamba.
+# Also counts the sdot and smmla in the inner loops. Needs qemu-user and micromamba, takes ten minutes, and is not in CI.
 test-arm: $(READY)
 	PYTHON=$(BIN)/python tools/check_arm.sh
 
@@ -57,9 +63,11 @@ lint: $(READY)
 notebooks: $(READY)
 	$(BIN)/python tools/execute_notebooks.py
 
+# Takes three minutes. A test fails while the stored fits differ from what this gives.
 refit: $(READY)
 	for stage in devices backends scores; do $(BIN)/python tools/refit.py $$stage || exit; done
 
+# The times in docs/ops.md other than the benchmark's. GGUF=FILE gives it real weights.
 targets: $(READY)
 	$(BIN)/python tools/targets.py $(GGUF)
 

@@ -1,4 +1,4 @@
-"""How far each architecture agrees with llama.cpp. Run as a script, it rewrites the tables in docs/models.md."""
+"""How far each architecture agrees with llama.cpp. Run as a script, it rewrites its part of docs/estimates.md."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,10 +15,9 @@ from kernelbook.models.config import read_config
 from kernelbook.models.converter import from_config
 from kernelbook.models.gguf_model import from_gguf
 from kernelbook.models.quants import quantised
-from kernelbook.text import Table
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-START, END = "<!-- tests/architectures.py writes from here -->", "<!-- to here -->"
+PAGE = Path(__file__).parents[1] / "docs" / "estimates.md"
+START, END = "<!-- tests/architectures.py -->", "<!-- end -->"
 
 
 class Errors(NamedTuple):
@@ -113,7 +112,7 @@ def _status(own):
     """Of an architecture, from the verdicts on its headers."""
     read = [one for one in own if not one.refusal]
     if not read:
-        return "Refused, by the name of a tensor or key"
+        return "Refused"
     if any(one.is_warned for one in read):
         agrees = all(one.errors.are_small for one in read)
         return "Warned of, though its tiny model agrees" if agrees else "Warned of, and differs"
@@ -139,20 +138,13 @@ def by_status():
 def markdown():
     agreeing = [one.errors for one in verdicts() if not (one.refusal or one.is_warned)]
     errors = worst(agreeing)
-    figures = [
-        ["Matmul FLOPs of a prompt or a token", errors.flops],
-        ["FLOPs in matmuls of another shape", errors.shapes],
-        ["Attention calls with another shape or feature", errors.attention],
-        ["Cache and state", errors.cache],
-        ["File size, in each of llama-quantize's mixes", errors.size],
-    ]
-    header = ["Against llama.cpp, measured here", f"The worst of {len(agreeing)} headers that get no warning"]
-    rows = [[status, str(len(names)), ", ".join(names)] for status, names in by_status().items()]
-    tables = [
-        Table(header, [[what, f"{error:.2%}"] for what, error in figures]),
-        Table(["Status", "Count", "Architectures"], rows),
-    ]
-    return "\n\n".join([START, *(table.compact_markdown() for table in tables), END])
+    summary = (
+        f"On {len(agreeing)} headers that get no warning, the worst errors are {errors.flops:.2%} in matmul FLOPs, "
+        f"{errors.shapes:.2%} in their shapes, {errors.attention:.2%} in attention calls, {errors.cache:.2%} in cache "
+        f"and {errors.size:.2%} in file size (measured here)."
+    )
+    lists = [f"- **{status}:** {', '.join(names)}." for status, names in by_status().items()]
+    return "\n\n".join([START, summary, "\n".join(lists), END])
 
 
 if __name__ == "__main__":

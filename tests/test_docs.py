@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kernelbook as kb
-from kernelbook import book, design
+from kernelbook import book, descriptors, design
 from kernelbook.catalogue import HARDWARE, chain_of
 from kernelbook.device.backends import PARAMETERS
 from kernelbook.device.device import UNITS
@@ -23,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem != "designs")]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
 @pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "python")], ids=lambda code: "")
@@ -61,18 +61,11 @@ def test_the_output_that_is_shown_is_real(command, page, monkeypatch):
 
 
 def test_the_device_files_and_the_grid_are_valid(tmp_path):
-    for text in blocks("docs/devices.md", "toml")[:2]:
+    for text in blocks("docs/devices.md", "toml")[:3]:
         (tmp_path / "mine.toml").write_text(text)
         assert kb.estimate("llama-3.2-1b", tmp_path / "mine.toml", "Q4_0", 0, 1)[0].tokens_per_s > 1
     (tmp_path / "grid.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
     assert "06_your_model--s25+--gemma-4-e2b" in batch._jobs(*read_grid(str(tmp_path / "grid.yaml")))
-
-
-@pytest.mark.parametrize("code", blocks("docs/designs.md", "python"), ids=["q4_0", "attention", "datasheet"])
-def test_the_kernels_of_the_guide(code, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "my-gpu.toml").write_text(blocks("docs/designs.md", "toml")[0])
-    exec(code, {"__name__": "__main__"})
 
 
 @pytest.mark.xdist_group("fits")
@@ -87,19 +80,30 @@ def test_the_accuracy_table_is_what_validate_gives():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__),
-        *[
-            ("api.md", module.__all__)
-            for module in (book.aie, book.et, book.hexagon, book.plots, book.rdna, book.runs, book.rx2)
-        ],
+        ("api.md", [f"kb.{name}" for name in kb.__all__] + book.__all__ + book.plots.__all__),
+        ("chips.md", descriptors.__all__),
         *[("reports.md", Notebook.read(path).defaults) for path in sorted(ROOT.glob("notebooks/*.ipynb"))],
-        *[(f"{name.partition('-')[0]}.md", chain_of(name).override_names) for name in HARDWARE if name != "roofline"],
-        ("cost-model.md", [*FALLBACK_RATES, "matrix_rate", "library_call", "attention_tile"]),
+        *[("chips.md", chain_of(name).override_names) for name in HARDWARE if name != "roofline"],
+        ("accuracy.md", [*FALLBACK_RATES, "matrix_rate", "library_call", "attention_tile"]),
         ("designs.md", [*design.__all__, *GENERIC, "incoherent_line"]),
         ("devices.md", UNITS),
-        ("backends.md", PARAMETERS),
+        ("devices.md", PARAMETERS),
     ],
 )
 def test_every_public_name_is_documented(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in names if not re.search(f"`{re.escape(name)}[`(]", text)] == []
+
+
+def test_the_manual_stays_short():
+    pages = [path.read_text() for path in ROOT.glob("docs/*.md")]
+    assert len(pages) <= 10
+    assert sum(len(page.split()) for page in pages) <= 18_000
+
+
+def test_every_page_that_is_named_exists():
+    texts = [path.read_text() for folder in ("kernelbook", "tools") for path in (ROOT / folder).rglob("*.py")]
+    texts += [path.read_text() for path in ROOT.glob("notebooks/*.ipynb")]
+    named = set(re.findall(r"docs/[\w/-]+\.(?:md|py)", "".join(texts)))
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -1,4 +1,12 @@
-"""Fitting the GPU constants to published timings with the simulator itself, leaving out one GPU at a time."""
+"""Fitting the GPU constants to published timings with the simulator itself, leaving out one GPU at a time.
+
+It is robust least squares on the logarithm of time, over the GEMMs and over plain loops that show bandwidth against
+occupancy. The rows bound `l2_factor`, `port_bytes_per_cycle` and `loop_slots` on one side only.
+
+Some things were chosen with the scored rows in view: three counts of registers and loads in flight; how idle warps and
+spills count, after the other ladders; and after RDNA's rows, that an SM fetches once what all its blocks read, and how
+many loads wait for DRAM.
+"""
 
 import multiprocessing
 from collections import defaultdict

@@ -118,6 +118,7 @@ def sweeps(gemms: pd.DataFrame) -> Table:
 
 
 def _of_ladders(name: str, rungs: pd.DataFrame, ladder: list[str], rung: str) -> list[Any]:
+    """A rung whose idea the frame cannot express, such as assembly, counts in the times and not in the steps."""
     steps = rungs[rungs["tile_visible"] == "1"].merge(
         rungs, left_on=[*ladder, "parent"], right_on=[*ladder, rung], suffixes=("", "_parent")
     )
@@ -180,7 +181,7 @@ def _write_the_fit(constants: Constants, gemms: pd.DataFrame) -> None:
 
 
 def _write_the_scores(tables: list[Table]) -> None:
-    page = files.ROOT / "docs" / "gpus.md"
+    page = files.ROOT / "docs" / "accuracy.md"
     text = files.read_text(page)
     for table in tables:
         text = re.sub(rf"\| {table.header[0]} \|.*\n(\|.*\n)+", table.compact_markdown() + "\n", text)
@@ -208,13 +209,13 @@ def main() -> None:
     if arguments.write:
         _write_the_fit(constants, gemms)
     figures = [
-        (f"Rows that the frame refuses, of {len(gemms):,} GEMMs", f"{gemms['model'].isna().sum():,}"),
-        ("Those GEMMs inside their 80% interval", f"{gemms['inside'].mean():.0%}"),
+        (f"GEMMs inside their 80% interval, of {len(gemms):,}", f"{gemms['inside'].mean():.0%}"),
         (f"Plain loops, {len(streams):,} rows: mean error", f"{streams['error'].mean():.0%}"),
         (f"The stock 16-bit GEMM, {len(of_the_library):,} rows: median error", f"{of_the_library.median():.0%}"),
-        (f"The fit's quick trace against the whole one, {_COMPARED} rows: mean difference", f"{drifts.mean():.1%}"),
     ]
     tables = [sweeps(gemms), ladders(gemms, never_fitted(others)), Table(["Measure", "Figure"], figures)]
     print(constants, *(table.markdown() for table in tables), sep="\n\n")
+    print(f"\nThe frame refuses {gemms['model'].isna().sum():,} rows.")
+    print(f"On {_COMPARED} rows, the fit's quick trace differs from the whole one by a mean of {drifts.mean():.1%}.")
     if arguments.write:
         _write_the_scores(tables)

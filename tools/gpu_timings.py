@@ -1,9 +1,10 @@
-"""The GPU model against published timings of kernels whose designs are known. docs/gpus.md gives the method.
+"""The GPU model against published timings of kernels whose designs are known. docs/accuracy.md has the scores.
 
     python tools/gpu_timings.py FOLDER          # the scores, on rows that are left out of the fit
     python tools/gpu_timings.py FOLDER --write  # also store the fit in data/gpus/fit.toml, and the scores in the docs
 
-FOLDER has the tables of timings, which are not part of the project. `Gemm` and `plan_of` use public names alone.
+FOLDER has the tables of timings, which are not part of the project. A run takes five minutes.
+`Gemm` and `plan_of` use public names alone.
 """
 
 from collections import deque

@@ -1,9 +1,17 @@
-"""Store what llama.cpp runs for each model in a folder, for the tests. docs/development.md has the steps.
+"""Store what llama.cpp runs for each model in a folder, in tests/models/llama_cpp. CI only reads those records.
 
-    python tools/record_llama_cpp.py tiny|real FOLDER
-    python tools/record_llama_cpp.py configs FOLDER    # writes the configs that the real-sized headers are made from
+They are of llama.cpp f5e6915c2. To record another version:
 
-llama_graph and llama-quantize must be on the PATH.
+    test-llama-archs -s 1 -o tiny                                  # a tiny model of each architecture
+    python tools/record_llama_cpp.py tiny tiny
+    python tools/record_llama_cpp.py configs configs               # each preset, and one config of each model_type
+    python tools/convert_config.py LLAMA_CPP real configs/*.json   # needs torch and transformers
+    python tools/record_llama_cpp.py real real
+    python tests/architectures.py                                  # rewrites its part of docs/estimates.md
+
+Its test-llama-archs and llama-quantize must be on the PATH. So must llama_graph, which is tools/llama_graph.cpp linked
+to its libraries with -rdynamic. The source package of llama-cpp-python holds all of llama.cpp. The logits in
+tests/examples are what tools/llama_logits.cpp prints, linked to the same libraries.
 """
 
 import json

@@ -12,7 +12,7 @@ from kernelbook.device.device_files import base_file, device_file
 from kernelbook.fit import corpus
 from kernelbook.fit.scorecard import fitted_devices, markdown
 
-HEADING = "# Written by `make refit`, from measurements/corpus.csv. docs/backends.md says what each table means.\n\n"
+HEADING = "# Written by `make refit`, from measurements/corpus.csv. device/backends.py describes each table.\n\n"
 
 
 def read(path: Path) -> tomlkit.TOMLDocument:

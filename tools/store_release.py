@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,6 @@ COMPARISON = "kb.compare('data/logs/gfx1151-ops.md', device='gfx1151', model='qw
 CALIBRATION = "kb.calibrate('data/logs/gfx1151-ops.md', None, 'gfx1151', where={'side': 'after'})"
 ROW = """level test line kind n_prompt n_gen depth tokens_per_s repetitions samples op params type_a m n k flops_per_run
     us_per_run gb_per_s stddev settings details side title build as_dict notes where"""
-CASE = "name device origin tokens ubatch op ops plan"
 
 # Each expression, with the attributes that the docs promise of its result and of the parts of that.
 EXPRESSIONS = {
@@ -62,11 +62,7 @@ EXPRESSIONS = {
     COMPARISON: """test settings before after unit speedup low high verdict repetitions_needed roofline model_speedup
         label tokens as_dict summary unpaired crossovers ranking notes""",
     CALIBRATION: "figures undetermined rows mean_error worst_error notes device as_json save",
-    "book.et.Case()": f"{CASE} is_published shapes tiled largest gemv_max_tokens",
-    "book.hexagon.Case()": f"{CASE} is_published parts heaviest",
-    "book.rx2.Case()": f"{CASE} is_published parts heaviest",
-    "book.rdna.Case()": f"{CASE} matrices weight activation",
-    "book.aie.Pattern(0, (1, 1, 1, 2), (0, 0, 0, 1))": "offset sizes strides",
+    "descriptors.Pattern(0, (1, 1, 1, 2), (0, 0, 0, 1))": "offset sizes strides",
 }
 OF_THE_NOTEBOOKS = {"figure", "columns", "descriptor_count"}
 COMMANDS = [
@@ -131,12 +127,10 @@ def store_notebooks(folder: Path) -> None:
 
 
 def store_guide(folder: Path) -> None:
-    """The kernels of the guide, and the device file that they read."""
+    """The kernels of the guide: each is a script that stands alone."""
     folder.mkdir()
-    text = (files.ROOT / "docs" / "designs.md").read_text(encoding="utf-8")
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL), 1):
-        (folder / f"{number}.py").write_text(code, encoding="utf-8")
-    (folder / "my-gpu.toml").write_text(re.findall(r"```toml\n(.*?)```", text, re.DOTALL)[0], encoding="utf-8")
+    for path in files.bundled("docs/examples", ".py").values():
+        shutil.copy(path, folder)
 
 
 def store_calibrations(folder: Path) -> None:

@@ -1,4 +1,8 @@
-"""How much of a kernel's steps the checker is shown: all, or else a part of them and all those of a smaller op."""
+"""How much of a kernel's steps the checker is shown: all, or else a part of them and all those of a smaller op.
+
+The part is the timed steps, and all the blocks in the ends of their loops. Steady loops are unrolled a depth at a time,
+so one that is unsteady only together with another, or that alone is too long to unroll, is not found.
+"""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence

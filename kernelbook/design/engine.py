@@ -201,7 +201,7 @@ class Engine:
         which are rounded to the type of `into`. An argument is a buffer, an operand, the `coded()` form of either, a
         number, or an array that was worked out from `block.index`. The operations are counted from the function,
         unless `flops` is given. `rate` names another parameter than `compute_rate`.
-        The rest say how a GPU's threads share out each product in the function, and `docs/gpus.md` describes them.
+        The rest say how a GPU's threads share out each product in the function, as `docs/designs.md` describes.
         """
         from kernelbook.design.tracing import Bound, traced  # it needs JAX, which checking a device does not
 

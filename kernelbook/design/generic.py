@@ -19,8 +19,8 @@ from kernelbook.sim.windows import first_of_each
 # The working set at which a cache keeps nothing, over its size. gfx1151's 32 MB was measured to run one of 48 MB at
 # DRAM's speed, in theninj4/strix-halo-vulkan.
 _OVERFLOW = 1.5
-CODES_AT_ONCE = 4  # a word of them is unpacked as one value is decoded
-PACKING = 2  # to quantise a value takes about twice the operations that decode one
+CODES_AT_ONCE = 4  # assumed: a word of them is unpacked as one value is decoded
+PACKING = 2  # assumed: to quantise a value takes about twice the operations that decode one
 _ADDED = ("mask", "sinks")  # a block that reads zeros for these still has all its work to do
 
 Sources = dict[str, Any]  # by operand, the blocks that have real values of it: True for all, or a truth value for each

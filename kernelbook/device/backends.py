@@ -156,7 +156,9 @@ Knowledge = Literal["measured", "datasheet", "unknown"]
 
 
 class BackendFit(NamedTuple):
-    shares: Mapping[str, float] = {}  # by parameter, in the newest build
+    """The tables of a file in `data/backends/`. Where several factors apply, they multiply."""
+
+    shares: Mapping[str, float] = {}  # by parameter, in the newest build: a share of its peak, or microseconds
     generations: Mapping[str, Slower] = {}  # by their builds: "-7000" is before that one, and "7000-" from it on
     architectures: Mapping[str, Slower] = {}
     chips: Mapping[str, Slower] = {}

@@ -1,4 +1,9 @@
-"""The table of GPUs' datasheets, in which each row stands for a device file."""
+"""The table of GPUs' datasheets, in which each row stands for a device file.
+
+TechPowerUp, the first source of most rows, is wrong about these values, which come from the row's last sources:
+the L2 of mi210 (AMD's table), the L2 and power of l40s (its driver, and a reseller's copy of its datasheet), and the
+L2 of dgx-spark and the power of v100-32 (press reports of NVIDIA's statements; 250 W is the PCIe card's).
+"""
 
 import csv
 from functools import cache

@@ -1,4 +1,8 @@
-"""A config as the GGUF header that llama.cpp's converter would write. The model is then read as from any file."""
+"""A config as the GGUF header that llama.cpp's converter would write. The model is then read as from any file.
+
+As in most published files, an expert's gate and up stay apart, and so do a delta net's inputs. The newest converter
+joins some of them.
+"""
 
 from dataclasses import replace
 from math import prod

@@ -1,4 +1,8 @@
-"""The published rates of `data/measurements/corpus.csv`, and the one that is nearest to an estimate."""
+"""The published rates of `data/measurements/corpus.csv`, and the one that is nearest to an estimate.
+
+A row is the median of one test's runs within one period of builds, and `corpus-sources.csv` says who measured it.
+Rows marked `transcribed` were copied from a scoreboard by a language model.
+"""
 
 import csv
 from collections.abc import Iterator

@@ -120,7 +120,7 @@ def _sampled_costs(device: Device) -> np.ndarray:
                 power = UNITS[figure.unit].power
                 shift = power * np.log(np.maximum(1 + power * fitted[name], 1e-9))
                 column[:] = np.clip(column + shift, low, high)
-            else:  # half on each side of the stated value
+            else:  # log-uniform, with half on each side of the stated value
                 column[:] = np.interp(_QUANTILES[draws[name]], [0, 0.5, 1], [low, column[0], high])
     return np.exp(logs @ device.exponents().T)
 

@@ -59,7 +59,7 @@ class EtKernel(Kernel):
         """How many come from DRAM, of `count` pieces of the weight that are read at once from number `first` on.
 
         The weight has `pieces` pieces, and is swept again and again. It starts cold, and after the first sweep L3 holds
-        as much of it as fits. That is the most that any cache could do; `docs/et.md` gives the evidence for it.
+        as much of it as fits. That is the most that any cache could do; `docs/accuracy.md` gives the evidence.
         """
         distinct = min(count, pieces)
         cold = min(distinct, max(pieces - first, 0))

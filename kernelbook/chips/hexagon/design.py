@@ -33,6 +33,7 @@ DESIGN = Chain(
     "hexagon-vtcm", [*_PRODUCTS, *_ATTENTION, *_THE_REST], HARDWARE, Habits(joins, _takes_in, host_work=True)
 )
 
+# The early builds' three rules come from ggml's source of 21 June 2026. Qualcomm's runs of late June agree.
 _EARLY_MOST_ROWS = 16384
 _EARLY_K = 256
 

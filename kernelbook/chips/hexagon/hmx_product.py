@@ -103,7 +103,7 @@ class HmxTiled(HexagonKernel):
     place: str | None = None
     wait_dma: bool = True
     wait_hmx: bool = True
-    # The pull request's own slip, which only running finds: it fetches rows that exist, but the wrong ones.
+    # The pull request's own slip: it fetches rows that exist, but the wrong ones, and so leaves others unread.
     second_chunk_bug: bool = False
 
     product: Product

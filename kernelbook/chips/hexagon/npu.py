@@ -54,7 +54,7 @@ def joins(op: MulMat) -> bool:
 
 
 def changes(variant: str, device: Device) -> dict[str, bool]:
-    """The pull request's changes, one by one, as a variant has them. `docs/hexagon.md` describes each."""
+    """The pull request's changes, one by one, as a variant has them. `docs/chips.md` describes each."""
     after = variant == "after"
     polls = after and device.size("arch") >= _POLLING_ARCH
     return {

@@ -121,6 +121,8 @@ def _of_tables(rows: list[Row]) -> list[Row]:
 
 
 class Builds:
+    """A `build:` line is of the table above it, unless it `may_lead` one below that has no such line of its own."""
+
     def __init__(self, found: Found) -> None:
         self.found = found
         self.lines: list[_BuildLine] = []

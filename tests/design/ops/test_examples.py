@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import sys
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from kernelbook.ops.reference import nmse
 
 FOLDER = Path(__file__).parents[3] / "docs" / "examples"
 KERNELS = {"rms_norm": "RmsNormMul", "gate_up": "GateUp", "flash_decoding": "FlashDecoding", "mmq": "Mmq"}
+SELF_CHECKING = ["q4_skinny", "skipping", "split_k", "gemm", "add_and_norm"]
 GPU = "rtx-4090"
 examples = pytest.mark.parametrize("name", KERNELS)
 
@@ -48,17 +50,23 @@ def rows_of(rate):
 
 
 def test_every_example_is_tested():
-    assert {path.stem for path in FOLDER.glob("*.py")} == KERNELS.keys()
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*KERNELS, *SELF_CHECKING}
 
 
-@examples
+@pytest.mark.parametrize("name", SELF_CHECKING)
+def test_an_example_passes_its_own_assertions(name):
+    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", [*KERNELS, *SELF_CHECKING])
 def test_an_example_uses_only_public_names(name):
     nodes = list(ast.walk(ast.parse((FOLDER / f"{name}.py").read_text())))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     taken = {(node.module, alias.name) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     assert modules <= {"jax", "jax.numpy", "numpy", "kernelbook"}
-    assert taken <= {("kernelbook.design", one) for one in kernelbook.design.__all__}
+    public = {("kernelbook.book", "plots"), *(("kernelbook.design", one) for one in kernelbook.design.__all__)}
+    assert {(module, one) for module, one in taken if module not in sys.stdlib_module_names} <= public
     assert {node.attr for node in attributes if getattr(node.value, "id", "") == "kb"} <= {*kb.__all__}
     assert not [node.attr for node in attributes if node.attr.startswith("_")]
 
