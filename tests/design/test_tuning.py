@@ -29,7 +29,7 @@ def test_the_ranking_is_of_every_plan_that_passes():
 def test_a_winner_holds_only_if_it_wins_across_the_uncertainty():
     clear = kb.tune(OP, "gfx1151", SplitK, depth=[1, 4])
     assert (clear.holds, list(clear.wins)) == (True, [1, 0])
-    close = kb.tune(MulMat(32, 2880, 32), "gfx1151", SplitK, tile_rows=32, tile_k=128, depth=6, tile_tokens=[2, 4])
+    close = kb.tune(MulMat(32, 2880, 32), "gfx1151", SplitK, tile_rows=32, tile_k=64, depth=6, tile_tokens=[2, 4])
     assert (close.holds, "does not hold" in close.verdict) == (False, True)
     assert close.wins.min() > 0.1
 
