@@ -62,7 +62,8 @@ def diagram(
 
 
 def _colours(names: Iterable[str], palette: Sequence[str]) -> dict[str, Any]:
-    return {name: to_rgba(colour, 0.6) for name, colour in zip(filter(None, dict.fromkeys(names)), cycle(palette))}
+    distinct = [name for name in dict.fromkeys(names) if name]
+    return {name: to_rgba(colour, 0.6) for name, colour in zip(distinct, cycle(palette))}
 
 
 def _paint(axes: Axes, cells: np.ndarray, colours: Mapping[str, Any], left: float = 0) -> None:
@@ -74,7 +75,8 @@ def _paint(axes: Axes, cells: np.ndarray, colours: Mapping[str, Any], left: floa
 
 def _key(figure: Figure, colours: Mapping[str, Any]) -> None:
     keys = [Patch(facecolor=colour, label=name) for name, colour in colours.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=max(min(110 // max(map(len, colours)), 4), 1))
+    side_by_side = 110 // max(map(len, colours))  # letters across the picture
+    figure.legend(handles=keys, loc="outside lower center", ncols=max(min(side_by_side, 4), 1))
 
 
 @picture
