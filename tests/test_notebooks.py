@@ -52,3 +52,12 @@ def test_a_bad_seed_is_refused_before_any_work(number, seed):
     given, setup, *_ = (cell.source for cell in code_of(number) if "paste" not in cell.metadata.get("tags", []))
     with pytest.raises(kb.InputError, match="seed must be a whole number of at least 0"):
         exec(f"{given}\nseed = {seed}\n{setup}", {})
+
+
+@pytest.mark.parametrize("number", ["02", "05"])
+def test_a_type_that_the_layers_cannot_have_is_refused(number):
+    """llama-quantize's MXFP4 would leave a dense model in Q8_0."""
+    given, setup, *rest = (cell.source for cell in code_of(number))
+    choosing = next(source for source in rest if "weighted = " in source)
+    with pytest.raises(kb.InputError, match="layers can have, such as q4_0, not mxfp4"):
+        exec("\n".join([given, "model, quant = 'llama-3.2-1b', 'mxfp4'", setup, choosing]), {})
