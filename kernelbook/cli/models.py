@@ -11,6 +11,7 @@ from kernelbook import files
 from kernelbook.cli import options
 from kernelbook.cli.printing import print_json, progress
 from kernelbook.models.mixes import MIXES
+from kernelbook.models.quants import CONVERTED
 
 
 def _listing(title: str, names: Iterable[str]) -> str:
@@ -19,7 +20,7 @@ def _listing(title: str, names: Iterable[str]) -> str:
 
 
 _PRESETS = _listing("Presets", files.bundled("data/models", ".json"))
-_QUANTS = _listing("Quants", [*sorted(MIXES), "MXFP4+F16", "and Unsloth's, such as UD-IQ2_M or UD-Q4_K_XL"])
+_QUANTS = _listing("Quants", [*sorted(MIXES), *CONVERTED, "MXFP4+F16", "and Unsloth's, such as UD-IQ2_M or UD-Q4_K_XL"])
 _CACHES = "Cache types: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl."
 
 

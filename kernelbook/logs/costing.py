@@ -15,9 +15,9 @@ from kernelbook.logs.rows import Call, Row, one_of_each
 from kernelbook.logs.settings import about_builds, require_modelled
 from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
-from kernelbook.models.quants import QUANTS, is_dynamic
+from kernelbook.models.quants import CONVERTED, QUANTS, is_dynamic
 from kernelbook.models.setup import Setup
-from kernelbook.models.sizing import size_in_bytes
+from kernelbook.models.sizing import is_a_known_form, size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.shapes import AnyOp
 from kernelbook.spelling import kind_of, parse_op
@@ -57,12 +57,13 @@ def _at_the_logged_size(rows: Sequence[Row], name: ModelLike, model: Model) -> M
     if model.is_file or not model.quant or len(sizes) != 1:
         return model
     difference = abs(sizes[0] / model.bytes - 1)
-    is_near = difference < (_FURTHEST_DYNAMIC if is_dynamic(model.quant) else _SAME_SIZE)
+    is_near = difference < (_FURTHEST_DYNAMIC if is_dynamic(model.quant) else _SAME_SIZE) or model.quant in CONVERTED
     if difference > _ROUNDING:
         with suppress(InputError):  # no mix has that size
             sized = load_model(name, model.quant, sizes[0])
             # Experts that are published in MXFP4 stay so, whatever the file is called.
-            if is_near or (sized.has_mxfp4_experts and not model.has_mxfp4_experts):
+            keeps_experts = sized.has_mxfp4_experts and not model.has_mxfp4_experts
+            if is_near or keeps_experts or is_a_known_form(model, sizes[0]):
                 return sized
     return model
 

@@ -17,7 +17,7 @@ FAR = 1.5  # sizes that differ by this factor are of two models. A name rounds, 
 _NEAR = 0.03  # of an exact count of parameters, within which a fine-tune or another conversion stays
 _SAME_SHAPES = 0.003  # the same, for another architecture, such as a model's variant for vision
 _EXACT = re.compile(r"\d+\.\d\d [BM]|\d{7,15}")  # as llama-bench prints a count
-_QUANT = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]{1,3}){1,2}|[A-Z]{2}FP4|B?F16|F32)(?![A-Z\d])")
+_QUANT = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]{1,3}){1,2}|[A-Z]{2}FP4|F8_E4M3|B?F16|F32)(?![A-Z\d])")
 # How llama-bench describes a mix, and what llama-quantize calls it.
 _DESCRIPTIONS = {
     "Q2_K - MEDIUM": "Q2_K",

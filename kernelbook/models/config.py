@@ -6,12 +6,15 @@ from typing import Any
 
 from kernelbook import files
 from kernelbook.errors import InputError, near_matches
-from kernelbook.models.families import model_types
+from kernelbook.models.families import defaults_of, known_as, model_types, refusals
 from kernelbook.models.model import MOST_LAYERS
 from kernelbook.structured import read_json
 
 LARGEST_FILE = 16 * files.MIB
 _LARGEST = 1 << 24
+QUANT_CONFIG = "hf_quant_config.json"  # where NVIDIA's older checkpoints keep their quantization_config
+# Where a model that also sees or hears keeps its language model's keys. The first holds another of them.
+_NESTS = ("thinker_config", "text_config", "llm_config", "lm_config", "language_config", "lfm")
 
 # A family's own defaults are those that differ from Llama's.
 _LLAMAS_DEFAULTS = {
@@ -26,6 +29,7 @@ _ALWAYS_STATED = ("hidden_size", "num_hidden_layers")
 _OTHER_SPELLINGS = {
     "dtype": ("torch_dtype",),
     "tie_word_embeddings": ("tie_embedding",),
+    "full_attn_idxs": ("attn_layer_indices",),
     "layer_types": ("layers_block_type",),
     "sliding_window_pattern": ("_sliding_window_pattern",),
     "num_experts": ("num_local_experts", "n_routed_experts"),
@@ -59,44 +63,63 @@ _KINDS = {
 }
 
 
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also sees or hears keeps its language model's keys in `text_config`."""
-    inner = config.get("text_config")
-    if not isinstance(inner, dict):
-        return config
-    # transformers writes null there, and means the outer one.
-    return config | {key: value for key, value in inner.items() if value is not None or key not in config}
+def _levels(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """From the whole model's keys to its language model's."""
+    levels = [config]
+    for key in _NESTS:
+        if isinstance(inner := levels[-1].get(key), dict):
+            levels.append(inner)
+    return levels
+
+
+def _names(level: dict[str, Any]) -> list[str]:
+    classes = level.get("architectures")
+    first_class = classes[0] if isinstance(classes, list) and classes else None
+    return [str(name) for name in (level.get("model_type"), first_class) if name]
+
+
+def _model_type(names: list[str], file: str) -> str:
+    """The first name that is known decides, but a refused model may be built on one that is read."""
+    if not names:
+        raise InputError(f"{file} lacks the key model_type")
+    known = list(filter(None, map(known_as, names)))
+    has = f"{file} has the model_type {names[0]!r:.40}"
+    if architecture := next(filter(refusals().get, known), None):
+        reason = refusals()[architecture]
+        raise InputError(f"{has} (architecture {architecture!r}), which cannot be modelled from any source: {reason}")
+    if not known:
+        near = " or ".join(near_matches(names[0], model_types()))
+        hint = f" The nearest that is read is {near}." if near else ""
+        raise InputError(f"{has}, which is unknown. A GGUF file of it is read only if its layers are usual ones.{hint}")
+    if known[0] not in model_types():
+        raise InputError(
+            f"{has}, which is not read from a config: name a GGUF file of it, or a repository that has one"
+        )
+    return known[0]
 
 
 class Config:
     """A key that is left out has its family's default. One that is null is turned off, or follows from others."""
 
-    def __init__(self, config: Any, name: str) -> None:
-        """From the parsed JSON. Messages call its file `name`."""
+    def __init__(self, config: Any, name: str, quant_config: Any = None) -> None:
+        """From the parsed JSON, and that of any `QUANT_CONFIG` beside it. Messages call its file `name`."""
         self.name = name
         if not isinstance(config, dict):
             raise InputError(f"{name} is not a model's config: it holds no JSON object")
-        self._stated = _flattened(config)
-        model_type = self._model_type()
+        levels = _levels(config)
+        self._stated: dict[str, Any] = {}
+        for level in levels:  # transformers writes null in an inner one, and means the outer one
+            self._stated |= {key: value for key, value in level.items() if value is not None or key not in self._stated}
+        if isinstance(quant_config, dict) and quant_config.get("quantization"):
+            self._stated["quantization_config"] = quant_config["quantization"]
+        names = [one for level in reversed(levels) for one in _names(level)]
+        model_type = _model_type(names, name)
+        self.guessed_type = None if known_as(names[0]) else model_type
         self.family = model_types()[model_type]
-        self._defaults = _LLAMAS_DEFAULTS | self.family.configs[model_type]
+        self._defaults = _LLAMAS_DEFAULTS | defaults_of(model_type)
         self.defaulted: dict[str, int] = {}  # the counts that were asked for, and left to the defaults
-        if not isinstance(config.get("text_config"), dict):
+        if len(levels) == 1:
             self._defaults = {key: value for key, value in self._defaults.items() if key not in _ALWAYS_STATED}
-
-    def _model_type(self) -> str:
-        if "model_type" not in self._stated:
-            raise InputError(f"{self.name} lacks the key model_type")
-        stated = str(self._stated["model_type"]).strip().lower()
-        for model_type in (stated, f"{stated}_text"):
-            if model_type in model_types():
-                return model_type
-        near = " or ".join(near_matches(stated, model_types()))
-        hint = f" The nearest that is read is {near}." if near else ""
-        raise InputError(
-            f"{self.name} has the model_type {stated!r:.40}, which is not read from a config: "
-            f"name a GGUF file of it, or a repository that has one.{hint}"
-        )
 
     def spelling(self, key: str) -> str | None:
         """How the file spells the key, if it has it."""
@@ -139,7 +162,9 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
-    return Config(read_json(path, LARGEST_FILE), str(path))
+    beside = path.with_name(QUANT_CONFIG)
+    quant_config = read_json(beside, LARGEST_FILE) if path.name == "config.json" and beside.is_file() else None
+    return Config(read_json(path, LARGEST_FILE), str(path), quant_config)
 
 
 def stored_type(config: Config) -> tuple[str, list[str]]:
@@ -150,7 +175,7 @@ def stored_type(config: Config) -> tuple[str, list[str]]:
     spelling = str(stated).strip().lower().removeprefix("torch.")
     if spelling in _TYPES:
         return _TYPES[spelling], []
-    ignored = f"Its {config.spelling('dtype')}, {reprlib.repr(stated)}, is ignored, since that is no ggml type"
+    ignored = f"Its {config.spelling('dtype')}, {reprlib.repr(stated)}, is ignored"
     return "bf16", [f"{ignored}: without --quant its weights are taken as BF16."]
 
 
@@ -176,11 +201,11 @@ def layer_kinds(config: Config) -> list[str]:
     listed = config.listed("layer_types") or list(str(config.get("hybrid_override_pattern") or ""))
     if listed:
         return _listed_kinds(config, listed)
-    if config.family.recurrent == "mamba":
+    attending = config.listed("full_attn_idxs")
+    if config.family.recurrent == "mamba" and attending is None:
         config.require("layer_types")
     numbers = range(config.count("num_hidden_layers", most=MOST_LAYERS))
-    attending = config.listed("full_attn_idxs")
-    if config.family.recurrent == "convolution" and attending is not None:
+    if config.family.recurrent and attending is not None:
         return [ATTENTION if number in attending else RECURRENT for number in numbers]
     if config.family.recurrent == "delta net":
         interval = config.count("full_attention_interval")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelbook.errors import InputError
+from kernelbook.models.checkpoints import in_checkpoints_types
 from kernelbook.models.config import (
     ATTENTION,
     FEED_FORWARD_KINDS,
@@ -207,8 +208,8 @@ class _LayerWriter:
 
     def _dense_size(self) -> int:
         config = self.config
-        if self.family.architecture == "granitehybrid":  # without experts, it is the shared one that is left
-            return config.count("shared_expert_intermediate_size")
+        if self.family.architecture == "granitehybrid" and config.get("shared_expert_intermediate_size"):
+            return config.count("shared_expert_intermediate_size")  # without experts, the shared one is left
         own_key = next((key for key in ("intermediate_size_mlp", "block_ff_dim") if config.get(key)), None)
         hidden = config.count(own_key or "intermediate_size")
         if config.get("block_auto_adjust_ff_dim"):  # LFM2 states the size that it would have without a gate
@@ -301,13 +302,13 @@ def _draft_head(config: Config, model: Model, type: str) -> dict[str, Tensor]:
 
 def _assumptions(config: Config, model: Model) -> list[str]:
     sentences = []
+    if config.guessed_type:
+        sentences.append(f"Its model_type is unknown. By its other names, it is taken as {config.guessed_type}.")
     if config.defaulted:
         listed = ", ".join(f"{key}={value}" for key, value in config.defaulted.items())
         sentences.append(f"It leaves these to its family's defaults: {listed}.")
     if config.get("num_key_value_heads") is None and not config.get("kv_lora_rank"):
         sentences.append("It lacks num_key_value_heads, so every head is taken to have its own K and V.")
-    if config.get("quantization_config") and "mxfp4_experts" not in config.family.traits:
-        sentences.append("Its quantization_config is left out, since that is no ggml type: give --quant.")
     has_a_window = any(layer.attention and layer.attention.window for layer in model.layers)
     if config.get("sliding_window") and config.get("use_sliding_window") is not False and not has_a_window:
         sentences.append("Its sliding window is left out, as llama.cpp leaves it out in this family.")
@@ -325,4 +326,6 @@ def from_config(config: Config, name: str) -> Model:
     model = (
         replace(model, draft=draft) if "keeps_draft_head" in config.family.traits else replace(model, spare_draft=draft)
     )
+    if config.get("quantization_config") and "mxfp4_experts" not in config.family.traits:
+        model = in_checkpoints_types(model, config.get("quantization_config"))
     return replace(model, name=name, is_file=False).assuming(*about_the_type, *_assumptions(config, model))

@@ -1,5 +1,6 @@
 """What is particular to each family of models. `data/families.toml` has the facts, and says what they mean."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
@@ -58,11 +59,18 @@ def _family(architecture: str, facts: dict[str, Any]) -> Family:
 
 
 @cache
+def _table() -> dict[str, Any]:
+    return read_toml(files.ROOT / "data" / "families.toml")
+
+
+@cache
 def families() -> dict[str, Family]:
     """By llama.cpp's name for the architecture."""
-    table = read_toml(files.ROOT / "data" / "families.toml")
-    plain = {architecture: Family(architecture) for architecture in table.pop("plain")}
-    return plain | {architecture: _family(architecture, facts) for architecture, facts in table.items()}
+    table: dict[str, Any] = {architecture: {} for architecture in _table()["plain"]} | _table()
+    lists = ("plain", "unchecked", "refused", "other_names")
+    return {
+        architecture: _family(architecture, facts) for architecture, facts in table.items() if architecture not in lists
+    }
 
 
 def family_of(architecture: str) -> Family:
@@ -75,3 +83,31 @@ def family_of(architecture: str) -> Family:
 def model_types() -> dict[str, Family]:
     """By the `model_type` of a config."""
     return {model_type: family for family in families().values() for model_type in family.configs}
+
+
+def defaults_of(model_type: str) -> dict[str, Any]:
+    own = model_types()[model_type].configs[model_type]
+    return defaults_of(own["like"]) | own if "like" in own else own
+
+
+@cache
+def refusals() -> dict[str, str]:
+    """Why an architecture's files are refused."""
+    return {architecture: reason for reason, listed in _table()["refused"].items() for architecture in listed}
+
+
+def _stem(name: str) -> str:
+    """What Qwen3_5ForCausalLM and qwen3_5_text have in common."""
+    without_task = re.split(r"For[A-Z]|(?:With)?LMHead|Model", name.rpartition(".")[2])[0]
+    return re.sub(r"[^a-z\d]", "", without_task.lower()).removesuffix("text")
+
+
+@cache
+def _by_stem() -> dict[str, str]:
+    own = {_stem(name): name for name in (*families(), *_table()["unchecked"], *refusals(), *model_types())}
+    return own | {_stem(other): name for name, others in _table()["other_names"].items() for other in others}
+
+
+def known_as(name: str) -> str | None:
+    """The model type that a config means by a name or, if none of them is read, llama.cpp's architecture."""
+    return _by_stem().get(_stem(name))

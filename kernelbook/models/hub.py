@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 from kernelbook import files
 from kernelbook.errors import InputError
 from kernelbook.models import hub_names
-from kernelbook.models.config import LARGEST_FILE, Config, read_config
+from kernelbook.models.config import LARGEST_FILE, QUANT_CONFIG, Config, read_config
 from kernelbook.models.converter import from_config
 from kernelbook.models.gguf_file import PART, whole_header
 from kernelbook.models.gguf_header import CutOffError, Header, parse_header, read_header
@@ -221,25 +221,30 @@ def _gguf(listing: _Listing, path: str) -> Model:
     return replace(from_gguf(name, header), name=PART.sub("", name.name))
 
 
-@lru_cache(maxsize=16)
-def _config(listing: _Listing, path: str) -> Model:
+def _json(listing: _Listing, path: str) -> object:
     name = f"{listing.repository}/{path}"
-    title = listing.repository.partition("/")[2]
 
-    def read(data: bytes) -> Model:
-        config = Config(parse_json(files.read_stream(BytesIO(data), name, LARGEST_FILE), name), name)
-        return from_config(config, title)
+    def parsed(data: bytes) -> object:
+        return parse_json(files.read_stream(BytesIO(data), name, LARGEST_FILE), name)
 
-    if listing.folder:
-        return from_config(read_config(listing.folder / path), title)
     if (listing.sizes[path] or 0) > LARGEST_FILE:
         raise InputError(f"{name} is larger than {LARGEST_FILE // files.MIB} MiB, which no config is")
     kept = _cached(listing.repository, listing.commit, path)
     with suppress(OSError, InputError):
-        return read(kept.read_bytes())
+        return parsed(kept.read_bytes())
     data = _fetch(listing, path)
     _keep(kept, data)
-    return read(data)
+    return parsed(data)
+
+
+@lru_cache(maxsize=16)
+def _config(listing: _Listing, path: str) -> Model:
+    title = listing.repository.partition("/")[2]
+    if listing.folder:
+        return from_config(read_config(listing.folder / path), title)
+    beside = path.removesuffix(CONFIG) + QUANT_CONFIG
+    quant_config = _json(listing, beside) if beside in listing.sizes else None
+    return from_config(Config(_json(listing, path), f"{listing.repository}/{path}", quant_config), title)
 
 
 class Found(NamedTuple):
@@ -289,7 +294,11 @@ def _choose(listing: _Listing, address: Address, quant: str | None) -> Found:
     if models and address.quant:
         raise InputError(f"{repository} has no file in {address.quant}. It has {hub_names.quants_of(models)}")
     if folder + CONFIG in paths and (named or not models):
-        return Found(_read(listing, folder + CONFIG), quant or address.quant)
+        try:
+            return Found(_read(listing, folder + CONFIG), quant or address.quant)
+        except InputError:
+            if not models:  # which give the shapes just as well
+                raise
     if not models:
         raise InputError(f"{repository} has neither a GGUF file of a model nor a {CONFIG}")
     if named:

@@ -17,7 +17,7 @@ _URL = re.compile(r"[a-z]+://|(?:hf|huggingface)\.co/", re.IGNORECASE)
 _TAGGED = re.compile(r"(.*/[^/:]+):([\w.+-]+)")
 _FILE = re.compile(r"\.(?:gguf|json|safetensors|bin)$", re.IGNORECASE)
 _SIDE_FILE = re.compile(r"(?:imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-)[^/]*$")  # as llama.cpp tells one
-_ANY_QUANT = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*)"
+_ANY_QUANT = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|F8_E4M3|[A-Z]{2}FP4\w*)"
 _QUANT = re.compile(rf"{_ANY_QUANT}(?=\.gguf$)", re.IGNORECASE)
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # in the order in which llama.cpp looks for them
 _LISTED = 40

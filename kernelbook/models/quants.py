@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from kernelbook.errors import choose
@@ -11,7 +12,7 @@ from kernelbook.models.mixes import MIXES, Mix, Place, Rules, like_mixtral, mix_
 from kernelbook.models.model import Model
 from kernelbook.shapes import BLOCKS, is_quantised
 
-_ALIASES = {"MXFP4_MOE": "MXFP4", "Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+_ALIASES = {"FP8": "F8_E4M3", "MXFP4_MOE": "MXFP4", "Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _EXPERTS_IN_MXFP4 = "MXFP4+F16"  # and all else in F16, as gpt-oss is first converted
 # Unsloth's dynamic files, by the mix that each is nearest to.
 _DYNAMIC = {
@@ -23,7 +24,8 @@ _DYNAMIC = {
     "UD-IQ4_NL_XL": "IQ4_NL",
     "UD-TQ1_0": "IQ1_S",  # the name is borrowed: these hold no ternary type
 }
-QUANTS = (*MIXES, _EXPERTS_IN_MXFP4, *_DYNAMIC)
+CONVERTED = ("NVFP4", "F8_E4M3")  # llama-quantize cannot make these. The converter keeps them from a checkpoint
+QUANTS = (*MIXES, *CONVERTED, _EXPERTS_IN_MXFP4, *_DYNAMIC)
 
 _NEVER_QUANTISED = ("ffn_gate_inp", "ffn_gate_inp_shexp", "per_layer_model_proj")
 _FOR_SHORT_ROWS = {
@@ -42,7 +44,7 @@ def mix_name(quant: str) -> str:
     if spelt in _DYNAMIC:
         return spelt
     hint = "Unsloth's, such as UD-Q4_K_XL, work too."
-    return choose("quant", _ALIASES.get(spelt, quant), [*MIXES, _EXPERTS_IN_MXFP4], hint)
+    return choose("quant", _ALIASES.get(spelt, quant), [*MIXES, *CONVERTED, _EXPERTS_IN_MXFP4], hint)
 
 
 def is_dynamic(name: str) -> bool:
@@ -171,6 +173,33 @@ def with_experts_in_mxfp4(model: Model) -> Model:
     return model.retyped(lambda matrix: fitting_type("mxfp4", matrix.k) if matrix.experts else matrix.type)
 
 
+def throughout(model: Model, name: str) -> Model:
+    """As with llama-quantize's --pure: the embeddings and the output too have the mix's usual type."""
+    type = MIXES[name].usual if name in MIXES else name.lower()
+    result = model.retyped(lambda matrix: fitting_type(type, matrix.k) if is_quantisable(matrix) else matrix.type)
+    return replace(result, quant=name)
+
+
+def can_be_converted(matrix: Matrix, type: str) -> bool:
+    """Whether a checkpoint's type can be kept. An embedding has none, and a matrix that is cut into heads loses it."""
+    is_whole = matrix.heads == 1 and "embd" not in matrix.name
+    return is_whole and is_quantisable(matrix) and fitting_type(type, matrix.k) == type
+
+
+def converted(model: Model, name: str, holds: Callable[[Matrix], bool], rest: str = "BF16") -> Model:
+    """From a checkpoint that `holds` some of its layers' matrices in the type of this name."""
+
+    def type_of(matrix: Matrix) -> str:
+        is_kept = _layer_number(matrix) >= 0 and holds(matrix) and can_be_converted(matrix, name.lower())
+        return name.lower() if is_kept else matrix.type
+
+    return replace(throughout(model, rest).retyped(type_of), quant=name)
+
+
+def has_type(model: Model, name: str) -> bool:
+    return any(matrix.type == name.lower() for matrix in model.matrices)
+
+
 def _dynamic(model: Model, nearest: str) -> Model:
     """Unsloth publishes no rule. Its files keep the small matrices rich, and so those beside experts."""
     plain = _as_llama_quantize(model, nearest)
@@ -191,6 +220,8 @@ def quantised(model: Model, quant: str) -> Model:
     name = mix_name(quant)
     if is_dynamic(name):
         result = _dynamic(model, nearest_mix(name))
+    elif name in CONVERTED:
+        result = model if has_type(model, name) else converted(model, name, lambda _: True)
     elif name == _EXPERTS_IN_MXFP4:
         result = with_experts_in_mxfp4(_as_llama_quantize(model, "F16"))
     else:

@@ -46,7 +46,9 @@ def _file_named(name: str | os.PathLike[str], given: str) -> Path:
     if given and os.path.isfile(config):
         return config
     if os.path.isdir(given):
-        raise InputError(f"model {given!r} is a folder with no config.json: name a GGUF file in it")
+        models = hub_names.models_among(path.name for path in Path(given).glob("*"))
+        advice = f": name a GGUF file in it, such as {models[0]}" if models else ", and no GGUF file of a model"
+        raise InputError(f"model {given!r} is a folder with no config.json{advice}")
     suffix = ".json" if given.lower().endswith(".json") else ".gguf"
     hint = "So does a Hugging Face name, such as owner/repo:Q4_K_M."
     if hub_names.has_the_form_of_a_name(given) and not os.path.exists(given):

@@ -487,3 +487,14 @@ def test_a_folder_in_another_case_is_sent_nowhere(server, tmp_path, monkeypatch)
     with pytest.raises(kb.InputError, match=r"write hf\.co/Models/my-modle"):
         load_model("Models/my-modle")
     assert server.requests == []
+
+
+def test_a_config_that_is_not_read_gives_way_to_the_files_beside_it(quants):
+    quants.repositories["people/Tiny-GGUF"]["config.json"] = b'{"model_type": "falcon_h1"}'
+    assert load_model("people/Tiny-GGUF", "Q5_0").quant == "Q5_0"
+
+
+def test_a_checkpoints_types_may_be_beside_its_config(server):
+    beside = b'{"quantization": {"quant_algo": "NVFP4"}}'
+    server.repositories["makers/Small"] = {"config.json": CONFIG, "hf_quant_config.json": beside}
+    assert load_model("makers/Small").matrices[0].type == "nvfp4"

@@ -25,6 +25,9 @@ pytestmark = pytest.mark.xdist_group("llama.cpp")
 JOINED = {"ffn_gate_up_exps", "attn_qkv_gate"}
 # Other names for the text models of checked families. transformers cannot build these alone.
 ALIASES = {"kimi_k2", "ministral", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
+# These have no record, and differ from one that has only in their defaults.
+ALIASES |= {"bamba", "gemma4_unified", "glm4v_moe", "glm_ocr", "mistral4", "qwen2_5_omni", "qwen3_omni_moe"}
+ALIASES |= {"solar_open", "youtu"}
 # As llama-bench printed them, in the logs behind the published rates.
 PARAMETERS = dict(list(csv.reader((Path(__file__).parent / "parameters.csv").read_text().splitlines()))[1:])
 
