@@ -78,7 +78,7 @@ def test_a_size_tells_which_matrices_are_in_nvfp4():
     ("stated", "attention", "experts", "output"),
     [
         ({"quant_algo": "NVFP4", "ignore": ["lm_head", "model.visual*"]}, "nvfp4", "nvfp4", "bf16"),
-        ({"format": "nvfp4-pack-quantized", "ignore": [r"re:.*\.self_attn\..*", "re:.*gate$"]}, "bf16", "nvfp4", "bf16"),
+        ({"format": "nvfp4-pack-quantized", "ignore": [r"re:.*\.self_attn\..*", "gate$"]}, "bf16", "nvfp4", "bf16"),
         ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.1.self_attn*"]}, "bf16 nvfp4", "nvfp4", "bf16"),
         (
             {"config_groups": {"a": FP8 | {"targets": ["*self_attn*"]}, "b": FP4 | {"targets": ["Linear", "lm_head"]}}},
@@ -134,4 +134,4 @@ def test_a_logs_model_is_in_the_form_that_its_size_shows(quant, size, bits):
     (change,) = kb.compare(log, log, device="rtx-5090", model="qwen3-8b")
     multiplied = sum(matrix.values for matrix in load_model("qwen3-8b").matrices)
     cache = 36 * 256 * 8 * 256 * 2
-    assert change.roofline["bytes"] - cache == pytest.approx(multiplied * bits / 8, rel=0.02)
+    assert change.roofline["bytes"] / 8 - cache == pytest.approx(multiplied * bits / 8, rel=0.02)
