@@ -1,4 +1,15 @@
-"""The frame in which a kernel is written once, and then run, checked and timed. `docs/designs.md` is its manual."""
+"""The frame in which a kernel is written once, and then run, checked and timed. `docs/designs.md` is its manual.
+
+`kb.explain(kb.plan(...))` goes this way:
+1. `catalogue.py` resolves the device, and finds its design's `Chain`.
+2. `dispatch.py` offers the op to each link, and `preparing.py` solves and lays out a kernel.
+3. `stepping.py` calls the body for each wave. Each call of an `Engine` adds a priced `Step`.
+4. `sim/simulator.py` times the steps in JAX, and `sim/workload.py` gets the interval and the shares.
+5. `checking.py` applies the rules, and `explanation.py` gathers the answers.
+
+Steps 3 to 5 run when first needed. `kb.run` is `running.py`, and `verify` is `suite.py`. A user's design, an `Overlay`,
+gets the same answers as a bundled one, but is checked at once and never cached.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -2,6 +2,9 @@
 
 The part is the timed steps, and all the blocks in the ends of their loops. Steady loops are unrolled a depth at a time,
 so one that is unsteady only together with another, or that alone is too long to unroll, is not found.
+
+All means up to 20,000 steps in a block, and 50 million in all. The smaller op has the same choices and remainders. A
+fault that shows only at full size, in rounds that timing skips, is missed.
 """
 
 import gc

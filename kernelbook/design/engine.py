@@ -1,4 +1,9 @@
-"""An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost."""
+"""An engine takes steps one after another. Each call adds a step with its arithmetic, its ranges and its cost.
+
+Unpacking codes is assumed to cost a quarter as much as decoding values, and quantising twice as much.
+On a device with no warps, each worker holds as many blocks as fit in its local memory, and they run in lockstep. One
+engine's loads overlap their latencies.
+"""
 
 import sys
 from collections.abc import Callable, Sequence

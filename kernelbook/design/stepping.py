@@ -1,4 +1,7 @@
-"""Calling a kernel's body, wave by wave, for the steps that are timed, checked or run. Each pass is a kernel here."""
+"""Calling a kernel's body, wave by wave, for the steps that are timed, checked or run. Each pass is a kernel here.
+
+An error in the author's code becomes an `InputError` that starts with their line.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

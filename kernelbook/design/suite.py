@@ -1,4 +1,7 @@
-"""`verify`: the tests that every kernel must pass, whoever wrote it."""
+"""`verify`: the tests that every kernel must pass, whoever wrote it.
+
+Beside random inputs, further ones expose the usual mistakes, such as a lost product or a softmax without its maximum.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

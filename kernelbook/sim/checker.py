@@ -1,4 +1,9 @@
-"""The checker's rules for one worker's local memory: ranges out of bounds, and accesses that no wait orders."""
+"""The checker's rules for one worker's local memory: ranges out of bounds, and accesses that no wait orders.
+
+A new rule goes here if it is for buffers, in `coverage.py` if for operands, or in a kernel's `check` if for one chip.
+Call one that needs every step from `_followed` in `design/checking.py`. Every finding fails a plan, so document it and
+add a line to `CHANGELOG.md`.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict

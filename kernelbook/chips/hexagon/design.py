@@ -1,6 +1,8 @@
 """Which kernel runs an op: the matrix unit (HMX) if it can, then the vector unit (HVX), and last the CPU.
 
 In other builds the kernels stay those of the pull request. Only the choice among them follows the build.
+
+Joined matmuls are `not-fused`, and run one after another, if they do not fit together or the last two differ in rows.
 """
 
 from dataclasses import replace

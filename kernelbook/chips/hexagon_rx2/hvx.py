@@ -1,6 +1,6 @@
 """HVX vectors: 32 lanes of f32, 64 of f16 or 128 bytes, on the last axis. Each operation is counted as it runs.
 
-Its float results are in qf32, as far as that format is public: `docs/chips.md` says what is assumed. A number is held
+Its float results are in qf32, as far as that format is public: notebook 05 says what is assumed. A number is held
 as its exact value in float64, with the exponent that the format gives it. `xp` is NumPy or jax.numpy.
 """
 

@@ -27,7 +27,7 @@ def hipblas(
     """hipBLASLt is a black box: a fixed cost and a rate, both fitted on one shape of weight.
 
     For another shape, `generous` assumes the best of it: that the fixed cost shrinks with k, and that its tile has
-    room for 128 rows at the price of 32.
+    room for 128 rows at the price of 32. Fewer than 32 cost less.
     """
     op, device = request.op, request.device
     refusal = f32_refusal(op, "RDNA")

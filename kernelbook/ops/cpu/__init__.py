@@ -1,4 +1,7 @@
-"""Tuned CPU kernels: Numba code that XLA calls from inside `jit`."""
+"""Tuned CPU kernels: Numba code that XLA calls from inside `jit`.
+
+On Arm they use NEON's dot product, and i8mm.
+"""
 
 import os
 

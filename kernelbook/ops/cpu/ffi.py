@@ -2,6 +2,8 @@
 
 Every field used is a 64-bit word or half of one, so each struct is described by word positions.
 Word 0 of a struct is its size in bytes, and word 1 its chain of extensions.
+
+If jaxlib has changed this interface, XLA's version of each op runs instead, with a warning.
 """
 
 import re

@@ -7,6 +7,9 @@ One that fails again is multiplied in floats.
 
 A run is cut into tiles: as many as fit of the largest size, and then of the smaller ones. With a few tokens they are
 not shared: each worker quantises them for itself sooner than it could fetch them, and measuring joins the third stage.
+
+A true NMSE of 1e-3 passes twice in a million. With eight activations 100,000 times too large, the later rounds bring
+the NMSE from 0.1 to 5e-16.
 """
 
 from typing import Any
