@@ -37,6 +37,14 @@ _CACHES = "Cache types: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl."
 @click.option("--kv-type", default="f16", show_default=True, help="The type of the KV cache.")
 @click.option("--flash-attn", "-fa", type=bool, default=True, metavar="0|1", help="Flash attention. Default: 1.")
 @click.option("--parallel", "-np", default=1, show_default=True, help="Sequences that advance together.")
+@click.option("--draft", "-md", metavar="MODEL", help="Decode speculatively, with a draft model, head or new-head.")
+@click.option(
+    "--acceptance",
+    metavar="A",
+    help="Your own figure: the chance that a drafted token is kept if those before it were, such as 0.7. "
+    "Or llama-server's 'draft acceptance' with the draft length of that run, such as 0.58:3.",
+)
+@click.option("--draft-length", type=int, metavar="N", help="Tokens drafted in a step. Default: the best, up to 16.")
 @click.option("--build", type=int, metavar="N", help="llama.cpp's build number. Default: the device's, or the newest.")
 @options.design
 @options.variant

@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 from kernelbook.catalogue import design_of
 from kernelbook.device.backends import GPU_BACKENDS
+from kernelbook.device.builds import NEWEST
 from kernelbook.models.memory import MOST_TOKENS
+from kernelbook.models.model import Model
+from kernelbook.models.notes import past_context
 from kernelbook.models.rates import Rate
 from kernelbook.models.setup import Setup
+from kernelbook.models.speculation import LENGTHS
 from kernelbook.text import Kind, Link, Note, Table, binary_size, duration, noted, plain
 
 _SHOWN = 0.02  # the least share of the time for which an op is listed
+
+
+def _label(model: Model) -> str:
+    is_named = not model.quant or model.quant in model.name.upper()
+    return plain(model.name if is_named else f"{model.name} {model.quant}")
 
 
 class Run(NamedTuple):
@@ -21,9 +30,7 @@ class Run(NamedTuple):
 
     @property
     def label(self) -> str:
-        model = self.setup.model
-        is_named = not model.quant or model.quant in model.name.upper()
-        return plain(model.name if is_named else f"{model.name} {model.quant}")
+        return _label(self.setup.model)
 
     @property
     def largest(self) -> Rate:
@@ -70,10 +77,10 @@ def misfits(runs: Sequence[Run]) -> list[Note]:
 def tables(runs: Sequence[Run]) -> list[str | Table]:
     """With the sentences that lead to each. The fewer the runs, the more is said of each."""
     if not _on_one_device(runs):
-        return [_devices_table(runs), _how_it_is_run(runs)]
+        return [_devices_table(runs), _how_it_is_run(runs), *_speculation(runs)]
     first, *others = runs
     details = _memory_table(runs) if others else [*_breakdown(first), _memory_sentence(first)]
-    return [_rates_table(runs), _how_it_is_run(runs), *_nearest_measurements(runs), *details]
+    return [_rates_table(runs), _how_it_is_run(runs), *_speculation(runs), *_nearest_measurements(runs), *details]
 
 
 def _devices_table(runs: Sequence[Run]) -> Table:
@@ -98,9 +105,64 @@ def _nearest_measurements(runs: Sequence[Run]) -> list[str | Table]:
         about = [f"{one['model']} {one['quant']}", one["device"], one["build"] or "not stated", one["test"]]
         rows.append((*about, _rounded(one["tokens_per_s"]), one["measured_by"], Link(one["source"])))
     header = ["model", "device", "build", "test", "t/s (published)", "by", "source"]
-    return ["The nearest published measurements on this backend:", Table(header, list(dict.fromkeys(rows)))] * bool(
-        rows
-    )
+    lead = f"The nearest published measurements on this backend{', which have no draft' * bool(runs[0].setup.draft)}:"
+    return [lead, Table(header, list(dict.fromkeys(rows)))] if rows else []
+
+
+def _speculation(runs: Sequence[Run]) -> list[str | Table]:
+    draft = runs[0].setup.draft
+    if not draft:
+        return []
+    summary, by_length = [], []
+    for run, rate in [(one, rate) for one in runs for rate in one.rates]:
+        if own := rate.speculation:
+            about = [names_among([run], runs)] * (len(runs) > 1) + [rate.test]
+            gain = "{value:.2f}x ({low:.2f} to {high:.2f})".format_map(own["speedup"])
+            step = [f"{own['tokens_per_step']:.2f}", f"{own['accepted_share']:.2f}"]
+            summary.append([*about, str(own["length"]), str(own["best_length"]), *step, gain])
+            by_length.append(about + [_rounded(one["tokens_per_s"]) for one in own["lengths"]])
+    header = ["of"] * (len(runs) > 1) + ["test"]
+    columns = ["draft length", "best length", "tokens a step", "accepted / generated", "over plain decoding"]
+    name = "a head" if draft.is_a_head else _label(draft.model)
+    return [
+        f"With {name} as the draft, and a chance of {draft.acceptance:.3g} that a drafted token is kept if those "
+        "before it were. The rates, the ops and the memory include the draft.",
+        Table(header + columns, summary),
+        "Tokens/s at each draft length (modelled):",
+        Table([*header, "plain", *map(str, draft.lengths)], by_length),
+    ]
+
+
+def about_the_draft(run: Run) -> list[Note]:
+    draft = run.setup.draft
+    if not draft:
+        return []
+    notes = [
+        "The acceptance is your own figure: it depends on the text and the sampling, and the intervals take it as "
+        "exact. No published rate validates speculative decoding.",
+        "llama-server's 'draft acceptance' is not that chance, but accepted / generated, which falls as drafts get "
+        "longer. Give it with the draft length of its run, as in 0.58:3.",
+    ]
+    notes += [f"The draft: {note.replace(', since no --quant is given', '')}" for note in draft.model.assumptions]
+    ends = {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in run.rates}
+    notes += [f"The draft: {note}" for note in past_context(draft.model, ends)]
+    for rate in run.rates:
+        if own := rate.speculation:
+            plain_rate, *drafted = (one["tokens_per_s"] for one in own["lengths"])
+            if max(drafted) <= plain_rate:
+                notes.append(f"In {rate.test}, plain decoding is faster than every draft length.")
+            elif own["best_length"] >= LENGTHS[-1]:
+                notes.append(f"In {rate.test}, a longer draft than those tried may be faster still.")
+    if draft.replays:
+        notes.append(
+            "llama.cpp saves this model's recurrent state at each step, and after a wrong guess runs the kept tokens "
+            "again. The copies are costed within the device's memory, and from a card to the host they take longer."
+        )
+    if run.setup.options.cache.key != "f16":
+        notes.append("The draft's cache is f16, as llama.cpp has it by default.")
+    if run.setup.build < NEWEST:
+        notes.append(f"The steps are those of build {NEWEST}'s server, with the ops of build {run.setup.build}.")
+    return noted(Kind.CAVEAT, notes)
 
 
 def _rates_table(runs: Sequence[Run]) -> Table:

@@ -18,9 +18,10 @@ from kernelbook.models.estimate_text import Run
 from kernelbook.models.notes import about_the_kernels, about_the_run, idle_choices
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
 from kernelbook.models.pricing import Priced, require_right, workload
-from kernelbook.models.rates import PHASES, Rate, rate_of
+from kernelbook.models.rates import PHASES, Rate, is_measured, rate_of
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike, load_model
+from kernelbook.models.speculation import load_draft
 from kernelbook.models.what_if import checked_ops, what_if, with_changes
 from kernelbook.shapes import FlashAttn, MulMat, MulMatId
 from kernelbook.sim.workload import speedup, swept_seconds
@@ -33,9 +34,17 @@ def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np
     test = rate.n_prompt, rate.n_gen, rate.depth
     figure = setup.device.figures.get(name)
     if figure and UNITS[figure.unit].power:
-        return swept_seconds(workload(setup.ops(*test)), setup.device, name, np.array(values, float))
+        by_length = setup.ops_by_length(rate.n_gen, rate.depth) if setup.draft and not setup.draft.length else {}
+        choices = map(workload, by_length.values() or [setup.ops(*test)])  # each value has its own best length
+        return np.min([swept_seconds(work, setup.device, name, np.array(values, float)) for work in choices], axis=0)
     setups = [with_changes(setup, {name: value}) for value in values]  # a size, a count or a choice changes the plans
     return np.array([workload(checked_ops(one, setup, test)).seconds(one.device) for one in setups])
+
+
+def _caveats(run: Run) -> list[Note]:
+    """That a draft is not validated is said apart, so the other notes are those of plain decoding."""
+    rates = [replace(rate, validated=is_measured(run.setup, rate.kind)) for rate in run.rates]
+    return about_the_run(run.setup, rates) + estimate_text.about_the_draft(run)
 
 
 class Estimate(Document, list[Rate]):
@@ -51,7 +60,7 @@ class Estimate(Document, list[Rate]):
         self._devices = list(dict.fromkeys(run.setup.device.name for run in runs))
         self.device = ", ".join(self._devices)
         self.figures = first.device.figures
-        caveats = _of_each(runs, [about_the_run(*run) for run in runs])
+        caveats = _of_each(runs, list(map(_caveats, runs)))
         self.notes = list(dict.fromkeys([*estimate_text.misfits(runs), *remarks, *caveats]))
 
     def what_if(self, faster: Mapping[str, Any] | None = None, **changes: Any) -> "Estimate":
@@ -170,8 +179,9 @@ def _flag(name: str, given: Any) -> bool:
 
 def _with_gain(setup: Setup, rate: Rate, ops: list[Priced]) -> Rate:
     """The rate, with its speedup over the same test without the user's design."""
-    require_right(one for one in ops if one.is_of_the_design)
-    stock = replace(setup, design=None, overrides=()).ops(rate.n_prompt, rate.n_gen, rate.depth)
+    test = rate.n_prompt, rate.n_gen, rate.depth
+    require_right(one for one in ops + setup.ops_tried(*test) if one.is_of_the_design)
+    stock = replace(setup, design=None, overrides=()).ops(*test)
     return replace(rate, speedup=speedup(workload(stock), workload(ops), setup.device, PHASES[rate.kind]))
 
 
@@ -209,15 +219,24 @@ def estimate(
     flash_attn: bool = True,
     size: float | str | None = None,
     parallel: int = 1,
+    draft: ModelLike | None = None,
+    acceptance: float | str | None = None,
+    draft_length: int | None = None,
 ) -> Estimate:
     """What llama-bench would give. As there, the counts may be lists, and 0 skips a test.
 
     `quant` and `device` may be lists too, and the device "all" is every bundled one that has the backend.
+
+    With a `draft` (a model, "head" or "new-head"), decode is speculative, at the best `draft_length` if none is given.
+    `acceptance` is the chance that a drafted token is kept if those before it were. llama-server prints another
+    figure, accepted / generated: give that with the length of its drafts, as "0.58:3".
     """
     lengths = [(n, 0) for n in _counts("n_prompt", n_prompt) if n] + [(0, n) for n in _counts("n_gen", n_gen) if n]
     tests = [(*length, cached) for cached in _counts("depth", depth) for length in lengths]
     if not tests:
         raise InputError("there is no test to estimate: n_prompt and n_gen are both 0")
+    if draft is not None and not any(generated for _, generated in lengths):
+        raise InputError("a draft has no tokens to guess: n_gen is 0")
     quants = _quants(quant)
     if size is not None and len(quants) > 1:
         raise InputError("size is that of one file, so it needs one quant")
@@ -232,6 +251,7 @@ def estimate(
         restores_depth=parallel == 1,  # llama-bench runs one sequence
     )
     models = [load_model(model, one, size) for one in quants]
-    setups = [Setup(loaded, one, design, variant, options) for one in devices for loaded in models]
+    drafted = [(loaded, load_draft(loaded, draft, acceptance, draft_length)) for loaded in models]
+    setups = [Setup(loaded, one, design, variant, options, draft=own) for one in devices for loaded, own in drafted]
     runs, notes = zip(*(_run(setup, tests) for setup in setups), strict=True)
     return Estimate(runs, _of_each(runs, notes))

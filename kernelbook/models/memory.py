@@ -1,6 +1,7 @@
 """The memory that a model needs, and the longest context that fits."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 
 from kernelbook.device.device import Chip, Device
@@ -41,11 +42,11 @@ def _copies_the_cache(device: Device, cache_type: str, tokens: int) -> bool:
     return False
 
 
-def _compute_bytes(model: Model, device: Device, context: int, options: Options) -> int:
+def _compute_bytes(model: Model, device: Device, context: int, options: Options, all_logits: bool) -> int:
     """Roughly, of a micro-batch's tensors. llama.cpp reserves room for the largest that are alive together."""
     layers = [*model.leading, *model.sharing, model.layers[-1]]
     widest = max(matrix.rows * max(matrix.used, 1) for layer in layers for matrix in layer.matrices)
-    candidates = [model.head.rows, 3 * widest]  # every token's logits; or a gate, an up and their product
+    candidates = [model.head.rows * all_logits, 3 * widest]  # every token's logits; or a gate, an up and their product
     attentions = [layer.attention for layer in layers if layer.attention]
     tokens = min(options.micro_batch, context * options.parallel)
     copies = []
@@ -70,12 +71,12 @@ def host_bytes(model: Model, device: Device) -> int:
     return sum(table.bytes for table in embeddings) if _is_a_card(device) else 0
 
 
-def needs(model: Model, device: Device, context: int, options: Options) -> dict[str, int]:
+def needs(model: Model, device: Device, context: int, options: Options, all_logits: bool = True) -> dict[str, int]:
     """Bytes of the device's memory, by what they are for."""
     return {
         "weights": model.bytes - sum(matrix.bytes for matrix in model.draft) - host_bytes(model, device),
         "cache": cache_bytes(model, context, options),
-        "compute": _compute_bytes(model, device, context, options),
+        "compute": _compute_bytes(model, device, context, options, all_logits),
     }
 
 
@@ -87,12 +88,8 @@ def room(device: Device) -> int:
     return device.size("dram_size") - reserve(device)
 
 
-def largest_context(model: Model, device: Device, options: Options) -> int:
+def largest_context(model: Model, device: Device, needed: Callable[[int], int]) -> int:
     """The tokens of each sequence, up to the model's own limit. It is 0 if not even the least cache fits."""
     limit = model.context or MOST_TOKENS
     contexts = range(PADDING, limit + PADDING, PADDING)
-
-    def needed(context: int) -> int:
-        return sum(needs(model, device, context, options).values())
-
     return min(bisect_right(contexts, room(device), key=needed) * PADDING, limit)

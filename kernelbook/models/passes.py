@@ -1,7 +1,7 @@
 """The ops that llama.cpp runs for a prompt or a generated token, with their call counts."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelbook.design.graph import Node, fused, norm, small
@@ -35,13 +35,21 @@ def prompt_nodes(
     model: Model, tokens: int, options: Options = _USUAL, *, depth: int = 0, all_logits: bool = False
 ) -> Counter[Node]:
     """A prompt fed after `depth` cached tokens, with logits for each batch's last token. Decode is a prompt of one."""
+    return step_nodes(model, tokens, [depth], options, depth, logits="all" if all_logits else "last")
+
+
+def step_nodes(
+    model: Model, tokens: int, starts: Sequence[int], options: Options, depth: int, logits: str = "last"
+) -> Counter[Node]:
+    """`tokens` fed at each of the positions `starts`, with `logits` for "all", "none" or each batch's "last"."""
     batch = options.batch // options.parallel
     passes = []
-    done = 0
-    for new in micro_batches(tokens, options.micro_batch // options.parallel, batch):
-        done += new
-        ends_a_batch = done % batch == 0 or done == tokens
-        passes.append(_Pass(new, new if all_logits else int(ends_a_batch), depth + done))
+    for start in starts:
+        done = 0
+        for new in micro_batches(tokens, options.micro_batch // options.parallel, batch):
+            done += new
+            ends_a_batch = done % batch == 0 or done == tokens
+            passes.append(_Pass(new, {"all": new, "last": int(ends_a_batch), "none": 0}[logits], start + done))
     return _nodes(model, passes, depth, options)
 
 

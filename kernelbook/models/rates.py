@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Any
+from typing import Any, TypedDict
 
 from kernelbook.catalogue import design_of
 from kernelbook.device.backends import backend_of
@@ -12,10 +12,23 @@ from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
 from kernelbook.models.published import Nearest, nearest
 from kernelbook.models.setup import Setup, covers
+from kernelbook.models.speculation import Draft, accepted
 from kernelbook.shapes import MulMat, MulMatId
-from kernelbook.sim.workload import Interval, time_of
+from kernelbook.sim.workload import Interval, speedup, time_of
+from kernelbook.text import plain
 
 PHASES = {"pp": "prefill", "tg": "decode"}
+
+
+class Speculation(TypedDict):
+    draft: str
+    acceptance: float  # the chance that a drafted token is kept, if those before it were
+    length: int
+    best_length: int
+    tokens_per_step: float
+    accepted_share: float  # of the drafted tokens, which is the figure that llama-server prints
+    speedup: dict[str, float]  # over plain decoding: value, low and high
+    lengths: list[dict[str, float]]  # each length with its tokens_per_s. The length 0 is plain decoding
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Rate:
     parallel: int  # the rates are those of all the sequences together
     nearest: Nearest | None  # of the published measurements
     speedup: Interval | None = None  # that a what-if gives
+    speculation: Speculation | None = None  # of decode with a draft
 
 
 def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
@@ -67,7 +81,7 @@ def _row(role: str, ops: list[Priced], device: Device, total_seconds: float) -> 
     types = {getattr(one.plan.op, "weight_type", getattr(one.plan.op, "key_type", "")) for one in ops}
     return {
         "op": role,
-        "type": ", ".join(sorted(types)),
+        "type": ", ".join(sorted(filter(None, types))),
         "kernel": ", ".join(sorted({one.plan.kernel for one in ops})),
         "backend_kernel": ", ".join(sorted({one.plan.backend_kernel() for one in ops})),
         "calls": round(sum(one.calls for one in ops)),
@@ -92,25 +106,50 @@ def _breakdown(ops: list[Priced], key: str, device: Device, total_seconds: float
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
+def is_measured(setup: Setup, kind: str) -> bool:
+    """Whether the device was fitted to such weights in this phase, leaving any draft aside."""
+    own_design = design_of(setup.device, setup.design) is design_of(setup.device)
+    return own_design and covers(setup.model, PHASES[kind]) <= set(setup.device.fit.covers)
+
+
+def _speculation(setup: Setup, draft: Draft, n_gen: int, depth: int, length: int) -> Speculation:
+    by_length = {0: setup.plain_ops(0, n_gen, depth)} | setup.ops_by_length(n_gen, depth)
+    work = {one: workload(ops) for one, ops in by_length.items()}
+    rates = {one: setup.tokens(0, n_gen) / own.seconds(setup.device) for one, own in work.items()}
+    return Speculation(
+        draft=plain(draft.model.name),
+        acceptance=draft.acceptance,
+        length=length,
+        best_length=max(draft.lengths, key=rates.__getitem__),
+        tokens_per_step=draft.tokens_per_step(length),
+        accepted_share=accepted(draft.acceptance, length) / length,
+        speedup=speedup(work[0], work[length], setup.device, "decode")._asdict(),
+        lengths=[{"length": one, "tokens_per_s": rate} for one, rate in rates.items()],
+    )
+
+
 def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Priced]) -> Rate:
     device = setup.device
     options = setup.options
     kind = "pp" if n_prompt else "tg"
     tokens = setup.tokens(n_prompt, n_gen)
     work = workload(ops)
-    time = time_of(work, device, _error_kind(setup, PHASES[kind], ops))
+    draft = setup.draft
+    length = setup.draft_length(n_prompt, n_gen, depth)
+    phases = PHASES.values() if draft and n_gen else [PHASES[kind]]  # a check of a few tokens lies between the two
+    errors = max((_error_kind(setup, phase, ops) for phase in phases), key=lambda one: device.fit.errors.get(one, 0))
+    time = time_of(work, device, errors)
     rough = [one for one in ops if one.is_rough]
-    sizes = memory.needs(setup.model, device, depth + n_prompt + n_gen, options)
+    sizes = setup.needs(depth + n_prompt + n_gen, length)
     needed = sum(sizes.values())
     sizes |= {
         "needed": needed,
-        "host": memory.host_bytes(setup.model, device),
+        "host": memory.host_bytes(setup.model, device) + (memory.host_bytes(draft.model, device) if draft else 0),
         "reserve": memory.reserve(device),
         "present": device.size("dram_size"),
     }
     roofline = tokens / roofline_seconds(ops)
     ceiling = roofline * device.headroom()
-    own_design = design_of(device, setup.design) is design_of(device)
     return Rate(
         f"{kind}{n_prompt + n_gen}" + f" @ d{depth}" * bool(depth),
         kind,
@@ -122,16 +161,19 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         high=min(tokens / time.low, ceiling if tokens / time.value < roofline else inf),  # a what-if may pass it
         roofline_tokens_per_s=roofline,
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
-        validated=own_design and covers(setup.model, PHASES[kind]) <= set(device.fit.covers),
+        validated=not draft and is_measured(setup, kind),
         ops=_breakdown(ops, "role", device, time.value),
         shares=work.shares(device),
         memory=sizes,
         fits=needed <= memory.room(device),
-        largest_context=memory.largest_context(setup.model, device, options),
+        largest_context=memory.largest_context(
+            setup.model, device, lambda context: sum(setup.needs(context, length).values())
+        ),
         quant=setup.model.quant,
         backend=backend_of(device),
         build=setup.build,
         flash_attn=options.flash_attn,
         parallel=options.parallel,
         nearest=nearest(setup, kind, n_prompt + n_gen, depth),
+        speculation=_speculation(setup, draft, n_gen, depth, length) if draft and n_gen else None,
     )

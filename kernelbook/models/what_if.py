@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from kernelbook.catalogue import design_of
@@ -12,6 +13,7 @@ from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
 from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
+from kernelbook.models.speculation import DRAFT
 from kernelbook.shapes import BigOp, FlashAttn, MulMat, MulMatId
 from kernelbook.sim.workload import speedup
 from kernelbook.text import Kind, Note, noted
@@ -49,11 +51,12 @@ def with_changes(setup: Setup, changes: Mapping[str, Any]) -> Setup:
 def checked_ops(changed: Setup, setup: Setup, test: tuple[int, int, int]) -> list[Priced]:
     """Those of a test. A rate or a time leaves the steps of the device's own design as they were."""
     ops = changed.ops(*test)
-    as_before = {one.plan for one in setup.ops(*test)}
+    as_before = {one.plan for one in setup.ops(*test) + setup.ops_tried(*test)}
     sizes = (name for name in setup.device.figures if name not in setup.device.timed)
     has_other_steps = changed.overrides or any(changed.device.size(name) != setup.device.size(name) for name in sizes)
     design = design_of(setup.device, setup.design)
-    require_right(one for one in ops if (has_other_steps and one.plan not in as_before) or design.adds(one.plan))
+    tried = ops + changed.ops_tried(*test)
+    require_right(one for one in tried if (has_other_steps and one.plan not in as_before) or design.adds(one.plan))
     return ops
 
 
@@ -67,9 +70,15 @@ def _factor(name: str, given: Any) -> float:
     return factor
 
 
-def _names_of(one: Priced) -> list[str]:
-    """That a factor can be given under, from its own to the widest."""
-    return list(filter(None, [one.name, one.group, _KINDS.get(type(one.plan.op))]))
+def _names_of(ops: list[Priced]) -> dict[str, list[str]]:
+    """That each op's factor can be given under, from its own to the widest. A draft's op has its namesake's too."""
+    groups = {one.name: one.group for one in ops}
+    names = {}
+    for one in ops:
+        bare = one.name.removeprefix(f"{DRAFT} ")
+        own = [one.name, bare, groups.get(bare), one.group, _KINDS.get(type(one.plan.op))]
+        names[one.name] = list(dict.fromkeys(filter(None, own)))
+    return names
 
 
 def _sped_up(setup: Setup, factors: Mapping[str, float], names: Mapping[str, list[str]]) -> Setup:
@@ -129,7 +138,8 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
     overrides = design_of(setup.device, setup.design).override_names
     changes = _by_name("figure or override", changes, [*setup.device.figures, *overrides])
     stock_ops = [setup.ops(rate.n_prompt, rate.n_gen, rate.depth) for rate in stock]
-    names_of_ops = {one.name: _names_of(one) for ops in stock_ops for one in ops}
+    tried = [one for rate in stock for one in setup.ops_tried(rate.n_prompt, rate.n_gen, rate.depth)]
+    names_of_ops = _names_of([*chain(*stock_ops), *tried])
     in_the_tests = (name for own in names_of_ops.values() for name in own)
     names = [*in_the_tests, *(matrix.role for matrix in setup.model.matrices), *_KINDS.values(), *SMALL_INPUTS]
     faster = _as_shared_experts(faster, names)

@@ -326,3 +326,17 @@ def test_the_stock_ops_have_the_sizes_of_their_own_results_and_share_what_is_hot
     cold, hot = (kb.plan(op, GPU, hot=is_hot) for is_hot in (False, True))
     assert [part.op.bytes for part in cold.made_by.parts] == [512 * 4096 * 8, 512 * 1024 * 8]
     assert kb.explain(hot).seconds < 0.8 * kb.explain(cold).seconds
+
+
+def test_with_a_draft_the_op_runs_in_both_models_and_is_checked_at_every_length():
+    class WrongForSix(kernel_for(norm_op())):
+        def body(self, block, x, weight, y):
+            rows = slice(0, 1) if x.shape[0] == 6 else slice(None)
+            Engine(block, "warps").compute(norm, x[rows], weight, into=y[rows])
+
+    drafted = {"draft": "new-head", "acceptance": 0.5, "draft_length": 2}
+    (rate,) = decode(kernel_for(norm_op()), **drafted)
+    assert {"norm", "draft norm"} <= rows_of(rate).keys()
+    assert rate.speedup.value == pytest.approx(rate.tokens_per_s / decode(**drafted)[0].tokens_per_s)
+    with pytest.raises(kb.InputError, match="fails the check"):
+        decode(WrongForSix, **drafted)
