@@ -28,11 +28,11 @@ from kernelbook.text import binary_size
 _UNITS = {"": 1, "B": 1, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([A-Za-z]*)\s*")
 # The types through which a matrix moves, from the fewest bits. Of two alike, the first needs whole super-blocks.
-_LADDER = ("iq1_s", "iq2_xxs", "q2_k", "q3_k", "q4_k", "q4_0", "q5_k", "q5_0", "q6_k", "q8_0", "bf16")
+_LADDER = ("iq1_s", "iq2_xxs", "q2_k", "q3_k", "q4_k", "q4_0", "q5_k", "q5_0", "q6_k", "q8_0", "f16")
 _SAME = 0.003  # llama-bench rounds a size by up to this much
 _ROUNDED = 0.005  # and by this much just above 1 GiB
 _CLOSE = 0.02
-_MUCH_RICHER = 0.15
+_MUCH_RICHER = 0.2
 _SUSPECT = 0.35  # no published file is further from its mix
 # Only a model that was trained for these is of use in them, and such models are published in that type throughout.
 _PUBLISHED_THROUGHOUT = ("Q1_0", "Q2_0")
@@ -99,10 +99,18 @@ def _forms(model: Model, name: str) -> list[Model]:
             forms += [form.assuming(f"By its size, the file has its {part} in {name}.")] * has_type(form, name)
     if model.spare_draft:
         with_head = quantised(replace(model, draft=model.spare_draft), name)
-        forms.append(with_head.assuming("By its size, the file holds a multi-token head too, which is not run."))
+        forms.append(
+            with_head.assuming("By its size, the file holds a multi-token head too, which plain decoding does not run.")
+        )
     if model.has_mxfp4_experts and not name.startswith("MXFP4"):
         forms.append(with_experts_in_mxfp4(forms[0]).assuming("By its size, the file keeps its experts in MXFP4."))
     return forms
+
+
+def _with_lean_experts(model: Model, name: str) -> Model:
+    """With all of them in the usual type of the mix."""
+    usual = MIXES[nearest_mix(name)].usual
+    return model.retyped(lambda matrix: fitting_type(usual, matrix.k) if matrix.experts else matrix.type)
 
 
 def _is_pure(model: Model, name: str, size: int) -> bool:
@@ -141,6 +149,12 @@ def of_size(model: Model, quant: str | None, size: int) -> Model:
     if distance(nearest) < _SAME:
         return nearest
     nearest = min((form for form in forms if form.draft == forms[0].draft), key=distance)  # a head needs an exact size
+    if (
+        is_dynamic(name)
+        and any(matrix.experts for matrix in model.matrices)
+        and _with_lean_experts(forms[0], name).bytes <= size < forms[0].bytes
+    ):
+        nearest = forms[0]  # there is room to keep the other matrices rich
     result = _adjusted(nearest, size)
     sizes = f"{model.name} has {binary_size(nearest.bytes)} in {name}"
     if distance(result) > _CLOSE:
