@@ -5,7 +5,7 @@ A weight is `rows` x `k` and an activation `tokens` x `k`, because authors use M
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import inf, prod
+from math import exp, inf, lgamma, prod
 from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES
@@ -180,7 +180,11 @@ class MulMat(BigOp):
 
 @dataclass(frozen=True)
 class MulMatId(BigOp):
-    """ggml's MUL_MAT_ID. Each token takes `used` of the experts, which get one `shared` activation or one each."""
+    """ggml's MUL_MAT_ID. Each token takes `used` of the experts, which get one `shared` activation or one each.
+
+    `affinity` is the correlation between two tokens' choices of an expert. It is 0 for test-backend-ops' random ids.
+    In a model some experts are far more popular than others, so that a few tokens touch fewer of them.
+    """
 
     rows: int
     k: int
@@ -190,8 +194,11 @@ class MulMatId(BigOp):
     shared: bool = False
     weight_type: str = "f32"
     activation_type: str = "f32"
+    affinity: float = 0
 
     def __post_init__(self) -> None:
+        if not 0 <= self.affinity < 1:
+            raise InputError(f"affinity must be at least 0, and under 1, not {self.affinity}")
         counts = {"m (rows)": self.rows, "k": self.k, "n (tokens)": self.tokens}
         _require_counts(counts | {"n_mats": self.experts, "n_used": self.used})
         if self.used > self.experts:
@@ -210,8 +217,14 @@ class MulMatId(BigOp):
 
     @property
     def touched(self) -> int:
-        """The experts that some token takes, on average, if routing is uniformly random."""
-        return round(self.experts * (1 - (1 - self.used / self.experts) ** self.tokens))
+        """The experts that some token takes, on average."""
+        spared = 1 - self.used / self.experts
+        if not (self.affinity and spared):
+            return round(self.experts * (1 - spared**self.tokens))
+        evenness = 1 / self.affinity - 1  # an expert's popularity has a beta law, whose two shapes add up to this
+        idle = lgamma(spared * evenness + self.tokens) - lgamma(spared * evenness)
+        every = lgamma(evenness + self.tokens) - lgamma(evenness)
+        return round(self.experts * (1 - exp(idle - every)))
 
     @property
     def flops(self) -> int:
@@ -228,6 +241,7 @@ class MulMatId(BigOp):
 
     def __str__(self) -> str:
         experts = f"n_mats={self.experts},n_used={self.used},b={self.shared:d}"
+        experts += f",affinity={self.affinity:g}" * bool(self.affinity)
         types = f"type_a={self.weight_type},type_b={self.activation_type}"
         return f"MUL_MAT_ID({types},{experts},m={self.rows},n={self.tokens},k={self.k})"
 

@@ -48,7 +48,8 @@ def _mul_mat(given: _Given) -> MulMat:
 
 def _mul_mat_id(given: _Given) -> MulMatId:
     rows, k, tokens, experts, used = map(given.integer, ["m", "k", "n", "n_mats", "n_used"])
-    return MulMatId(rows, k, tokens, experts, used, given.switch("b"), given.type("type_a"), given.type("type_b"))
+    types = given.type("type_a"), given.type("type_b")
+    return MulMatId(rows, k, tokens, experts, used, given.switch("b"), *types, given.number("affinity"))
 
 
 def _flash_attn(given: _Given) -> FlashAttn:
@@ -85,7 +86,7 @@ _FORMS = {
         _mul_mat_id,
         "n_mats=32,n_used=4,m=2880,n=1,k=2880",
         "m is an expert's rows, n is tokens",
-        _TYPES | {"b": "0"},
+        _TYPES | {"b": "0", "affinity": "0"},
         {"o": "1"} | _NEWER_LAYOUTS,
     ),
     "FLASH_ATTN_EXT": _Form(

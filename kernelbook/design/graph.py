@@ -87,6 +87,7 @@ class Habits(NamedTuple):
     host_work: bool = False  # the CPU's preparation of a pass is costed apart from the launches
     captures: bool = False  # a pass is one captured graph, so an op pays for its gap, and not for a launch
     skips_masked: bool = False  # attention does no work for the scores that the mask hides
+    affinity: float = 0  # of the routing that its costs were fitted with, as in `MulMatId`
 
 
 def in_order(names: Iterable[str]) -> list[str]:

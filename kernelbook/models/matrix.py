@@ -34,8 +34,8 @@ class Matrix(NamedTuple):
     def bytes(self) -> int:
         return self.values // self.k * row_bytes(self.type, self.k)
 
-    def product(self, tokens: int) -> MulMat | MulMatId:
+    def product(self, tokens: int, affinity: float = 0) -> MulMat | MulMatId:
         if self.experts:
             shared = "down" not in self.role  # each expert's down matrix gets that expert's own activation
-            return MulMatId(self.rows, self.k, tokens, self.experts, self.used, shared, self.type)
+            return MulMatId(self.rows, self.k, tokens, self.experts, self.used, shared, self.type, affinity=affinity)
         return MulMat(self.rows, self.k, tokens, self.type, batch=(self.heads, 1))

@@ -1,4 +1,4 @@
-"""The typical ids that a product with experts is timed on."""
+"""How many tokens each expert gets, and the typical ids that a product with experts is timed on."""
 
 from functools import lru_cache
 from itertools import groupby
@@ -8,6 +8,22 @@ import numpy as np
 from kernelbook.shapes import MulMatId, ceil_div
 
 _TILE = 32  # tokens
+
+
+def chances(op: MulMatId) -> np.ndarray:
+    """That an expert gets 0, 1, 2... of the tokens. The law is a beta-binomial, and without affinity a binomial."""
+    return _chances(op.tokens, min(op.used / op.experts, 1 - 1e-12), op.affinity)
+
+
+@lru_cache(maxsize=256)
+def _chances(tokens: int, share: float, affinity: float) -> np.ndarray:
+    """Each token that takes an expert makes it likelier for the next, and each that spares it less likely."""
+    before = np.arange(tokens)
+    pull = before * affinity / (1 - affinity)
+    takes, spares = np.log(share + pull), np.log(1 - share + pull)
+    of_none = np.sum(spares - np.log1p(pull))
+    each_more = np.log((tokens - before) / (before + 1)) + takes - spares[::-1]
+    return np.exp(of_none + np.cumsum([0, *each_more]))
 
 
 @lru_cache(maxsize=16)
@@ -23,19 +39,14 @@ def typical_ids(op: MulMatId) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def typical_routing(op: MulMatId) -> tuple[int, ...]:
-    """Each expert's tokens under uniformly random routing, most first: evenly spaced quantiles of the binomial.
+    """Each expert's tokens, most first: evenly spaced quantiles of `chances`.
 
     Experts that fill the same number of tiles then share their tokens evenly, so that few need simulating.
     """
-    from scipy.special import bdtr  # slow to import
-
-    pairs, share = op.tokens * op.used, op.used / op.experts
-    spread = int(6 * (op.tokens * share) ** 0.5) + 6
-    possible = np.arange(max(int(op.tokens * share) - spread, 0), min(int(op.tokens * share) + spread, op.tokens) + 1)
+    pairs = op.tokens * op.used
     quantiles = (np.arange(op.touched)[::-1] + 0.5) / op.touched
     idle = 1 - op.touched / op.experts
-    places = np.searchsorted(bdtr(possible, op.tokens, share), idle + (1 - idle) * quantiles)
-    counts = possible[np.minimum(places, len(possible) - 1)].clip(1)
+    counts = np.searchsorted(chances(op).cumsum(), idle + (1 - idle) * quantiles).clip(1, op.tokens)
     while missing := pairs - int(counts.sum()):  # rounding leaves the total a little off
         free = np.flatnonzero(counts < op.tokens if missing > 0 else counts > 1)
         counts[free[: abs(missing)]] += np.sign(missing)

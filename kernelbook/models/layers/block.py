@@ -29,8 +29,8 @@ class MicroBatch(NamedTuple):
         return self.new * self.sequences
 
 
-def product(matrix: Matrix, tokens: int) -> Node:
-    return Node(matrix.product(tokens), (matrix.role,))
+def product(matrix: Matrix, tokens: int, affinity: float = 0) -> Node:
+    return Node(matrix.product(tokens, affinity), (matrix.role,))
 
 
 @dataclass(frozen=True)
@@ -54,4 +54,5 @@ class Block(ABC):
 
     def products(self, batch: MicroBatch, *roles: str) -> Iterator[Node]:
         """Of one activation, with those of `roles` that the block has."""
-        return (product(self.by_role[role], batch.tokens) for role in roles if role in self.by_role)
+        affinity = batch.options.habits.affinity
+        return (product(self.by_role[role], batch.tokens, affinity) for role in roles if role in self.by_role)
