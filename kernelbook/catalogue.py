@@ -20,14 +20,14 @@ from kernelbook.design.kernel import Kernel, stated_op
 from kernelbook.design.ops.op import Op
 from kernelbook.design.origin import KernelError, blaming_the_author
 from kernelbook.design.plan import VARIANTS, Plan, packs_of
-from kernelbook.device.backends import BACKENDS, GPU_BACKENDS, backend_of, backends_of
+from kernelbook.device.backends import BACKENDS, FITTED_BACKENDS, backend_of, backends_of
 from kernelbook.device.datasheets import is_datasheet
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import bundled_devices, device_file, read_device, told_apart
 from kernelbook.device.hardware import FALLBACK, OF_A_GPU
 from kernelbook.device.resolving import resolve, with_defaults
 from kernelbook.errors import InputError, choose, unknown
-from kernelbook.formulas import roofline, stock
+from kernelbook.formulas import cpu, roofline, stock
 from kernelbook.shapes import AnyOp
 from kernelbook.spelling import parse_op
 
@@ -145,8 +145,10 @@ def is_bundled(design: DesignLike) -> bool:
 def _on(device: Device, name: str) -> Chain:
     """A bundled design, as the device's build has it, and over the formulas of the device's backend if that has any."""
     chain = chain_of(name, device.build if device.backend else None)
-    if device.backend not in GPU_BACKENDS or not chain.hardware.falls_back:
+    if device.backend not in FITTED_BACKENDS or not chain.hardware.falls_back:
         return chain
+    if device.backend == "cpu":
+        return cpu.under(chain)
     # The backend's formulas need the chip's own count of workers and size of cache, whichever design is asked for.
     return stock.under(chain, device, HARDWARE[device.design.lower() if name == FALLBACK else name])
 

@@ -45,6 +45,7 @@ _CACHES = "Cache types: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl."
     "Or llama-server's 'draft acceptance' with the draft length of that run, such as 0.58:3.",
 )
 @click.option("--draft-length", type=int, metavar="N", help="Tokens drafted in a step. Default: the best, up to 16.")
+@click.option("--threads", "-t", type=int, metavar="N", help="On a CPU. Default: one for each core.")
 @click.option("--build", type=int, metavar="N", help="llama.cpp's build number. Default: the device's, or the newest.")
 @options.design
 @options.variant

@@ -1,7 +1,7 @@
 """A device: its parameters, its file, its chip and its backend, resolved into one frozen record.
 
 To add a chip's parameter, declare it and its words in `chips/*/hardware.py`, give its value in `data/devices/`, and
-name it in a step's `work` or in `device.size`. List it in `device_files._ADDED_SINCE`, so that stored files get it.
+name it in a step's `work` or in `device.size`. List it in `migrations._ADDED_SINCE`, so that stored files get it.
 One of the generic engines goes in `hardware.GENERIC` and in `Resources` of `design/generic.py`. One of a GPU goes in
 `hardware.OF_A_GPU`, with its value in `gpu`.
 

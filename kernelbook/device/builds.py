@@ -1,12 +1,9 @@
-"""What changed in llama.cpp, and at which build. A device's `build` says which one runs, and `in_build` settles it.
+"""What changed in llama.cpp, and at which build. A device's `build` says which one runs.
 
 A number that is named after a change is the first build that is taken to have it.
 """
 
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
-
-from kernelbook.errors import require_count
 
 if TYPE_CHECKING:  # reading a log needs the numbers, and no device
     from kernelbook.device.device import Device
@@ -15,23 +12,8 @@ NEWEST = 12_000  # f5e6915c2, of 23 November 2026
 OF_THE_PULL_REQUESTS = 9900  # about: their chips' parameters are fitted to its graph
 OF_THE_FIRST_RELEASE = 9900  # the only one that kernelbook 074e93e modelled, so its files name none
 AUTO_FLASH_ATTN = 9437  # llama-bench has flash attention by default (pull request 23714)
+UNDATED = 7500  # a published rate with no build or date: about the middle of the scoreboards' year
 ANY_BUILD = "any-build"  # starts the names of a fit's errors that allow for not knowing the build
-
-
-def in_build(device: "Device", build: int | None = None) -> "Device":
-    """The device as it runs a model: in this build, or else in that of its calibration, or else in the newest."""
-    if build is None:
-        return _settled(device, device.build)
-    require_count("build", build)
-    return _settled(device, int(build))  # NumPy's integers do not go into JSON
-
-
-@lru_cache(maxsize=256)
-def _settled(device: "Device", stated: int | None) -> "Device":
-    if stated is None:
-        return device.model_copy(update={"build": NEWEST})
-    errors = {kind: error for kind, error in device.fit.errors.items() if not kind.startswith(ANY_BUILD)}
-    return device.model_copy(update={"build": stated, "fit": device.fit.model_copy(update={"errors": errors})})
 
 
 def build_of(device: "Device") -> int:
@@ -69,20 +51,29 @@ CHANGES = (SHORT_WINDOW_CACHE, EQUAL_PADDING, RESTORED_DEPTH, FUSED_DELTA_NET, R
 
 # The builds at which a GPU backend's published rates step. The fit gives the builds before each their own speeds.
 GENERATIONS = {
-    "cuda": (3200, 7000),
-    "rocm": (5000, 6400, 7150, 7600, 8400, 9500),
+    "cuda": (3200, 6500, 7700, 9500),
+    "rocm": (5000, 6100, 6400, 7150, 7600, 8400, 9500),
     "vulkan": (6400, 7150, 7800, 8700, 9500),
     "metal": (5000,),
+    "cpu": (),
 }
 
-# The GPUs' kernels.
+# The GPUs' kernels. Most of these builds are reckoned from dates that are recalled.
 MMQ_ON_TENSOR_CORES = 3200
 CUDA_PACKS_HEADS = 4800  # they share one reading of their keys and values
 FLOAT_VECTORS_FOR_A_FEW_TOKENS = 5701
 SKIPPED_MASKED_TILES = 6001
-EXPERT_VECTORS_FOR_A_FEW_TOKENS = 7900
+MMF = 6115
+MMF_FOR_EXPERTS = 6760
+METAL_TENSORS = 6970
+VULKAN_EXPERT_VECTORS = 7190  # for more than one token
+NATIVE_FP4 = 7530  # on Blackwell
+EXPERT_VECTORS_FOR_A_FEW_TOKENS = 7900  # up to four
+EXPERT_LIMITS_BY_TYPE = 8580
+TILES_FOR_THE_MEAN_EXPERT = 10_740  # and not for all the tokens
 
 _LATELY = 11_300  # half way from August 2026 to the newest build, for what is only known to be in that
+FEW_ROW_KERNELS = VECTOR_LIMITS_BY_TYPE = METAL_TENSOR_ATTENTION = TILED_K_QUANTS = _LATELY
 _FUSED_IN_CUDA = {
     "norm's weight": 5972,
     "sums": 6316,
@@ -114,11 +105,20 @@ FUSED = {
 # ROCm's.
 ROCM_TILED_ATTENTION = 6701
 ROCM_PACKS_HEADS = 6750
+MMF_ON_AMD = {"rdna4": 7130, "rdna3": 7360, "cdna2": 7870, "cdna3": 7870}
 MMQ_ON_MATRIX_UNITS = {"cdna2": 6000, "cdna3": 6000, "rdna4": 7150}
 MMQ_ON_RDNA3 = 7290
 HIPBLAS_FOR_LONG_K_QUANTS = 7600  # long batches of Q2_K and Q6_K
 WMMA_ATTENTION_ON_RDNA4 = 7701
 WMMA_ATTENTION = 9301
+
+# The CPUs', also recalled.
+AMX = 3940
+CPU_TILED_ATTENTION = 7830
+REPACKED = {
+    "x86": {"q4_0": 4280, "q4_k": 4930, "iq4_nl": 6150, "mxfp4": 8170},
+    "arm": {"q4_0": 4280, "iq4_nl": 4280, "q4_k": 7150, "q8_0": 7450, "q5_k": 7820, "q6_k": 7850, "mxfp4": 8170},
+}
 
 # Hexagon's periods. Earlier builds are taken as the backend of Qualcomm's runs in June 2026. Those predate the reworks
 # of products (24954) and of attention (25085).
@@ -127,5 +127,6 @@ REWORKED = 9880
 AFTER_THE_PULL_REQUEST = 10_000
 # The NPU took no further types or ops up to 21 August 2026 (ggml d99724f2), and did by November.
 LAST_NARROW = 10_600
+CHUNKED_DELTA_NET = 10_950  # on HMX, as in the rates of pull request 29199
 WIDENED = 11_300  # half way to the newest build that is modelled
 MOVED = "npu-since"  # the kernel's name, in a plan for such an op

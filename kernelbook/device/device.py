@@ -105,6 +105,7 @@ class Fit(_Table):
     errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     speedup_errors: dict[str, Annotated[Number, Field(ge=0)]] = {}
     covers: tuple[str, ...] = ()  # the phases and weight types of the whole-model cells, such as "decode q4_0"
+    builds: tuple[Build, ...] | None = None  # of llama.cpp, that the errors hold for
     counts_fusions: bool | None = None  # its `enqueue` is for each launch, and not for each op of the graph
     figures: tuple[str, ...] = ()
     covariance: tuple[tuple[Number, ...], ...] = ()
@@ -126,7 +127,7 @@ class Fit(_Table):
 
 
 class Chip(_Table):
-    """What a backend's fit wants to know of a GPU, beside its peaks."""
+    """What a backend's fit wants to know of a chip, beside its peaks."""
 
     id: str = ""  # of a bundled chip, whose published rates then count
     architecture: str = ""
@@ -153,6 +154,7 @@ class Device(_Table):
     backend: str | None = None
     calibrated: Annotated[bool, Strict()] = False  # to a user's log
     build: Build | None = None  # of llama.cpp, unless an estimate names another
+    threads: Build | None = None  # of a CPU, likewise
     chip: Chip | None = None
     sources: dict[str, str] = {}
     figures: dict[str, Figure]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from kernelbook.device.backends import PARAMETERS, path_of, unit_of
+from kernelbook.device.backends import CPU_PARAMETERS, PARAMETERS, path_of, unit_of
 from kernelbook.device.device import UNITS, Device, Figure
 from kernelbook.device.roofline import Roofline
 from kernelbook.structured import read_toml
@@ -58,7 +58,7 @@ def _guess(value: float, unit: str, low: float, high: float, what: str) -> Figur
 
 
 Assumption = Figure | Share
-FALLBACK_RATES = {name: Share(**share) for name, share in read_toml(path_of("cpu"))["shares"].items()}
+FALLBACK_RATES = {name: Share(**share) for name, share in read_toml(path_of("fallback"))["shares"].items()}
 OF_THE_FALLBACK: dict[str, Assumption] = {"launch": _guess(3, "us", 0.3, 30, "Starting one op."), **FALLBACK_RATES}
 GENERIC: dict[str, Assumption] = {
     "workers": _guess(16, "count", 1, 256, "Compute units or cores."),
@@ -104,9 +104,14 @@ OF_A_GPU = {
     **needs("bandwidth", load_bandwidth="L1", spilling_bandwidth="spills in L2"),
     **{f"{unit}{sums}_rate": Need("rate", "the matrix units") for unit in UNITS_OF_MATRICES for sums in ("", "_f16")},
 }
+_OF_THE_BACKENDS = CPU_PARAMETERS | PARAMETERS
 # The fallback's rates are among the GPU backends'. Without library_call, float experts need no call each.
 _OF_THE_FORMULAS = {
-    **{name: Need(UNITS[unit_of(name)].measures, one.words) for name, one in PARAMETERS.items()},
+    **{
+        name: Need(UNITS[unit_of(name)].measures, one.words)
+        for name, one in _OF_THE_BACKENDS.items()
+        if name != "launch"
+    },
     **needs("rate", matrix_rate="the matrix units at their peak"),
     **needs("count", "attention_tile"),
 }

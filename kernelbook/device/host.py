@@ -25,18 +25,10 @@ status = "assumed"
 range = [{low:.2g}, {high:.2g}]
 source = "What the system keeps: a quarter of the memory, up to 4 GiB."
 """
-_ATTENTION_TILE = """
-[figures.attention_tile]
-value = 64
-unit = "count"
-status = "assumed"
-range = [32, 64]
-source = "The tokens in a tile of ggml's CPU attention. Fewer go one at a time."
-"""
 
 
 def host_file() -> Path:
-    return files.cache_root() / "hosts" / f"{_digest(_title().encode())}.toml"
+    return files.cache_root() / "hosts" / f"cpu-{_digest(_title().encode())}.toml"
 
 
 def measured_host(path: Path) -> Path:
@@ -89,7 +81,10 @@ def _device_text(measurement: Measurement) -> str:
     import psutil
 
     title = f"{_title()}, measured while busy" if measurement.disturbance else _title()
-    text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(title)}\ndesign = "roofline"\n'
+    text = f'format = 1\nname = "{HOST}"\ntitle = {json.dumps(title)}\nbackend = "cpu"\n'
+    text += f'\n[chip]\narchitecture = "{measurement.architecture}"\n'
+    cores = min(machine.cores(), psutil.cpu_count(logical=False) or machine.cores())
+    text += _parameter_text("workers", cores, "count", "The cores that this process may use")
     memory = psutil.virtual_memory().total / 2**30
     text += _parameter_text("dram_size", memory, "GiB", "As the system reports it")
     text += _RESERVE.format(value=min(memory / 4, 4), low=min(memory / 16, 1), high=min(memory / 2, 8))
@@ -100,7 +95,7 @@ def _device_text(measurement: Measurement) -> str:
         text += _parameter_text(peak.name, max(rates), peak.unit, source)
         if measurement.disturbance:
             text += f"range = [{min(rates):.4g}, {max(rates) * measurement.doubt:.4g}]\n"
-    return text + _ATTENTION_TILE
+    return text
 
 
 def _parameter_text(name: str, value: float, unit: str, source: str) -> str:

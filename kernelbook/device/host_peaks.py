@@ -30,11 +30,14 @@ class Peak(NamedTuple):
 BANDWIDTH = Peak("dram_bandwidth", "GB/s", "A plain read")
 FLOAT_RATE = Peak("peak_rate", "GFLOP/s", "f32 multiply-adds")
 INTEGER_RATE = Peak("matrix_rate", "GFLOP/s", "int8 dots")
+_NARROW_RATE = Peak("", "GFLOP/s", "f32 multiply-adds in vectors of half the width")
+_WIDE_GAIN = 1.4  # wide vectors that gain less over those run at half the pace
 
 
 class Measurement(NamedTuple):
     rates: dict[Peak, list[float]]  # of each round, in the peak's unit
     taken: float  # the share of the cores' time that went to other processes
+    architecture: str = ""  # as in `data/backends/common.toml`, if it is one of those
 
     @property
     def spread(self) -> float:
@@ -108,6 +111,8 @@ def _probes() -> dict[Peak, _Probe]:
         FLOAT_RATE: _Probe(jax.jit(partial(peaks.multiply, False)), peaks.operations(False)),
         INTEGER_RATE: _Probe(jax.jit(partial(peaks.multiply, True)), peaks.operations(True)),
     }
+    if peaks.LANES == 16:
+        probes[_NARROW_RATE] = _Probe(jax.jit(partial(peaks.multiply, False, 8)), peaks.operations(False, 8))
     for probe in probes.values():
         probe.call().block_until_ready()
     return probes
@@ -120,7 +125,20 @@ def _attempt(probes: dict[Peak, _Probe]) -> Measurement:
     for _ in range(ROUNDS):
         for peak, probe in probes.items():
             rates[peak].append(probe.work / _seconds(probe) / 1e9)
-    return Measurement(rates, before.taken_since())
+    taken = before.taken_since()
+    narrow = rates.pop(_NARROW_RATE, None)
+    return Measurement(rates, taken, _architecture(max(rates[FLOAT_RATE]) / max(narrow) if narrow else 1))
+
+
+def _architecture(gain_of_wide_vectors: float) -> str:
+    from kernelbook.ops.cpu.vector import target
+
+    if target.ARM:
+        return "i8mm" if target.I8MM else "neon"
+    if target.LANES == 16:
+        is_whole = gain_of_wide_vectors > _WIDE_GAIN
+        return "amx" if "amx-int8" in target.FEATURES else "avx512" if is_whole else "avx512-half"
+    return "" if target.LANES < 8 else "avx-vnni" if target.VNNI else "avx2"
 
 
 def _seconds(probe: _Probe) -> float:

@@ -14,14 +14,16 @@ from math import exp
 
 import numpy as np
 
-from kernelbook.device import gpu
+from kernelbook.device import cpu, gpu
 from kernelbook.device.backends import (
     BACKENDS,
+    FITTED_BACKENDS,
     GPU_BACKENDS,
     PARAMETERS,
     BackendFit,
     backend_of,
     backends_of,
+    parameters_of,
     shipped,
     unit_of,
     whole,
@@ -38,7 +40,6 @@ from kernelbook.device.hardware import (
     Assumption,
     Hardware,
 )
-from kernelbook.device.host import HOST
 from kernelbook.device.plausibility import require_compute_units, require_plausible
 from kernelbook.errors import InputError, choose
 
@@ -57,7 +58,7 @@ def resolve(
     stated: Device, families: Mapping[str, Hardware], backend: str | None = None, fit: BackendFit | None = None
 ) -> Device:
     """`families` has the hardware of each design. `fit` stands in for the backend's shipped one."""
-    device = stated
+    device = cpu.with_peaks(stated)
     hardware = families[choose("design", device.design, families)]
     hardware.require(device)
     backend = _chosen_backend(device, backend)
@@ -117,7 +118,7 @@ def _chosen_backend(device: Device, name: str | None) -> str | None:
     A file of a pull request's chip that names none stays without: its own parameters were fitted that way.
     """
     possible = backends_of(device)
-    name = name or ("cpu" if device.name == HOST else device.backend)
+    name = name or device.backend
     if name is None and not (device.chip and device.chip.architecture):
         return None
     name = choose("backend", name or possible[0], BACKENDS)
@@ -130,7 +131,7 @@ def _chosen_backend(device: Device, name: str | None) -> str | None:
 def _as_a_datasheet(device: Device, hardware: Hardware, backend: str) -> Device:
     """Without what belongs to its own design and backend, so that it can take another."""
     stated = [name for name in device.figures if name in PARAMETERS]
-    if stated and (device.backend or backend in GPU_BACKENDS):
+    if stated:
         raise InputError(f"its {stated[0]} was not found for the {backend} backend: start from the chip's datasheet")
     if not hardware.needs:
         return device
@@ -143,9 +144,9 @@ def _as_a_datasheet(device: Device, hardware: Hardware, backend: str) -> Device:
 
 
 def _figure(name: str, device: Device, fit: BackendFit) -> Figure:
-    parameter = PARAMETERS[name]
-    slower = fit.slower(name, device.chip or Chip())
-    value = fit.shares[name] * whole(name, device) * (1 / slower if parameter.peak else slower)
+    parameter = parameters_of(device.backend)[name]
+    slower = fit.slower(name, parameter.resource, device.chip or Chip())
+    value = fit.shares.get(name, parameter.guess) * whole(name, device) * (1 / slower if parameter.peak else slower)
     reach = exp(max(parameter.doubt, _LEAST_RANGE))
     value, low, high = (float(f"{one:.8g}") for one in (value, value / reach, value * reach))
     source = f"For {parameter.words}. From the {device.backend} backend's fit to measurements/corpus.csv."
@@ -165,6 +166,7 @@ def _with_its_errors(own: Fit, fit: BackendFit, chip: Chip, added: list[str]) ->
         errors={"all": max(errors.values())} | errors | own.errors,
         speedup_errors=own.speedup_errors or {"all": errors["unseen prefill"]},
         covers=tuple(sorted({*own.covers, *fit.covers.get(chip.id, ())})),
+        builds=tuple(fit.builds),
         figures=(*own.figures, *added),
         covariance=covariance.round(9).tolist(),
     )
@@ -175,17 +177,19 @@ def _with_other_builds(device: Device, fit: BackendFit) -> Device:
     chip = device.chip or Chip()
     own = fit.chips.get(chip.id, {})
     generations = []
-    for period in fit.periods():
+    for period in fit.periods(chip, dict.fromkeys(device.figures, "")):
         slower = {name: round(period.slower.get(name, 1) * own.get(name, 1), 3) for name in period.slower | own}
         generations.append(Generation(since=period.since, before=period.before, slower=slower))
     errors = device.fit.errors | fit.errors.get("measured", {})
     covers = tuple(sorted({*device.fit.covers, *fit.covers.get(chip.id, ())}))
-    new_fit = device.fit.model_copy(update={"errors": errors, "covers": covers})
+    new_fit = device.fit.model_copy(update={"errors": errors, "covers": covers, "builds": tuple(fit.builds)})
     return device.model_copy(update={"generations": tuple(generations), "fit": new_fit})
 
 
 def _require_a_gpu(device: Device) -> None:
     """Workers that come from a bundled chip are not the file's own. Vulkan's other makers count narrower units."""
+    if "matrix_rate" not in device.figures:
+        raise InputError(f"for the {device.backend} backend, {device.name} needs the figure {_NEEDED_PEAK}")
     values, chip = device.stated(), device.chip or Chip()
     require_plausible(values, "gpu")
     is_bundled = chip.id in datasheets() and values.get("workers") == int(datasheets()[chip.id]["compute_units"])
@@ -198,19 +202,19 @@ def _with_backend(device: Device, backend: str, fit: BackendFit | None) -> Devic
     device = device.model_copy(update={"backend": backend})
     if backend == "hexagon" and device.generations is None:
         return _with_other_builds(device, fit or shipped(backend))
-    if backend not in GPU_BACKENDS:
+    if backend not in FITTED_BACKENDS:
         return device
-    if "matrix_rate" not in device.figures:
-        raise InputError(f"for the {backend} backend, {device.name} needs the figure {_NEEDED_PEAK}")
-    _require_a_gpu(device)
+    if backend in GPU_BACKENDS:
+        _require_a_gpu(device)
+        device = device.with_figures(_lacking(device, {"launch": _LAUNCH}))
     fit = fit or shipped(backend)
-    lacking = {name: _figure(name, device, fit) for name in PARAMETERS if name not in device.figures}
-    if "launch" not in device.figures:
-        device = device.with_figures({"launch": _LAUNCH})
+    parameters = parameters_of(backend)
+    lacking = {name: _figure(name, device, fit) for name in parameters if name not in device.figures}
     if device.generations is not None:  # it was calibrated, and has its own
         return device.with_figures(lacking)
+    chip = device.chip or Chip()
     return device.with_figures(
         lacking,
-        generations=fit.periods(),
-        fit=_with_its_errors(device.fit, fit, device.chip or Chip(), list(lacking)),
+        generations=fit.periods(chip, {name: parameter.resource for name, parameter in parameters.items()}),
+        fit=_with_its_errors(device.fit, fit, chip, list(lacking)),
     )

@@ -22,7 +22,7 @@ from kernelbook.logs.costing import ignored_parameters, setup_of_the_log
 from kernelbook.logs.pasted.sides import polarity
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
-from kernelbook.logs.settings import ignored_settings
+from kernelbook.logs.settings import ignored_settings, with_its_threads
 from kernelbook.logs.source import Source
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.sources import ModelLike
@@ -261,12 +261,14 @@ def calibrate(
     notes += noted(Kind.CAVEAT, caveats + about_ranges + _about_the_start(device, variant, rows))
     source = " ".join([f"Calibrated to {len(seen)} test(s) of {Path(log.name).name}.", *ignored[:_MOST_CAVEATS]])
     parameters = _parameters(device, solved)
+    build = (rows[0].build_number if setup else None) or builds.build_of(device)
     fitted = solved.with_figures(
         _with_sources(solved, parameters, source),
         title=(device.title or device.name).removesuffix(", calibrated") + ", calibrated",
         calibrated=True,
-        fit=_merged(device, result, agreed.scatter).model_copy(update={"counts_fusions": True}),
-        build=(rows[0].build_number if setup else None) or builds.build_of(device),
+        fit=_merged(device, result, agreed.scatter).model_copy(update={"counts_fusions": True, "builds": (build,)}),
+        build=build,
+        threads=with_its_threads(rows[0], device).threads,
         design=design if design and is_bundled(design) else device.design,
     )
     table = [_row(one, device, fitted, left_out) for one, left_out in zip(seen, result.left_out.tolist(), strict=True)]

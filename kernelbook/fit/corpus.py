@@ -13,17 +13,26 @@ import numpy as np
 import pandas as pd
 
 from kernelbook.catalogue import HARDWARE, load_device
-from kernelbook.device.backends import FOLDER, GPU_BACKENDS, PARAMETERS, BackendFit, fitted_as
-from kernelbook.device.builds import REWORKED, in_build
-from kernelbook.device.device import Device
+from kernelbook.device.backends import (
+    FITTED_BACKENDS,
+    FOLDER,
+    GPU_BACKENDS,
+    Architecture,
+    BackendFit,
+    architecture_of,
+    in_build,
+)
+from kernelbook.device.builds import REWORKED
+from kernelbook.device.cpu import with_threads
+from kernelbook.device.device import Chip, Device
 from kernelbook.device.device_files import device_file, read_device
 from kernelbook.device.resolving import resolve
 from kernelbook.fit import intervals, studies
-from kernelbook.fit.backends import Gpus, HexagonBuilds
+from kernelbook.fit.backends import Cpus, Gpus, HexagonBuilds, Stock
 from kernelbook.fit.calibration import calibrate
 from kernelbook.fit.observations import Observation, left_out, of_rate
 from kernelbook.models.published import Published, corpus
-from kernelbook.models.rates import PHASES, rate_of
+from kernelbook.models.rates import PHASES, rate_of, regime
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import load_model
 
@@ -31,8 +40,7 @@ STORED = FOLDER / "left-out.csv"
 GIVEN = 5  # of a run's rates, to `kb.calibrate`
 _PREDICTED = ["roofline", "fitted", *(level.column for level in intervals.LEVELS.values()), "parameters"]
 # A fit without these would know next to nothing of ROCm, Vulkan or Metal.
-_NEVER_LEFT_OUT = ("gfx1151", "rdna3", "apple")
-_GUESSES = BackendFit(shares={name: parameter.guess for name, parameter in PARAMETERS.items()})
+_NEVER_LEFT_OUT = ("rdna3", "apple")
 
 
 def rates_on(backends: Collection[str]) -> dict[int, Published]:
@@ -45,75 +53,99 @@ def setup_of(rate: Published, device: Device) -> Setup:
     is_after = rate.backend == "hexagon" and rate.build >= REWORKED
     model = load_model(rate.model, rate.quant, rate.size)
     variant = "after" if is_after else "before"
-    return Setup(model, in_build(device, rate.build), variant=variant, options=rate.options)
+    return Setup(model, in_build(with_threads(device, rate.threads), rate.build), variant=variant, options=rate.options)
+
+
+@cache
+def _architecture(device: str) -> Architecture:
+    return architecture_of(read_device(device_file(device)).chip or Chip())
 
 
 def _about(rate: Published) -> dict[str, Any]:
-    names = "device", "backend", "model", "quant", "tokens", "depth", "build", "has_a_build"
+    names = "device", "backend", "model", "quant", "tokens", "depth", "build", "has_a_build", "group"
     shape = rate.model.replace("qwen3.6", "qwen3.5")  # they have the same shapes, so they are left out together
-    own = {"test": rate.kind, "phase": PHASES[rate.kind], "shape": shape, "published": rate.tokens / rate.tokens_per_s}
+    own: dict[str, Any] = {"test": rate.kind, "phase": PHASES[rate.kind], "shape": shape, "published": rate.seconds}
+    facts = _architecture(rate.device)
+    own |= {"architecture": facts.fitted_as, "maker": facts.maker}
+    own["regime"] = regime(PHASES[rate.kind], rate.options.parallel)
     return {name: getattr(rate, name) for name in names} | own
 
 
-def _observation(rate: Published, device: Device, **more: str) -> Observation:
-    return of_rate(setup_of(rate, device), PHASES[rate.kind], rate.counts, rate.tokens_per_s, about=_about(rate) | more)
+def _observation(rate: Published, device: Device) -> Observation:
+    return of_rate(setup_of(rate, device), PHASES[rate.kind], rate.counts, rate.tokens_per_s, about=_about(rate))
 
 
-def gpu(name: str, backend: str, fit: BackendFit) -> Device:
+def with_the_fit(name: str, backend: str, fit: BackendFit) -> Device:
     return resolve(read_device(device_file(name)), HARDWARE, backend, fit)
 
 
 @cache
+def _guessed(name: str, backend: str) -> Device:
+    return with_the_fit(name, backend, BackendFit())
+
+
+@cache
 def gpus() -> Gpus:
-    guessed = cache(lambda name, backend: gpu(name, backend, _GUESSES))
+    return Gpus(_observation(rate, _guessed(rate.device, rate.backend)) for rate in rates_on(GPU_BACKENDS).values())
 
-    def observation(rate: Published) -> Observation:
-        device = guessed(rate.device, rate.backend)
-        assert device.chip
-        return _observation(rate, device, architecture=fitted_as(device.chip))
 
-    return Gpus(map(observation, rates_on(GPU_BACKENDS).values()))
+@cache
+def _cpus(*without: str) -> Cpus:
+    """With devices that lack these figures."""
+    return Cpus(
+        _observation(rate, _guessed(rate.device, "cpu").without(without)) for rate in rates_on(["cpu"]).values()
+    )
+
+
+def _predicted(fitted: Stock, by_datasheets: Stock) -> pd.DataFrame:
+    """`by_datasheets` has the same rates, on devices of which nothing was measured."""
+    table = fitted.table
+
+    def unseen(groups: pd.Series, by: Stock = by_datasheets, never: Collection[str] = ()) -> np.ndarray:
+        return left_out(groups, lambda _, out: by.seconds(fitted.without(out))[out], never)
+
+    return table.assign(
+        fitted=fitted.seconds(fitted.whole),
+        unseen_model=unseen(table["shape"], by=fitted),
+        unseen_chip=unseen(table["device"]),
+        unseen_architecture=unseen(table["architecture"], never=_NEVER_LEFT_OUT),
+        unseen_driver=unseen(table["maker"].where(table["backend"] == "vulkan", ""), never=[""]),
+        parameters=round(fitted.effective_count()),
+    )
 
 
 @cache
 def of_gpus() -> pd.DataFrame:
-    fitted = gpus()
-
-    def unseen(column: str) -> np.ndarray:
-        return left_out(fitted.table[column], lambda _, out: fitted.seconds(fitted.without(out))[out], _NEVER_LEFT_OUT)
-
-    table = fitted.table.assign(
-        fitted=fitted.seconds(fitted.whole),
-        unseen_model=unseen("shape"),
-        unseen_chip=unseen("device"),
-        unseen_architecture=unseen("architecture"),
-        parameters=round(fitted.effective_count()),
-    )
-    # Without its only model, a chip is not a measured one.
-    table.loc[table.groupby(["device", "backend"])["shape"].transform("nunique") < 2, "unseen_model"] = np.nan
-    return table.set_axis(list(rates_on(GPU_BACKENDS)))
+    return _predicted(gpus(), gpus()).set_axis(list(rates_on(GPU_BACKENDS)))
 
 
 @cache
-def _gpu_errors(backend: str) -> dict[str, dict[str, float]]:
-    return intervals.of_a_gpu_backend(of_gpus(), backend)
+def of_cpus() -> pd.DataFrame:
+    return _predicted(_cpus(), _cpus("copy_bandwidth")).set_axis(list(rates_on(["cpu"])))
 
 
 @cache
-def _gpu_fit(backend: str, unseen_shape: str | None = None) -> BackendFit:
-    out = (gpus().table["shape"] == unseen_shape).to_numpy()
-    return gpus().fit_of(backend, gpus().without(out), gpus().table[~out])._replace(errors=_gpu_errors(backend))
+def _errors(backend: str) -> dict[str, dict[str, float]]:
+    return intervals.of_a_backend(of_cpus() if backend == "cpu" else of_gpus(), backend)
+
+
+@cache
+def _fit(backend: str, unseen_shape: str | None = None) -> BackendFit:
+    fitted = _cpus() if backend == "cpu" else gpus()
+    out = (fitted.table["shape"] == unseen_shape).to_numpy()
+    return fitted.fit_of(backend, fitted.without(out), fitted.table[~out])._replace(errors=_errors(backend))
 
 
 def runs() -> list[dict[Published, int]]:
-    """The GPUs' rates of one file, build and set of options that have more than `GIVEN` tests, in both phases.
+    """The GPUs' usual rates of one file, build and set of options that have more than `GIVEN` tests, in both phases.
 
     Each rate has its place in the corpus.
     """
     by_run: dict[tuple[object, ...], dict[str, tuple[Published, int]]] = {}
     for place, rate in rates_on(GPU_BACKENDS).items():
         run = rate.device, rate.backend, rate.model, rate.quant, rate.size, rate.options, rate.build, rate.source
-        by_run.setdefault(run, {})[rate.test] = rate, place
+        if not rate.group:
+            by_run.setdefault(run, {})[rate.test] = rate, place
     found = [dict(tests.values()) for tests in by_run.values()]
     return [run for run in found if len(run) > GIVEN and len({rate.kind for rate in run}) == 2]
 
@@ -169,7 +201,8 @@ def _of_calibrations() -> pd.DataFrame:
     rows: list[dict[str, float]] = []
     for run in runs():
         rate = next(iter(run))
-        rows += after_calibrating(run, gpu(rate.device, rate.backend, _gpu_fit(rate.backend, _about(rate)["shape"])))
+        blind = _fit(rate.backend, _about(rate)["shape"])
+        rows += after_calibrating(run, with_the_fit(rate.device, rate.backend, blind))
     return pd.DataFrame(rows).set_index("place")
 
 
@@ -206,18 +239,22 @@ def _of_hexagon() -> pd.DataFrame:
         unseen_model=left_out(fitted.table["shape"], unseen),
         parameters=studies.hexagons_by_model().unknowns + round(fitted.effective_count()),
     )
+    # Nothing else speaks of their build.
+    table.loc[table["group"] == "fitted", "unseen_model"] = np.nan
     return table.set_axis(list(rates_on(["hexagon"])))
 
 
 def fits() -> dict[str, BackendFit]:
     """By backend, fitted to every rate."""
     of_hexagon = _hexagons(None).fit_of()._replace(errors=intervals.of_hexagon(_of_hexagon()))
-    return {backend: _gpu_fit(backend) for backend in GPU_BACKENDS} | {"hexagon": of_hexagon}
+    by_backend = {backend: _fit(backend) for backend in FITTED_BACKENDS} | {"hexagon": of_hexagon}
+    drift = {name: round(intervals.drift(phase), 4) for name, phase in intervals.REGIMES.items()}
+    return {backend: fit._replace(drift=drift) for backend, fit in by_backend.items()}
 
 
 def predictions() -> pd.DataFrame:
     """What is stored: a row for each rate of the corpus, in its order. The times are seconds."""
-    return pd.concat([of_gpus(), _of_hexagon()]).sort_index()[_PREDICTED].join(_of_calibrations())
+    return pd.concat([of_gpus(), of_cpus(), _of_hexagon()]).sort_index()[_PREDICTED].join(_of_calibrations())
 
 
 @cache

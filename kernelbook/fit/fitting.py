@@ -199,6 +199,7 @@ def joined(first: Fit, second: Fit) -> Fit:
         errors=second.errors | first.errors,
         speedup_errors=first.speedup_errors,
         covers=tuple(sorted({*first.covers, *second.covers})),
+        builds=first.builds,
         figures=first.figures + second.figures,
         covariance=block_diag(*(fit.covariance for fit in (first, second) if fit.figures)).tolist(),
     )

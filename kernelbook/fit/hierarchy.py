@@ -1,12 +1,12 @@
 """A fit in which the logarithm of each parameter's cost is a sum of terms.
 
 A term may belong to a backend, an architecture, a chip or a generation of builds. Each is pulled toward 0, so that it
-stays there unless rates speak for it. Unlike `fitting`, it has no ranges to keep to, holds each critical path still,
-and softens outliers, and its many unknowns need a sparse solver.
+stays there unless rates speak for it. Unlike `fitting`, it has no ranges to keep to, holds a kernel's critical path
+still, and softens outliers, and its many unknowns need a sparse solver.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
 from typing import ClassVar, NamedTuple
 
@@ -37,6 +37,14 @@ class Term(NamedTuple):
     spread: float  # how far it may stray
 
 
+class Split(NamedTuple):
+    """An observation's seconds by parameter, with each at its guess."""
+
+    summed: np.ndarray
+    fixed: float  # that no parameter moves
+    rivals: Sequence[np.ndarray] = ()  # each has three rows, of which only the longest counts
+
+
 class Hierarchy(ABC):
     """Its unknowns are the terms, each in units of its spread."""
 
@@ -54,8 +62,7 @@ class Hierarchy(ABC):
         """Those that add up to a place's adjustment of a parameter."""
 
     @abstractmethod
-    def split(self, observation: Observation) -> tuple[list[float], float]:
-        """Its seconds by parameter, with each at its guess, and the seconds that no parameter moves."""
+    def split(self, observation: Observation) -> Split: ...
 
     def __init__(self, observations: Iterable[Observation]) -> None:
         settings: dict[tuple[Place, ...], int] = {}
@@ -65,8 +72,12 @@ class Hierarchy(ABC):
             splits.append(self.split(one))
             setting_of.append(settings.setdefault(self.places(one), len(settings)))
         self.table = table = pd.DataFrame(rows)
-        self._guessed, self._fixed = map(np.array, zip(*splits, strict=True))
         self._setting_of = np.array(setting_of)
+        self._summed = np.array([split.summed for split in splits])
+        self._fixed = np.array([split.fixed for split in splits])
+        # A row for each rival, and a column for each parameter of each observation.
+        rivals = [sparse.coo_array(np.reshape(split.rivals, (-1, len(self.parameters)))) for split in splits]
+        self._rivals = sparse.csr_array(sparse.block_diag(rivals))
 
         self._unknown_of: dict[Term, int] = {}
         costs, unknowns, spreads = [], [], []
@@ -85,8 +96,10 @@ class Hierarchy(ABC):
         self._solved: dict[bytes, np.ndarray] = {}
 
     def _owed(self, unknowns: np.ndarray) -> np.ndarray:
-        factors = np.exp(self._to_costs @ unknowns).reshape(-1, len(self.parameters))
-        return self._guessed * factors[self._setting_of]
+        factors = np.exp(self._to_costs @ unknowns).reshape(-1, len(self.parameters))[self._setting_of]
+        seconds = (self._rivals @ factors.ravel()).reshape(-1, 3)
+        is_longest = seconds.argmax(axis=1, keepdims=True) == [0, 1, 2]
+        return factors * (self._summed + (is_longest.ravel() @ self._rivals).reshape(factors.shape))
 
     def seconds(self, unknowns: np.ndarray) -> np.ndarray:
         return self._owed(unknowns).sum(axis=1) + self._fixed
@@ -148,10 +161,8 @@ class Hierarchy(ABC):
 
         return {name: sum(map(value, self.terms(place, name))) for name in self.parameters}
 
-    def factors(self, unknowns: np.ndarray, level: str, backend: str, names: Iterable[str]) -> dict[str, Slower]:
-        """The adjustments of some places of one level, as they are stored."""
-        factors = {}
-        for of in names:
-            logs = self.adjustments(unknowns, Place(level, backend, of))
-            factors[of] = {name: round(float(np.exp(log)), 3) for name, log in logs.items() if abs(log) > _SLIGHT}
-        return factors
+    def factors(self, unknowns: np.ndarray, *places: Place) -> Slower:
+        """The adjustments of some places together, as they are stored."""
+        each = [self.adjustments(unknowns, place) for place in places]
+        logs = {name: sum(own[name] for own in each) for name in self.parameters}
+        return {name: round(float(np.exp(log)), 3) for name, log in logs.items() if abs(log) > _SLIGHT}

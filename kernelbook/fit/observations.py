@@ -12,6 +12,7 @@ from kernelbook.device.device import Device
 from kernelbook.logs.rows import Row
 from kernelbook.models import pricing
 from kernelbook.models.pricing import Priced, roofline_seconds
+from kernelbook.models.rates import regime
 from kernelbook.models.setup import Setup, covers
 from kernelbook.sim.workload import Workload
 
@@ -52,7 +53,7 @@ def of_rate(setup: Setup, phase: str, counts: tuple[int, int, int], tokens_per_s
     """A whole model's rate, with the roofline of its estimate. `counts` are n_prompt, n_gen and depth."""
     ops = setup.ops(*counts)
     tokens = setup.tokens(*counts[:2])
-    fields |= {"kind": phase, "covers": covers(setup.model, phase), "tokens": tokens}
+    fields |= {"kind": regime(phase, setup.options.parallel), "covers": covers(setup.model, phase), "tokens": tokens}
     return Observation(ops, setup.device, tokens / tokens_per_s, roofline_seconds(ops), **fields)
 
 

@@ -5,6 +5,7 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 
+from kernelbook.device.backends import GPU_BACKENDS
 from kernelbook.device.device import Device
 from kernelbook.fit import corpus, intervals, studies
 from kernelbook.fit.observations import left_out
@@ -55,40 +56,71 @@ def _by_phase(name: str, cells: pd.DataFrame, rule: str, columns: list[str]) -> 
     return pd.concat(phases).assign(naive_rule=f"the roofline times a factor for each {rule}")
 
 
-def _unseen(name: str, table: pd.DataFrame, level: str, apart: str, factor_for: str) -> pd.DataFrame:
-    """The rates at a level of `intervals`, whose predictions left out one value of the column `apart` at a time."""
-    table = table.assign(left_out=table[intervals.LEVELS[level].column])
-    is_scored = table["left_out"].notna()
+def _unseen(name: str, table: pd.DataFrame, level: str, is_scored: pd.Series) -> pd.DataFrame:
+    """Some rates, as they are predicted at a level of `intervals`."""
+    column, apart, _ = intervals.LEVELS[level]
+    factor_for = "device" if level == "measured" else "backend"
     each = partial(left_out, table[apart], never=set(table[apart]) - set(table[apart][is_scored]))
-    inside = each(lambda _, out: intervals.inside(table[~out], table[out], level))
+    inside = each(lambda _, out: intervals.inside(table, level, out))
     naive = {average: each(partial(_scaled_roofline, table, factor_for, average)) for average in ("mean", "median")}
-    cells = table.assign(inside=inside, **naive)[is_scored].sort_values(apart, kind="stable")
+    cells = table.assign(left_out=table[column], inside=inside, **naive)[is_scored].sort_values(apart, kind="stable")
     return _by_phase(name, cells, f"{factor_for} and phase", list(naive))
+
+
+def _both_ways(name: str, table: pd.DataFrame, group: str) -> list[pd.DataFrame]:
+    levels = {"model": "measured", "chip": "datasheet"}
+    return [_unseen(f"{name}-{way}", table, level, table["group"] == group) for way, level in levels.items()]
+
+
+def _validation(cells: list[pd.DataFrame]) -> Validation:
+    return Validation([], int(cells[0]["parameters"].iloc[0]), pd.concat(cells, ignore_index=True))
 
 
 @cache
 def on_gpus() -> Validation:
-    table = corpus.stored().query("backend != 'hexagon'")
+    """Without its only model, a chip is not a measured one. Without gfx1151, little is known of ROCm and Vulkan."""
+    table = corpus.stored()[corpus.stored()["backend"].isin(GPU_BACKENDS)]
+    is_usual = table["group"] == ""
+    has_other_models = intervals.knowledge(table[is_usual], "shape").reindex(table.index) == "measured"
     calibrated = table.assign(left_out=table["calibrated"], inside=table["calibrated_inside"]).dropna(subset="left_out")
-    cells = [
-        _unseen("gpu-model", table, "measured", apart="shape", factor_for="device"),
-        _unseen("gpu-chip", table, "datasheet", apart="device", factor_for="backend"),
-        _by_phase("calibrated", calibrated, "phase of the given rates", ["calibrated_naive"]),
-    ]
-    return Validation([], int(table["parameters"].iloc[0]), pd.concat(cells, ignore_index=True))
+    return _validation(
+        [
+            _unseen("gpu-model", table, "measured", has_other_models),
+            _unseen("gpu-chip", table, "datasheet", is_usual & (table["device"] != "gfx1151")),
+            _by_phase("calibrated", calibrated, "phase of the given rates", ["calibrated_naive"]),
+            *_both_ways("small-batch", table, "small-batch"),
+            *_both_ways("recent", table, "chip"),
+        ]
+    )
+
+
+@cache
+def on_cpus() -> Validation:
+    return _validation(_both_ways("cpu", corpus.stored().query("backend == 'cpu'"), "cpu"))
 
 
 @cache
 def on_hexagon_builds() -> Validation:
-    """Four rates that look like a failed run have a row of their own, since they would swamp the mean."""
+    """Four rates that look like a failed run have a row of their own, since they would swamp the mean.
+
+    So have the four of September 2026, which are the only ones of their build, and are scored as they were fitted.
+    """
     table = corpus.stored().query("backend == 'hexagon'")
-    stalled = table.query(_STALLED).index
-    scored = partial(_unseen, "hexagon-builds", level="measured", apart="shape", factor_for="device")
-    cells = [scored(table.drop(stalled)), scored(table).loc[stalled].assign(study="hexagon-stalled")]
-    return Validation([], int(table["parameters"].iloc[0]), pd.concat(cells, ignore_index=True))
+    is_fitted = table["group"] == "fitted"
+    is_stalled = table.eval(_STALLED)
+    usual = table[~is_stalled & ~is_fitted]
+    stalled = _unseen("", table, "measured", is_stalled)
+    fitted = _unseen("", table, "measured", is_fitted).assign(left_out=table["fitted"], inside=np.nan)
+    return _validation(
+        [
+            _unseen("hexagon-builds", usual, "measured", usual["group"] == ""),
+            stalled.assign(study="hexagon-stalled"),
+            fitted.assign(study="hexagon-fitted"),
+        ]
+    )
 
 
-VALIDATIONS = _OF_PULL_REQUESTS | {"gpus": on_gpus, "hexagon-builds": on_hexagon_builds}
+VALIDATIONS = _OF_PULL_REQUESTS | {"gpus": on_gpus, "cpus": on_cpus, "hexagon-builds": on_hexagon_builds}
 
 
 def scorecard() -> list[Score]:

@@ -13,7 +13,8 @@ from kernelbook.chips.aie.transfers import BF16
 from kernelbook.chips.rdna.tall_skinny import ROWS, K
 from kernelbook.design.graph import small
 from kernelbook.design.plan import VARIANTS
-from kernelbook.device.builds import OF_THE_PULL_REQUESTS, in_build
+from kernelbook.device.backends import in_build
+from kernelbook.device.builds import OF_THE_PULL_REQUESTS
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import base_figures
 from kernelbook.fit import scoring

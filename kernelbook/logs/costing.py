@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kernelbook.catalogue import DesignLike
-from kernelbook.device.builds import in_build
+from kernelbook.device.backends import in_build
 from kernelbook.device.device import Device
 from kernelbook.errors import InputError
 from kernelbook.logs import naming

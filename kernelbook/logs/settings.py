@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelbook.device import builds
-from kernelbook.device.backends import GPU_BACKENDS
+from kernelbook.device.backends import GPU_BACKENDS, in_build
+from kernelbook.device.cpu import has_cores, with_threads
+from kernelbook.device.device import Device
 from kernelbook.device.hardware import RESERVE
 from kernelbook.errors import InputError
 from kernelbook.logs.machines import backends_of_row, gpus_of_row
@@ -112,6 +114,13 @@ def used(row: Row) -> Settings:
     return {name: told[name] for name in USED if name in told}
 
 
+def with_its_threads(row: Row, device: Device) -> Device:
+    """They count only on a CPU whose cores are known. Elsewhere the device stands for them."""
+    threads = row.told.get("n_threads")
+    counts = device.backend == "cpu" and has_cores(device) and isinstance(threads, int) and threads > 0
+    return with_threads(device, int(threads or 0)) if counts else device
+
+
 def setup_for(row: Row, setup: Setup) -> Setup:
     """With the row's own settings and build. The row has passed `require_modelled`."""
     own = used(row)
@@ -126,7 +135,7 @@ def setup_for(row: Row, setup: Setup) -> Setup:
         parallel=1 if one_at_a_time else int(own.get("sequences", 1)),
         restores_depth=row.format in BENCH_FORMATS,  # only llama-bench does
     )
-    return replace(setup, device=builds.in_build(setup.device, row.build_number), options=options)
+    return replace(setup, device=in_build(with_its_threads(row, setup.device), row.build_number), options=options)
 
 
 def about_builds(rows: Sequence[Row], setup: Setup) -> list[str]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelbook.catalogue import design_of
-from kernelbook.device.backends import GPU_BACKENDS
+from kernelbook.device.backends import FITTED_BACKENDS
 from kernelbook.device.builds import NEWEST
+from kernelbook.device.cpu import cores_of, has_cores
 from kernelbook.models.memory import MOST_TOKENS
 from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
@@ -187,6 +188,8 @@ def _how_it_is_run(runs: Sequence[Run]) -> str:
     backend, *others = dict.fromkeys(run.largest.backend for run in runs)
     where = f" on its {backend} backend" if backend and not others else ""
     sentence = f"The ops are those of llama.cpp's build {builds}{where}, {attention} flash attention."
+    if backend == "cpu" and not others and _on_one_device(runs) and has_cores(device := runs[0].setup.device):
+        sentence += f" They run on {device.threads or cores_of(device)} thread(s)."
     if options.parallel > 1:
         sentence += f" The rates are those of {options.parallel} sequences together."
     return sentence
@@ -199,7 +202,7 @@ def _breakdown(run: Run) -> list[str | Table]:
     for rate in {rate.kind: rate for rate in run.rates}.values():
         seconds = run.setup.tokens(rate.n_prompt, rate.n_gen) / rate.tokens_per_s
         unmodelled = f"{rate.fallback_share:.0%} is in ops that no design models"
-        if rate.backend in GPU_BACKENDS:
+        if rate.backend in FITTED_BACKENDS:
             unmodelled += ", which have the backend's fitted costs"
         parts.append(f"Where {rate.test} spends its {duration(seconds)}; {unmodelled}:")
         rows = [

@@ -10,7 +10,8 @@ import numpy as np
 from kernelbook.catalogue import DesignLike, DeviceLike, design_of, load_devices
 from kernelbook.design.dispatch import Overlay
 from kernelbook.design.plan import VARIANTS
-from kernelbook.device.builds import in_build
+from kernelbook.device.backends import in_build
+from kernelbook.device.cpu import with_threads
 from kernelbook.device.device import UNITS
 from kernelbook.errors import InputError, choose, require_count
 from kernelbook.models import estimate_text
@@ -219,6 +220,7 @@ def estimate(
     flash_attn: bool = True,
     size: float | str | None = None,
     parallel: int = 1,
+    threads: int | None = None,
     draft: ModelLike | None = None,
     acceptance: float | str | None = None,
     draft_length: int | None = None,
@@ -242,7 +244,7 @@ def estimate(
         raise InputError("size is that of one file, so it needs one quant")
     variant = choose("variant", variant, VARIANTS)
     kv_type = choose("cache type", kv_type, KV_TYPES)
-    devices = [in_build(one, build) for one in load_devices(device, design, backend)]
+    devices = [in_build(with_threads(one, threads), build) for one in load_devices(device, design, backend)]
     options = Options(
         ubatch=ubatch,
         cache=CacheTypes(kv_type, kv_type),

@@ -8,14 +8,15 @@ from kernelbook.catalogue import DesignLike, design_of, is_bundled
 from kernelbook.design.ops.op import Op
 from kernelbook.design.plan import seconds_of, work_of
 from kernelbook.device import builds
-from kernelbook.device.backends import GPU_BACKENDS, shipped
+from kernelbook.device.backends import FITTED_BACKENDS, GPU_BACKENDS, shipped
+from kernelbook.device.cpu import cores_of
 from kernelbook.device.device import Chip, Device
 from kernelbook.device.hardware import FALLBACK
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.pricing import Overrides, Priced, price
-from kernelbook.models.rates import PHASES, Rate
+from kernelbook.models.rates import PHASES, Rate, is_past_its_rates
 from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import BigOp, is_quantised
 from kernelbook.text import Kind, Note, listed, noted
@@ -108,7 +109,7 @@ def about_the_kernels(name: str, ops: list[Priced]) -> list[str]:
 
 def _about_the_chip(device: Device) -> str | None:
     """If its rates rest on a datasheet alone."""
-    if device.backend not in GPU_BACKENDS or device.calibrated:
+    if device.backend not in FITTED_BACKENDS or device.calibrated:
         return None
     knowledge = shipped(device.backend).knowledge(device.chip or Chip())
     if knowledge == "measured":
@@ -124,21 +125,23 @@ def _about_a_missing_backend(device: Device) -> list[str]:
     if device.backend or device.design.lower() != FALLBACK or device.fit.figures:
         return []
     return [
-        "The device names no backend, so it gets the shares of its peaks that are assumed for a CPU. "
-        'If it is a GPU, its file needs a line such as backend = "cuda", and the figure matrix_rate.'
+        "The device names no backend, so it gets assumed shares of its peaks. For fitted costs, its file needs "
+        'the line backend = "cpu", or one such as backend = "cuda" and the figure matrix_rate.'
     ]
 
 
 def _unvalidated_options(options: Options, device: Device) -> list[str]:
-    """The GPUs' published rates have runs without flash attention, and a few with a q8_0 cache."""
+    """The GPUs' published rates have runs without flash attention, of several sequences, and with a q8_0 cache."""
     is_gpu = device.backend in GPU_BACKENDS
     unusual = []
     if options.cache != CacheTypes() and not (is_gpu and options.cache == CacheTypes("q8_0", "q8_0")):
         unusual.append(f"a {options.cache.key} cache")
     if not options.flash_attn and not is_gpu:
         unusual.append("a run without flash attention")
-    if options.parallel > 1:
+    if options.parallel > 1 and not is_gpu:
         unusual.append("several sequences")
+    if device.threads not in (None, cores_of(device)) and not device.calibrated:
+        unusual.append(f"{device.threads} threads on {cores_of(device)} cores")
     return [f"No published measurement validates {' or '.join(unusual)}."] if unusual else []
 
 
@@ -146,7 +149,7 @@ def _about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
     if setup.device.backend != "hexagon":
         return []
     build = setup.build
-    ops = [op for rate in rates for op in rate.ops]
+    ops = [part for rate in rates for op in rate.ops for part in (op["op"] == "draft" and op["parts"]) or [op]]
     moved = ", ".join(sorted({op["op"] for op in ops if builds.MOVED in op["kernel"]}))
     left = ", ".join(sorted({op["op"] for op in ops if "cpu" in op["kernel"]}))
     notes = []
@@ -158,6 +161,11 @@ def _about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
         )
     elif left and build < builds.WIDENED:
         notes.append(f"Build {build} leaves {left} to the CPU. By build {builds.NEWEST}, the NPU takes more.")
+    if is_past_its_rates(setup):
+        notes.append(
+            f"Hexagon's last validated build is about {builds.LAST_NARROW}, so the intervals are wider. "
+            f"From {builds.CHUNKED_DELTA_NET}, its speeds are fitted to just four rates, of one model's prefill."
+        )
     if builds.LAST_NARROW < build < builds.NEWEST:
         side = "after" if build >= builds.WIDENED else "before"
         notes.append(f"When the NPU came to take more is not known, and build {build} is taken to come {side} that.")
@@ -177,7 +185,7 @@ def about_the_run(setup: Setup, rates: Sequence[Rate]) -> list[Note]:
     about_its_chip = _about_the_chip(setup.device)
     if about_its_chip:
         notes.append(about_its_chip)
-    elif unvalidated:
+    elif unvalidated and not is_past_its_rates(setup):
         types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
         notes.append(
             f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from kernelbook.catalogue import design_of
 from kernelbook.device.backends import backend_of
-from kernelbook.device.builds import ANY_BUILD
+from kernelbook.device.builds import ANY_BUILD, LAST_NARROW
 from kernelbook.device.device import Device
 from kernelbook.models import memory
 from kernelbook.models.pricing import Priced, roofline_seconds, workload
@@ -18,6 +18,7 @@ from kernelbook.sim.workload import Interval, speedup, time_of
 from kernelbook.text import plain
 
 PHASES = {"pp": "prefill", "tg": "decode"}
+SEVERAL = "several"  # decode with several tokens in a pass, which has errors of its own
 
 
 class Speculation(TypedDict):
@@ -61,18 +62,29 @@ class Rate:
     speculation: Speculation | None = None  # of decode with a draft
 
 
-def _error_kind(setup: Setup, phase: str, ops: list[Priced]) -> str:
-    """The cells whose errors apply: those that fell back if these products do, or else those of an unseen model."""
+def regime(phase: str, tokens_in_a_pass: int) -> str:
+    """The kind of test whose errors apply."""
+    return SEVERAL if phase == "decode" and tokens_in_a_pass > 1 else phase
+
+
+def _error_kind(setup: Setup, regime: str, ops: list[Priced]) -> str:
+    """The cells whose errors apply: those that fell back if these products do, or else those of an unseen model.
+
+    Where no rate has several tokens in a pass of decode, that gets the wider of the two phases' errors.
+    """
+    errors = setup.device.fit.errors
     flops = dict.fromkeys((False, True), 0.0)
     for one in ops:
         if isinstance(one.plan.op, MulMat | MulMatId):
             flops[one.plan.is_fallback()] += one.whole_calls * one.plan.op.flops
-    kinds = [f"{ANY_BUILD} {phase}", f"unseen {phase}"]
+    kinds = [f"{ANY_BUILD} {regime}", f"unseen {regime}", regime]
     if any(generation.has(setup.build) for generation in setup.device.generations or ()):
-        kinds.insert(0, f"other-build {phase}")
+        kinds.insert(0, f"other-build {regime}")
     if flops[True] > flops[False]:
-        kinds.insert(0, f"fallback {phase}")
-    return next((kind for kind in kinds if kind in setup.device.fit.errors), phase)
+        kinds.insert(0, f"fallback {regime}")
+    if regime == SEVERAL and not errors.keys() & kinds:
+        return max((_error_kind(setup, phase, ops) for phase in PHASES.values()), key=lambda one: errors.get(one, 0))
+    return next((kind for kind in kinds if kind in errors), regime)
 
 
 def _row(role: str, ops: list[Priced], device: Device, total_seconds: float) -> dict[str, Any]:
@@ -106,10 +118,16 @@ def _breakdown(ops: list[Priced], key: str, device: Device, total_seconds: float
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
+def is_past_its_rates(setup: Setup) -> bool:
+    """Hexagon's backend has changed too much since its last published sweep for that to vouch for a later build."""
+    return setup.device.backend == "hexagon" and not setup.device.calibrated and setup.build > LAST_NARROW
+
+
 def is_measured(setup: Setup, kind: str) -> bool:
     """Whether the device was fitted to such weights in this phase, leaving any draft aside."""
     own_design = design_of(setup.device, setup.design) is design_of(setup.device)
-    return own_design and covers(setup.model, PHASES[kind]) <= set(setup.device.fit.covers)
+    is_covered = covers(setup.model, PHASES[kind]) <= set(setup.device.fit.covers)
+    return own_design and is_covered and not is_past_its_rates(setup)
 
 
 def _speculation(setup: Setup, draft: Draft, n_gen: int, depth: int, length: int) -> Speculation:
@@ -136,9 +154,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
     work = workload(ops)
     draft = setup.draft
     length = setup.draft_length(n_prompt, n_gen, depth)
-    phases = PHASES.values() if draft and n_gen else [PHASES[kind]]  # a check of a few tokens lies between the two
-    errors = max((_error_kind(setup, phase, ops) for phase in phases), key=lambda one: device.fit.errors.get(one, 0))
-    time = time_of(work, device, errors)
+    time = time_of(work, device, _error_kind(setup, regime(PHASES[kind], options.parallel + length), ops))
     rough = [one for one in ops if one.is_rough]
     sizes = setup.needs(depth + n_prompt + n_gen, length)
     needed = sum(sizes.values())

@@ -6,7 +6,7 @@ import pytest
 
 import kernelbook as kb
 from kernelbook.catalogue import load_device
-from kernelbook.device.builds import in_build
+from kernelbook.device.backends import in_build
 from kernelbook.device.device_files import text_of
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import load_model

@@ -6,7 +6,7 @@ import pytest
 import kernelbook as kb
 from kernelbook import files
 from kernelbook.catalogue import load_device
-from kernelbook.device import device_files
+from kernelbook.device import device_files, migrations
 from kernelbook.device.device_files import device_file, standalone_text, told_apart
 
 DRAM = '[figures.dram_bandwidth]\nvalue = 76\nunit = "GB/s"\n'
@@ -219,7 +219,7 @@ def test_two_files_of_one_name_in_an_estimate(tmp_path, command):
 @pytest.mark.parametrize("name", ["gfx1151", "8gen2"])
 def test_a_file_that_lacks_the_parameters_added_since_gets_their_bundled_values(name, tmp_path):
     device = load_device(name)
-    _, newer = device_files._ADDED_SINCE[device.design]
+    _, newer = migrations._ADDED_SINCE[device.design]
     older = device.model_copy(update={"figures": {key: one for key, one in device.figures.items() if key not in newer}})
     (tmp_path / "old.toml").write_text(device_files.text_of(older))
     assert len(older.figures) < len(device.figures)

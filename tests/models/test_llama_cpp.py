@@ -10,7 +10,7 @@ import pytest
 from architectures import Errors, verdict
 
 from kernelbook.catalogue import load_device
-from kernelbook.device.builds import in_build
+from kernelbook.device.backends import in_build
 from kernelbook.models.families import families, model_types
 from kernelbook.models.mixes import MIXES
 from kernelbook.models.options import Options

@@ -6,6 +6,7 @@ import pytest
 import kernelbook as kb
 from kernelbook.catalogue import load_device
 from kernelbook.device import builds
+from kernelbook.device.backends import in_build
 from kernelbook.models.pricing import price, workload
 from kernelbook.shapes import HostWork, MulMat
 
@@ -30,7 +31,7 @@ def test_an_op_pays_for_its_launch_alone_and_not_in_a_captured_pass():
 def test_a_stated_build_comes_before_the_devices_own_and_that_before_the_newest():
     device = load_device("rtx-4090")
     calibrated = device.model_copy(update={"build": 7000})
-    settled = [builds.in_build(device), builds.in_build(calibrated), builds.in_build(calibrated, np.int64(8000))]
+    settled = [in_build(device), in_build(calibrated), in_build(calibrated, np.int64(8000))]
     assert [one.build for one in settled] == [builds.NEWEST, 7000, 8000]
     assert ["any-build decode" in one.fit.errors for one in settled] == [True, False, False]
 

@@ -6,7 +6,7 @@ from pytest import approx
 
 import kernelbook as kb
 from kernelbook.catalogue import load_device
-from kernelbook.device.builds import in_build
+from kernelbook.device.backends import in_build
 from kernelbook.models.options import Options
 from kernelbook.models.passes import prompt_nodes
 from kernelbook.models.pricing import price, workload

@@ -33,7 +33,7 @@ _NEEDS = {
     **needs("time", quantise_vector="quantising activations", transpose_vector="transposing into tiles"),
     **needs("time", softmax_row="the softmax's rows", softmax_vector="the softmax's scores"),
     **needs("time", stream_vector="norms, sums and copies", sigmoid_vector="sigmoids", gelu_vector="GELU"),
-    **needs("time", recurrence_vector="the recurrence"),
+    **needs("time", recurrence_vector="the recurrence", chunk_vector="the recurrence in chunks"),
 }
 
 

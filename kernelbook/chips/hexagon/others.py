@@ -23,6 +23,7 @@ from kernelbook.shapes import (
 
 NOT_FUSED = "not-fused"
 _LATER_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q5_1", "bf16", "f16", "f32")
+_CHUNK, _FEWEST_IN_A_CHUNK = 64, 8  # tokens
 _BLOCK = 256  # a length that every type's blocks divide
 
 
@@ -63,6 +64,17 @@ def scan_with_handover(request: Request, workers_poll: bool | None = None) -> Co
     """
     cost = streamed(request, workers_poll) if isinstance(request.op, Recurrence) else None
     return cost and cost._replace(launch={**cost.launch, "round_trip": 1})
+
+
+def scan_in_chunks(request: Request, workers_poll: bool | None = None) -> Cost | None:
+    """Upstream has since turned a delta net's steps into products on HMX, over chunks of tokens."""
+    op = request.op
+    cost = scan_with_handover(request, workers_poll)
+    if not (cost and isinstance(op, Recurrence) and op.corrects and op.tokens >= _FEWEST_IN_A_CHUNK):
+        return None
+    work = dict(cost.work)
+    work["chunk_vector"] = work.pop("recurrence_vector") * round_up(op.tokens, _CHUNK) / op.tokens
+    return cost._replace(reason="in this build, a delta net runs in chunks of tokens", work=work, engine="HMX")
 
 
 def not_fused(request: Request) -> Cost | None:

@@ -50,11 +50,11 @@ def read(data: jax.Array, after: jax.Array) -> jax.Array:
     return bridge.Launch(_reader, (), [tasks], bridge.cores(), [length, piece])((tasks,), data, after)
 
 
-def _multiplier(integers: bool) -> bridge.Kernel:
+def _multiplier(integers: bool, lanes: int) -> bridge.Kernel:
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
         data, words = argument(job, 0, types.float32), argument(job, 0, types.int32)
-        sums, factor = load(data, steps(_CHAINS, 1), LANES), load(data, 0, LANES)
+        sums, factor = load(data, steps(_CHAINS, 1), lanes), load(data, 0, lanes)
         if integers:
             codes = load(words, steps(8, 1), LANES)
             for turn in range(_TURNS // 8):
@@ -69,12 +69,12 @@ def _multiplier(integers: bool) -> bridge.Kernel:
     return kernel
 
 
-def operations(integers: bool) -> int:
+def operations(integers: bool, lanes: int = LANES) -> int:
     """Those of one call of `multiply`."""
-    return 2 * _TASKS * _TURNS * _CHAINS * LANES * (4 if integers else 1)
+    return 2 * _TASKS * _TURNS * _CHAINS * lanes * (4 if integers else 1)
 
 
-def multiply(integers: bool) -> jax.Array:
+def multiply(integers: bool, lanes: int = LANES) -> jax.Array:
     """Multiply-adds of f32, or dots of blocks of 4-bit and 8-bit integers that are added up in f32."""
-    launch = bridge.Launch(_multiplier, (integers,), [_TASKS], bridge.cores(), [])
+    launch = bridge.Launch(_multiplier, (integers, lanes), [_TASKS], bridge.cores(), [])
     return launch((_TASKS * _CHAINS,), np.full(256, 0.5, np.float32))
