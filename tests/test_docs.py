@@ -8,7 +8,7 @@ import pytest
 import kernelbook as kb
 from kernelbook import book, descriptors, design
 from kernelbook.catalogue import HARDWARE, chain_of
-from kernelbook.device.backends import PARAMETERS
+from kernelbook.device.backends import CPU_PARAMETERS, PARAMETERS
 from kernelbook.device.device import UNITS
 from kernelbook.device.hardware import FALLBACK_RATES, GENERIC
 from kernelbook.fit.scorecard import markdown, scorecard
@@ -61,7 +61,7 @@ def test_the_output_that_is_shown_is_real(command, page, monkeypatch):
 
 
 def test_the_device_files_and_the_grid_are_valid(tmp_path):
-    for text in blocks("docs/devices.md", "toml")[:3]:
+    for text in blocks("docs/devices.md", "toml")[:4]:
         (tmp_path / "mine.toml").write_text(text)
         assert kb.estimate("llama-3.2-1b", tmp_path / "mine.toml", "Q4_0", 0, 1)[0].tokens_per_s > 1
     (tmp_path / "grid.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
@@ -87,7 +87,7 @@ def test_the_accuracy_table_is_what_validate_gives():
         ("accuracy.md", [*FALLBACK_RATES, "matrix_rate", "library_call", "attention_tile"]),
         ("designs.md", [*design.__all__, *GENERIC, "incoherent_line"]),
         ("devices.md", UNITS),
-        ("devices.md", PARAMETERS),
+        ("devices.md", PARAMETERS | CPU_PARAMETERS),
     ],
 )
 def test_every_public_name_is_documented(page, names):

@@ -154,6 +154,7 @@ CPU_PARAMETERS = {
     "fallback_rate": Parameter(VECTOR, 0.8, 0.4, "quantised matmuls"),
     "amx_rate": Parameter(VECTOR, 1, 0.7, "matmuls on AMX"),
     "unpack_bandwidth": Parameter(VECTOR, 0.2, 1, "unpacking the weights"),
+    "convert_bandwidth": Parameter(VECTOR, 1.5, 1.2, "preparing a weight for several tokens"),
     "float_rate": Parameter(VECTOR, 0.6, 0.5, "float matmuls"),
     "decode_attention_rate": Parameter(VECTOR, 0.15, 0.7, "attention for a few tokens"),
     "softmax_rate": Parameter(VECTOR, 0.002, 1, "the softmax"),
@@ -288,6 +289,6 @@ def _settled(device: Device, stated: int | None) -> Device:
         thousands = min(abs(build - measured) for measured in fit.builds) / 1000
         for kind, error in errors.items():
             drift = shipped(device.backend).drift.get(kind.split()[-1], 0)
-            errors[kind] = error if kind.startswith(builds.ANY_BUILD) else hypot(error, drift * thousands**0.5)
+            errors[kind] = hypot(error, drift * thousands**0.5)
         fit = fit.model_copy(update={"builds": (build,)})
     return device.model_copy(update={"build": build, "fit": fit.model_copy(update={"errors": errors})})

@@ -213,7 +213,7 @@ class Device(_Table):
 
     def headroom(self) -> float:
         """How many times faster it may be, if its peaks were measured while it was busy and no fit has mended that."""
-        if self.fit.figures:
+        if self.calibrated or (self.fit.figures and self.backend != "cpu"):
             return 1
         peaks = [figure for figure in self.figures.values() if figure.status == "measured" and not figure.follows]
         factors = [peak.range[1] / peak.value for peak in peaks if peak.range and UNITS[peak.unit].power < 0]

@@ -6,7 +6,7 @@ from operator import mul
 from typing import Any, NamedTuple
 
 from kernelbook.device.backends import architecture_of, common, unit_of
-from kernelbook.device.builds import FUSED, OF_THE_FIRST_RELEASE, TILES_FOR_THE_MEAN_EXPERT, build_of
+from kernelbook.device.builds import FUSED, OF_THE_FIRST_RELEASE, TILES_FOR_THE_MEAN_EXPERT
 from kernelbook.device.device import Chip, Device, Figure, Generation
 from kernelbook.device.gpu import is_gpu
 from kernelbook.device.hardware import GENERIC
@@ -142,18 +142,37 @@ def _with_todays_tiles(device: Device) -> Device:
     type = min(types) if len(types) == 1 else "q4_k"
     values, size = BLOCKS[type]
     amounts = size / values, F16 * common().decoding.get(type, 1), 2
-    costs = (device.cost(name) * device.slowdowns[device.columns[name]] for name in _TILE_PARAMETERS)
-    old = new = _Tile(*map(mul, costs, amounts))
-    if _has_experts(device):
-        by_backend = _WITH_LATE_EXPERTS if build_of(device) >= TILES_FOR_THE_MEAN_EXPERT else _WITH_EXPERTS
-        reading, rest = by_backend[str(device.backend)]
-        new = _Tile(reading * old.read, rest * old.unpack, rest * old.multiply)
-    elif device.backend != "metal" and chip.architecture not in ("pascal", "gcn5"):
-        new = _dense_tile(device, old)
+
+    def tile_of(device: Device) -> _Tile:
+        costs = (device.cost(name) * device.slowdowns[device.columns[name]] for name in _TILE_PARAMETERS)
+        return _Tile(*map(mul, costs, amounts))
+
+    new = tile_of(device)
+    if not _has_experts(device) and device.backend != "metal" and chip.architecture not in ("pascal", "gcn5"):
+        new = _dense_tile(device, new)
     if device.backend in ("cuda", "rocm"):
         new = new._replace(multiply=new.multiply * architecture_of(chip).integer_gain)
-    changes = zip(_TILE_PARAMETERS, old, new, strict=True)
-    return device.with_figures({name: device.figures[name].scaled(was / now) for name, was, now in changes})
+    device = device.model_copy(update={"generations": tuple(map(_with_todays_names, device.generations or ()))})
+    changes = zip(_TILE_PARAMETERS, tile_of(device), new, strict=True)
+    device = device.with_figures({name: device.figures[name].scaled(was / now) for name, was, now in changes})
+    return _with_todays_routing(device) if _has_experts(device) else device
+
+
+def _with_todays_names(old: Generation) -> Generation:
+    """Reading a tile now stands for some of its arithmetic too."""
+    heirs = {"further_rate": "vector_rate", "reload_bandwidth": "weight_bandwidth", "weight_bandwidth": "fallback_rate"}
+    slower = old.slower | {heir: old.slower.get(name, 1) for heir, name in heirs.items()}
+    return old.model_copy(update={"slower": slower})
+
+
+def _with_todays_routing(device: Device) -> Device:
+    def slower(by_backend: dict[str, tuple[float, float]]) -> dict[str, float]:
+        reading, rest = by_backend[str(device.backend)]
+        return dict(zip(_TILE_PARAMETERS, (reading, rest, rest), strict=True))
+
+    early = Generation(before=TILES_FOR_THE_MEAN_EXPERT, slower=slower(_WITH_EXPERTS))
+    late = Generation(since=TILES_FOR_THE_MEAN_EXPERT, slower=slower(_WITH_LATE_EXPERTS))
+    return device.model_copy(update={"generations": (*(device.generations or ()), early, late)})
 
 
 def _split_rate_of_tiles(old: Figure) -> dict[str, Figure]:

@@ -116,7 +116,7 @@ class Stock(Hierarchy):
             cost = one.plan.made_by
             assert isinstance(cost, Cost)
             traffic = {name: amount for name, amount in cost.traffic.items() if name in guessed}
-            for name, amount in [*cost.launch.items(), *cost.setup.items()] if traffic else cost.work.items():
+            for name, amount in (cost.launch if traffic else cost.work).items():
                 summed[name] += one.whole_calls * amount
             if traffic:
                 sides = [cost.work, *({name: amount} for name, amount in traffic.items()), {}][:3]

@@ -10,7 +10,7 @@ import numpy as np
 from kernelbook.catalogue import DesignLike, DeviceLike, is_bundled
 from kernelbook.design.plan import VARIANTS
 from kernelbook.device import builds
-from kernelbook.device.backends import GPU_BACKENDS
+from kernelbook.device.backends import CPU_PARAMETERS, GPU_BACKENDS
 from kernelbook.device.device import UNITS, Device, Figure, Fit
 from kernelbook.device.hardware import FALLBACK, FALLBACK_RATES
 from kernelbook.errors import InputError, choose
@@ -32,13 +32,14 @@ _MOST_CAVEATS = 3  # notes on ignored settings that each fitted parameter carrie
 _FELT = 0.002  # the least share of some row's time that gets a parameter fitted
 _DETERMINED = 0.2  # the most uncertainty left in a parameter's logarithm, and it must have halved too
 _WIDEST = 1000  # how far below its peak a rate that was a mere guess may go
+_AMONG_CPUS = 20  # how far past its range a parameter may go: a CPU's build may lack its instructions, or use a BLAS
 _NEAR_LIMIT = 1.01  # a value within this factor of an end of its range is at its limit
 _MISFIT = 0.05  # when a log is this much slower than its fit, the ranges give way
 _SLOWER = 4  # and this is the factor by which they do
 _OVERCLOCKED = 1.25  # how far boost and overclocking may take a card past its datasheet
 _FEW = 3  # a phase with fewer rows cannot judge its own error
 _USUAL_ERROR = 0.1  # so it gets that of an unseen model
-_USUAL_ON_A_GPU = 0.015  # or, with two, that of the published runs after calibrating
+_USUAL_ON_A_GPU = 0.013  # or, with two, that of the published runs after calibrating
 _ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
 _MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
 
@@ -46,7 +47,10 @@ _MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
 def _freed(figure: Figure, name: str, device: Device) -> Figure:
     """The range of a guess says what is usual. What is possible reaches much further down."""
     low, high = figure.range or (figure.value, figure.value)
-    if device.design.lower() == FALLBACK and figure.status == "assumed":
+    if device.backend == "cpu" and not device.calibrated and name in CPU_PARAMETERS:
+        low /= _AMONG_CPUS
+        high *= _AMONG_CPUS * device.headroom()
+    elif device.design.lower() == FALLBACK and figure.status == "assumed":
         if name in FALLBACK_RATES and figure.follows:
             peak = device.figures[figure.follows].base / UNITS[figure.unit].scale
             low = min(low, peak / _WIDEST)

@@ -13,6 +13,7 @@ from kernelbook.device.backends import Architecture, architecture_of, common
 from kernelbook.device.cpu import cores_of
 from kernelbook.device.device import Chip
 from kernelbook.device.hardware import FALLBACK
+from kernelbook.formulas.roofline import peak_of
 from kernelbook.formulas.work import Costs, added, expert_by_expert
 from kernelbook.shapes import BLOCKS, F16, FlashAttn, MulMat, MulMatId, Recurrence, is_quantised, round_up
 
@@ -49,17 +50,19 @@ def _arithmetic(op: MulMat, cpu: Cpu, is_an_expert: bool = False) -> Costs:
     kernel = cpu.kernel_for(op.weight_type, op.tokens, is_an_expert)
     of_a_token = op.flops / op.tokens
     decoding = common().cpu_decoding.get(op.weight_type, 1)
-    if not is_quantised(op.weight_type):
-        return {"vector_rate" if kernel == "dot" else "float_rate": op.flops}
+    as_f16 = F16 * op.rows * op.k * op.slices
+    if kernel == "dot":
+        return {"vector_rate": op.flops * decoding}
     if kernel == "amx":
-        unpacked = F16 * op.rows * op.k * op.slices * decoding
-        return {"amx_rate": of_a_token * round_up(op.tokens, _AMX_GROUP), "unpack_bandwidth": unpacked}
+        return {"amx_rate": of_a_token * round_up(op.tokens, _AMX_GROUP), "unpack_bandwidth": as_f16 * decoding}
     if kernel == "llamafile":
-        return {"llamafile_rate": op.flops}
-    tiled = op.tokens - op.tokens % _GROUP if kernel == "tile" else 0
+        rate = "llamafile_rate" if is_quantised(op.weight_type) else "float_rate"
+        return {rate: op.flops, "convert_bandwidth": as_f16}
+    left_over = op.tokens % _GROUP
     return {
-        "fallback_rate": of_a_token * tiled / cpu.facts.integer_gain,
-        "vector_rate": of_a_token * (op.tokens - tiled) * decoding,
+        "fallback_rate": of_a_token * (op.tokens - left_over) / cpu.facts.integer_gain,
+        "vector_rate": of_a_token * left_over * decoding,
+        "convert_bandwidth": as_f16,
     }
 
 
@@ -101,12 +104,12 @@ def stock(request: Request) -> Cost:
     # The parameters are for all the cores. The more of them work, the lower their clock and the more they wait.
     alone = cores / busy
     crowd = busy / constants.usual_threads
+    barrier = (threads / constants.usual_threads) ** constants.barrier_exponent
     return Cost(
         f"the cpu backend picks its {label} kernel, whose costs are fitted to models' rates",
-        launch={"launch": (threads / constants.usual_threads) ** constants.barrier_exponent},
-        setup={"stall_bandwidth": read * alone * crowd**constants.stall_exponent},
+        launch={"launch": barrier, "stall_bandwidth": read * alone * crowd**constants.stall_exponent},
         work={name: amount * alone * crowd**constants.clock_exponent for name, amount in work.items() if amount},
-        traffic={"fallback_bandwidth": read, "core_bandwidth": read * alone},
+        traffic={"fallback_bandwidth": read, "core_bandwidth": read * alone, peak_of(op, device): op.flops},
         label=label,
     )
 

@@ -32,10 +32,14 @@ def f32_refusal(op: AnyOp, design: str) -> str | None:
     return f"the {design} design does not model batched products" if op.slices > 1 else layout_refusal(op)
 
 
+def peak_of(op: AnyOp, device: Device) -> str:
+    """The parameter that no arithmetic of this op can pass."""
+    return "matrix_rate" if is_narrow(op) and "matrix_rate" in device.figures else "peak_rate"
+
+
 def roofline(request: Request) -> Cost:
     op, device = request.op, request.device
-    peak = "matrix_rate" if is_narrow(op) and "matrix_rate" in device.figures else "peak_rate"
-    at_the_peaks = {"dram_bandwidth": op.bytes, peak: op.flops}
+    at_the_peaks = {"dram_bandwidth": op.bytes, peak_of(op, device): op.flops}
     if isinstance(op, MulMat | MulMatId):
         return Cost(_REASON, _product(op, device), traffic=at_the_peaks | {"fallback_bandwidth": op.bytes})
     if isinstance(op, FlashAttn):

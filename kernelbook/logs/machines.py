@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from kernelbook.device.backends import GPU_BACKENDS, backend_of, backends_of, common
-from kernelbook.device.datasheets import datasheets
+from kernelbook.device.datasheets import CPUS, datasheets
 from kernelbook.device.device import Device
 from kernelbook.device.device_files import bundled_devices, read_device
 from kernelbook.device.host import HOST
@@ -21,6 +21,7 @@ _MAKERS = {"cuda": "NVIDIA", "rocm": "AMD", "metal": "Apple"}
 # By the codes that AMD's drivers give for a chip: its gfx version, or RADV's name.
 _ARCHITECTURES = {
     "gcn5": "gfx906|vega20",
+    "cdna1": "gfx908|arcturus",
     "cdna2": "gfx90a|aldebaran|mi200",
     "cdna3": "gfx94",
     "rdna3": "gfx110|navi3|phoenix|hawk",
@@ -175,6 +176,9 @@ def _on_the_cpu(row: Row, device: Device) -> str | None:
     told = row.told
     if device.name == HOST and card_in(cpu := _text(told, "cpu_info")).differs_from(card_in(device.title)):
         return f"is of {cpu}, and this machine is {device.title}"
+    chip = datasheets(CPUS).get(device.name)
+    if chip and card_in(cpu := _text(told, "cpu_info")).differs_from(card_in(chip["title"].partition(",")[0])):
+        return f"is of {cpu}, and not of {device.name}: name the device that it ran on"
     has_a_gpu = {*_backends_in(told.get("backend"))} & {*GPU_BACKENDS} and _text(told, "devices").lower() != "none"
     if has_a_gpu and row.n_prompt and not told.get("no_op_offload"):
         return "has no layer on the GPU, which still runs a prompt's matmuls: measure it again with -dev none"

@@ -43,8 +43,8 @@ def written(tmp_path, text):
     return path
 
 
-def test_there_are_75_gpus():
-    assert len({name for name, _ in CHIPS} - {"8gen2", "s24u", "s25+", "s26+"}) == 75
+def test_no_chip_is_lost():
+    assert len({name for name, _ in CHIPS}) == 121
 
 
 @pytest.mark.parametrize(("name", "backend"), CHIPS)
@@ -57,8 +57,9 @@ def test_every_chip_is_estimated_on_each_of_its_backends(name, backend):
 @pytest.mark.parametrize(
     ("op", "device", "build", "kernel"),
     [
-        (MulMat(4096, 4096, 8, "q4_k"), "rtx-4090", 12000, "vector"),
-        (MulMat(4096, 4096, 9, "q4_k"), "rtx-4090", 12000, "tile"),
+        (MulMat(4096, 4096, 8, "q4_k"), "rtx-4090", 9000, "vector"),
+        (MulMat(4096, 4096, 9, "q4_k"), "rtx-4090", 9000, "tile"),
+        (MulMat(4096, 4096, 9, "q4_k"), "rtx-4090", 12000, "few-row"),
         (MulMat(4096, 4096, 512, "q4_k"), "rtx-4090", 2800, "library"),
         (MulMat(4096, 4096, 512, "f16"), "rtx-4090", 12000, "library"),
         (MulMat(4096, 4096, 63, "q4_k"), "v100-32", 12000, "tile"),
@@ -109,6 +110,14 @@ def test_intervals_widen_as_less_is_known(tmp_path):
     assert "other chips of its architecture" in datasheet.notes[0]
     assert "chips of other architectures" in unknown.notes[0]
     assert measured.notes == []
+
+
+def test_intervals_widen_with_the_distance_from_a_measured_build():
+    log = "| test | t/s |\n| tg32 | 150 |\n| tg32 @ d4096 | 135 |\n\nbuild: 0000000 (8000)\n"
+    calibrated = kb.calibrate(log, "llama-3-8b", "rtx-4090", "Q4_K_M").device
+    for device, builds in (("rtx-4090", [11000, 11500, 12000]), (calibrated, [None, 9000, 12000])):
+        near, far, furthest = (width(llama(device, build=build)[1]) for build in builds)
+        assert near < far < furthest
 
 
 def test_an_older_build_is_slower_and_is_named():
@@ -175,7 +184,7 @@ def test_several_devices_make_one_table():
     ]
     assert result.notes[0].startswith("rtx-4090: The model does not fit")
     assert list(result.sweep("dram_bandwidth", [500]))[-1] == "m2-ultra-76 tg128"
-    assert {row["device"][:2] for row in llama("all", backend="metal").as_json()} == {"m1", "m2", "m3"}
+    assert {row["device"][:2] for row in llama("all", backend="metal").as_json()} == {"m1", "m2", "m3", "m4", "m5"}
 
 
 def test_a_calibration_follows_the_logs_backend_and_keeps_its_rates_in_a_file(tmp_path):

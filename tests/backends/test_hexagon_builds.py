@@ -50,3 +50,17 @@ def test_a_reference_design_is_its_phone():
     rates = [kb.estimate("llama-3.2-1b", name, "Q4_0", n_gen=0, build=AUGUST)[0] for name in ("sm8850", "s26+")]
     assert rates[0].tokens_per_s == rates[1].tokens_per_s
     assert rates[1].nearest["device"] == "sm8850"
+
+
+def test_septembers_delta_net_is_fitted_and_not_called_validated():
+    def estimate(build):
+        return kb.estimate("qwen3.5-0.8b", "s26+", "Q4_0", 1024, 1, ubatch=1024, build=build)
+
+    august, september, november = map(estimate, (AUGUST, 11_000, NOVEMBER))
+    assert september[0].tokens_per_s == pytest.approx(3477.3, rel=0.15)  # published by max-krasnyansky
+    assert september[0].tokens_per_s > 2.5 * august[0].tokens_per_s
+    assert september[1].tokens_per_s < 1.3 * august[1].tokens_per_s  # one token is no chunk
+    assert [one[0].validated for one in (august, september, november)] == [True, False, False]
+    assert any("fitted to just four rates" in note for note in november.notes)
+    widths = [one[0].high / one[0].low for one in (august, september, november)]
+    assert widths[0] < widths[1] < widths[2]

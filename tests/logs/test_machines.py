@@ -215,12 +215,17 @@ def test_banners_below_their_tables_each_name_the_gpu_above():
     assert [row.settings["gpu_info"] for row in rows] == [RTX_3060, RTX_4090]
 
 
+# A driver does not say how many cores an Apple chip has.
+TWINS = {"m4-max-32": "m4-max-40", "m4-pro-16": "m4-pro-20", "m5-pro-16": "m5-pro-20"}
+TWINS |= {second: first for first, second in TWINS.items()}
+
+
 def test_each_bundled_card_takes_its_own_name_and_no_other():
     logs = {name: kb.read(record(row["title"], "")) for name, row in datasheets().items()}
     for name in logs:
         device = load_device(name)
         require_of_the_device(logs[name], device)
-        for other in logs.keys() - {name}:
+        for other in logs.keys() - {name, TWINS.get(name)}:
             with pytest.raises(kb.InputError, match=f"not of {name}"):
                 require_of_the_device(logs[other], device)
 

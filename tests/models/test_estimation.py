@@ -42,7 +42,7 @@ def test_what_nothing_validates_says_so():
         ("npu2", "BF16", False),
         ("8gen2", "Q4_0", False),
     ]:
-        estimate = kb.estimate("llama-3.2-1b", device, quant)
+        estimate = kb.estimate("llama-3.2-1b", device, quant, build=10_500)
         assert [rate.validated for rate in estimate] == [validated] * 2
         assert ("No measurement validates" in str(estimate)) != validated
 

@@ -76,3 +76,11 @@ def test_a_size_that_no_mix_gives_is_refused():
 
 def test_types_that_the_gguf_package_lacks_have_their_sizes():
     assert (row_bytes("q2_0", 128), row_bytes("f8_e4m3", 128)) == (36, 128)
+
+
+def test_an_unsloth_file_that_has_room_keeps_the_matrices_beside_its_experts_rich():
+    def of_attention(*file):
+        return {matrix.type for matrix in load_model(*file).matrices if matrix.role == "attn_q"}
+
+    assert of_attention("gemma-4-26b", "UD-Q4_K_XL", 17_072_495_002) == {"q8_0"}
+    assert of_attention("qwen3-30b-a3b", "UD-Q4_K_XL", "16.47 GiB") == {"q4_k"}
