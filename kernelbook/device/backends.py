@@ -55,6 +55,7 @@ class Constants(NamedTuple):
     barrier_exponent: float
     stall_exponent: float
     clock_exponent: float
+    thread_error: float
     plain_read: float
 
 
@@ -97,6 +98,7 @@ def backends_of(device: Device) -> list[str]:
 
 # A backend's parameter is a share of one of a chip's peaks, or a time.
 DRAM, VECTOR, MATRIX = "dram_bandwidth", "peak_rate", "matrix_rate"
+_READ = "copy_bandwidth"
 _MOST_POWER_EFFECT = 1.5
 
 
@@ -188,29 +190,26 @@ def sustained(chip: Chip, tflops: float) -> float:
     return min(max(effect, 1 / _MOST_POWER_EFFECT), _MOST_POWER_EFFECT)
 
 
-def _plain_read(device: Device) -> float:
-    """What a CPU's cores together get from its memory, in bytes a second."""
-    for name in ("copy_bandwidth", DRAM):
-        if name in device.figures and device.figures[name].status == "measured":
-            return 1 / device.cost(name)
-    return common().constants.plain_read / device.cost(DRAM)
+def basis(name: str, device: Device) -> str | None:
+    """The figure that a parameter is a share of. A CPU's memory goes by a plain read, if its file has one."""
+    peak = parameters_of(device.backend)[name].peak
+    has_a_read = device.backend == "cpu" and _READ in device.figures and _READ not in (device.extras or ())
+    return _READ if peak == DRAM and has_a_read else peak
 
 
 def whole(name: str, device: Device) -> float:
     """The value that a share of 1 gives a parameter on this device, in its unit."""
-    peak = parameters_of(device.backend)[name].peak
+    peak = basis(name, device)
     chip = device.chip or Chip()
+    constants = common().constants
     if peak is None:
-        usual = common().constants.usual_clock_mhz
-        return usual / (chip.clock_mhz or usual)
-    value = 1 / device.cost(peak)
-    if peak == DRAM and device.backend == "cpu":
-        value = _plain_read(device)
-    if peak != DRAM:
+        return constants.usual_clock_mhz / (chip.clock_mhz or constants.usual_clock_mhz)
+    value = 1 / device.cost(peak) / UNITS[unit_of(name)].scale
+    if peak == DRAM and device.backend == "cpu" and device.figures[DRAM].status != "measured":
+        value *= constants.plain_read
+    if peak in (VECTOR, MATRIX):
         value *= sustained(chip, 1e-12 / device.cost(VECTOR))
-    if peak == VECTOR and architecture_of(chip).dual_issue:
-        value /= 2
-    return value / UNITS[unit_of(name)].scale
+    return value / 2 if peak == VECTOR and architecture_of(chip).dual_issue else value
 
 
 # How many times as long the work of a parameter takes, or of all those of a resource. One that is left out has 1.

@@ -67,6 +67,8 @@ def _figure(row: dict[str, str], column: _Column) -> dict[str, Any]:
         source = f"{column.what}. {note}".strip()
         return figure | {"status": "assumed", "range": [value / _DOUBT, value * _DOUBT], "source": source}
     source = f"{column.what} [datasheet]. {note}".strip()
+    if column.status == "measured":  # so that a file with this base can have another memory
+        figure["follows"] = "dram_bandwidth"
     return figure | {"status": "derived" if note else column.status, "source": source}
 
 

@@ -23,13 +23,14 @@ from kernelbook.device.backends import (
     BackendFit,
     backend_of,
     backends_of,
+    basis,
     parameters_of,
     shipped,
     unit_of,
     whole,
 )
 from kernelbook.device.datasheets import datasheets
-from kernelbook.device.device import UNITS, Chip, Device, Figure, Fit, Generation
+from kernelbook.device.device import UNITS, Chip, Device, Figure, Fit
 from kernelbook.device.hardware import (
     FALLBACK,
     GENERIC,
@@ -151,7 +152,7 @@ def _figure(name: str, device: Device, fit: BackendFit) -> Figure:
     value, low, high = (float(f"{one:.8g}") for one in (value, value / reach, value * reach))
     source = f"For {parameter.words}. From the {device.backend} backend's fit to measurements/corpus.csv."
     return Figure(
-        value=value, unit=unit_of(name), status="fitted", range=(low, high), follows=parameter.peak, source=source
+        value=value, unit=unit_of(name), status="fitted", range=(low, high), follows=basis(name, device), source=source
     )
 
 
@@ -173,17 +174,13 @@ def _with_its_errors(own: Fit, fit: BackendFit, chip: Chip, added: list[str]) ->
 
 
 def _with_other_builds(device: Device, fit: BackendFit) -> Device:
-    """A Hexagon device's figures are those of the pull request's build, so its chip's factors are for the others."""
+    """A Hexagon device's figures are those of the pull request's build, so the fit's factors are for the others."""
     chip = device.chip or Chip()
-    own = fit.chips.get(chip.id, {})
-    generations = []
-    for period in fit.periods(chip, dict.fromkeys(device.figures, "")):
-        slower = {name: round(period.slower.get(name, 1) * own.get(name, 1), 3) for name in period.slower | own}
-        generations.append(Generation(since=period.since, before=period.before, slower=slower))
+    generations = fit.periods(chip, dict.fromkeys(device.figures, ""))
     errors = device.fit.errors | fit.errors.get("measured", {})
     covers = tuple(sorted({*device.fit.covers, *fit.covers.get(chip.id, ())}))
     new_fit = device.fit.model_copy(update={"errors": errors, "covers": covers, "builds": tuple(fit.builds)})
-    return device.model_copy(update={"generations": tuple(generations), "fit": new_fit})
+    return device.model_copy(update={"generations": generations, "fit": new_fit})
 
 
 def _require_a_gpu(device: Device) -> None:
@@ -207,6 +204,8 @@ def _with_backend(device: Device, backend: str, fit: BackendFit | None) -> Devic
     if backend in GPU_BACKENDS:
         _require_a_gpu(device)
         device = device.with_figures(_lacking(device, {"launch": _LAUNCH}))
+    else:
+        device = cpu.with_followers(device)
     fit = fit or shipped(backend)
     parameters = parameters_of(backend)
     lacking = {name: _figure(name, device, fit) for name in parameters if name not in device.figures}

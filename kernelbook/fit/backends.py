@@ -116,7 +116,7 @@ class Stock(Hierarchy):
             cost = one.plan.made_by
             assert isinstance(cost, Cost)
             traffic = {name: amount for name, amount in cost.traffic.items() if name in guessed}
-            for name, amount in (cost.launch if traffic else cost.work).items():
+            for name, amount in [*cost.launch.items(), *cost.setup.items()] if traffic else cost.work.items():
                 summed[name] += one.whole_calls * amount
             if traffic:
                 sides = [cost.work, *({name: amount} for name, amount in traffic.items()), {}][:3]
@@ -224,10 +224,12 @@ class HexagonBuilds(Hierarchy):
     def fit_of(self) -> BackendFit:
         """Fitted to every rate, without its errors."""
         periods = [Place("generation", "hexagon", period) for period in (_EARLY, _LATE, _LATEST)]
-        chips = sorted(set(self.table["device"]))
+        chips = {
+            chip: self.factors(self.whole, Place("chip", "hexagon", chip)) for chip in self.table["device"].unique()
+        }
         return BackendFit(
             generations={place.of: self.factors(self.whole, place) for place in periods},
-            chips={chip: self.factors(self.whole, Place("chip", "hexagon", chip)) for chip in chips},
+            runs={chip: {_EARLY: slower, _LATE: slower} for chip, slower in chips.items()},  # not the pull request's
             covers=_covers(self.table),
             builds=sorted({OF_THE_PULL_REQUESTS, *_builds(self.table.query("group != 'fitted'"))}),
         )

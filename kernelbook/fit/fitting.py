@@ -21,7 +21,7 @@ from kernelbook.sim.workload import along, owed_seconds
 # How far a measurement may be from a good model. It weighs the data against the pull toward the
 # middle of each range, which holds a figure that no measurement determines.
 _NOISE = 0.05
-_OWN_NOISE = 0.02  # one model on one build of one machine
+_OWN_NOISE = 0.01  # one model on one build of one machine
 _MOST_PASSES = 12
 _SETTLED = 2e-4  # the relative change in every time below which another pass is not worth it
 

@@ -107,7 +107,8 @@ def stock(request: Request) -> Cost:
     barrier = (threads / constants.usual_threads) ** constants.barrier_exponent
     return Cost(
         f"the cpu backend picks its {label} kernel, whose costs are fitted to models' rates",
-        launch={"launch": barrier, "stall_bandwidth": read * alone * crowd**constants.stall_exponent},
+        launch={"launch": barrier},
+        setup={"stall_bandwidth": read * alone * crowd**constants.stall_exponent} if read else {},
         work={name: amount * alone * crowd**constants.clock_exponent for name, amount in work.items() if amount},
         traffic={"fallback_bandwidth": read, "core_bandwidth": read * alone, peak_of(op, device): op.flops},
         label=label,

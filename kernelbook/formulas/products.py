@@ -129,7 +129,7 @@ def library(op: Product, gpu: Gpu) -> Costs:
     costs = added({_float_rate(op, gpu): flops}, conversions, gpu.streamed(op.bytes - op.weight_bytes))
     if is_quantised(op.weight_type):
         return added(costs, {"convert_bandwidth": 2 * F16 * op.rows * op.k * tiles.matrices}, launches(1))
-    return costs | {"fallback_bandwidth": op.weight_bytes}
+    return costs | {_float_rate(op, gpu): flops / gpu.rules.gain(op), "fallback_bandwidth": op.weight_bytes}
 
 
 def work_of(op: Product, gpu: Gpu) -> Costs:

@@ -12,7 +12,7 @@ from kernelbook.device.backends import FOLDER, architecture_of, common
 from kernelbook.device.device import Chip, Device
 from kernelbook.formulas.roofline import FEW_TOKENS
 from kernelbook.formulas.work import Costs
-from kernelbook.shapes import FlashAttn, MulMat, MulMatId, ceil_div, is_quantised, round_up
+from kernelbook.shapes import FLOATS, FlashAttn, MulMat, MulMatId, ceil_div, is_quantised, round_up
 from kernelbook.structured import read_toml
 
 DP4A_TOKENS = 64  # without integer matrix units, MMQ wins only below this
@@ -76,7 +76,7 @@ class Rules:
         return False
 
     def gain(self, op: Product | FlashAttn) -> float:
-        """How many times faster than usual, for this matrix peak, the units are that its own kernel uses."""
+        """How many times faster than usual, for this matrix peak, the units are that the op runs on."""
         return 1
 
     def has_matrix_units_for(self, type: str) -> bool:
@@ -132,7 +132,7 @@ class Cuda(Rules):
         return self.limit("vector", op, FEW_TOKENS) if self.build >= builds.FLOAT_VECTORS_FOR_A_FEW_TOKENS else 1
 
     def _most_for_experts(self, op: MulMatId) -> int:
-        takes_a_few = is_quantised(op.weight_type) or self.facts.maker == "amd"
+        takes_a_few = op.weight_type not in FLOATS or self.facts.maker == "amd"
         if self.build < builds.EXPERT_VECTORS_FOR_A_FEW_TOKENS or not takes_a_few:
             return 1
         return self.limit("expert_vector", op, FEW_TOKENS) if self.build >= builds.EXPERT_LIMITS_BY_TYPE else 4
@@ -159,8 +159,10 @@ class Cuda(Rules):
         return self.architecture != "pascal"
 
     def gain(self, op: Product | FlashAttn) -> float:
-        if isinstance(op, FlashAttn) or not is_quantised(op.weight_type):
+        if isinstance(op, FlashAttn) or op.weight_type in FLOATS:
             return 1
+        if op.weight_type == "f8_e4m3":
+            return 2 if self.architecture in ("ada", "hopper", "blackwell", "gb100") else 1
         if self.chip.startswith("p100"):
             return 0.25  # a byte at a time, at half of its rate in f16
         is_native = self.architecture == "blackwell" and self.build >= builds.NATIVE_FP4
@@ -180,6 +182,12 @@ class Rocm(Cuda):
     TILE_STEP = 16
     PACKS_HEADS_FROM = builds.ROCM_PACKS_HEADS
 
+    def few_rows(self, op: Product) -> range:
+        """On CDNA 1 and 2, only experts get MMF in 16 bits."""
+        if isinstance(op, MulMatId) and self.facts.fitted_as == "cdna2" and op.weight_type in FLOATS:
+            return self._mmf(op, 1)
+        return super().few_rows(op)
+
     def _has_matrix_mmq(self) -> bool:
         return self.build >= builds.MMQ_ON_MATRIX_UNITS.get(self.facts.fitted_as, builds.MMQ_ON_RDNA3)
 
@@ -188,7 +196,8 @@ class Rocm(Cuda):
             return True
         if not self._has_matrix_mmq():
             return op.tokens < DP4A_TOKENS
-        if isinstance(op, MulMatId) and op.experts >= _MANY_EXPERTS:
+        many = _MANY_EXPERTS + self.architecture.startswith("cdna")
+        if isinstance(op, MulMatId) and op.experts >= many:
             return True
         has_no_limits = self.facts.fitted_as == "rdna3" and self.build < builds.HIPBLAS_FOR_LONG_K_QUANTS
         return has_no_limits or op.tokens <= (self.limit("tile", op, 0) or op.tokens)
@@ -198,7 +207,7 @@ class Rocm(Cuda):
 
     def gain(self, op: Product | FlashAttn) -> float:
         is_on_vectors = self.architecture == "rdna4" and not self._has_matrix_mmq()
-        return super().gain(op) ** -1 if is_on_vectors else super().gain(op)
+        return 1 / super().gain(op) if is_on_vectors else super().gain(op)
 
     def attention_rate(self, op: FlashAttn) -> str:
         first_with_wmma = builds.WMMA_ATTENTION_ON_RDNA4 if self.architecture == "rdna4" else builds.WMMA_ATTENTION

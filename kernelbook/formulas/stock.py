@@ -63,17 +63,14 @@ def stock(request: Request) -> Cost:
 
 
 def _overlapped(cost: Cost) -> Cost:
-    """A kernel that streams the weight does most of a few tokens' arithmetic while it waits for the memory.
-
-    The rest is paid first, as the launch is, so that the op stays one step and needs no simulator.
-    """
+    """A kernel that streams the weight does most of a few tokens' arithmetic while it waits for the memory."""
     hidden_share = common().constants.overlap
     hidden = {name: hidden_share * amount for name, amount in cost.work.items() if name in _OVERLAPPING}
     if not (hidden and "fallback_bandwidth" in cost.work):
         return cost
     rest = added(dict(cost.work), {name: -amount for name, amount in hidden.items()})
     reading = {"fallback_bandwidth": rest.pop("fallback_bandwidth")}
-    return cost._replace(launch={**cost.launch, **rest}, work=hidden, traffic=reading | dict(cost.traffic))
+    return cost._replace(setup=rest, work=hidden, traffic=reading | dict(cost.traffic))
 
 
 def _from_the_cache(work: Costs, share: float) -> Costs:

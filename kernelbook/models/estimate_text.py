@@ -124,7 +124,8 @@ def _speculation(runs: Sequence[Run]) -> list[str | Table]:
             by_length.append(about + [_rounded(one["tokens_per_s"]) for one in own["lengths"]])
     header = ["of"] * (len(runs) > 1) + ["test"]
     columns = ["draft length", "best length", "tokens a step", "accepted / generated", "over plain decoding"]
-    name = "a head" if draft.is_a_head else _label(draft.model)
+    types = "" if draft.model.quant else f" in {draft.model.matrices[0].type.upper()}"
+    name = "a head" if draft.is_a_head else _label(draft.model) + types
     return [
         f"With {name} as the draft, and a chance of {draft.acceptance:.3g} that a drafted token is kept if those "
         "before it were. The rates, the ops and the memory include the draft.",

@@ -19,7 +19,7 @@ from kernelbook.models.estimate_text import Run
 from kernelbook.models.notes import about_the_kernels, about_the_run, idle_choices
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options
 from kernelbook.models.pricing import Priced, require_right, workload
-from kernelbook.models.rates import PHASES, Rate, is_measured, rate_of
+from kernelbook.models.rates import PHASES, Rate, rate_of
 from kernelbook.models.setup import Setup
 from kernelbook.models.sources import ModelLike, load_model
 from kernelbook.models.speculation import load_draft
@@ -42,12 +42,6 @@ def _swept_seconds(setup: Setup, rate: Rate, name: str, values: list[Any]) -> np
     return np.array([workload(checked_ops(one, setup, test)).seconds(one.device) for one in setups])
 
 
-def _caveats(run: Run) -> list[Note]:
-    """That a draft is not validated is said apart, so the other notes are those of plain decoding."""
-    rates = [replace(rate, validated=is_measured(run.setup, rate.kind)) for rate in run.rates]
-    return about_the_run(run.setup, rates) + estimate_text.about_the_draft(run)
-
-
 class Estimate(Document, list[Rate]):
     """A rate for each device, quant and test."""
 
@@ -61,7 +55,7 @@ class Estimate(Document, list[Rate]):
         self._devices = list(dict.fromkeys(run.setup.device.name for run in runs))
         self.device = ", ".join(self._devices)
         self.figures = first.device.figures
-        caveats = _of_each(runs, list(map(_caveats, runs)))
+        caveats = _of_each(runs, [about_the_run(*run) + estimate_text.about_the_draft(run) for run in runs])
         self.notes = list(dict.fromkeys([*estimate_text.misfits(runs), *remarks, *caveats]))
 
     def what_if(self, faster: Mapping[str, Any] | None = None, **changes: Any) -> "Estimate":

@@ -16,7 +16,7 @@ from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.model import Model
 from kernelbook.models.options import CacheTypes, Options
 from kernelbook.models.pricing import Overrides, Priced, price
-from kernelbook.models.rates import PHASES, Rate, is_past_its_rates
+from kernelbook.models.rates import PHASES, Rate, beyond_its_rates, is_covered
 from kernelbook.models.setup import Setup, covers
 from kernelbook.shapes import BigOp, is_quantised
 from kernelbook.text import Kind, Note, listed, noted
@@ -130,17 +130,23 @@ def _about_a_missing_backend(device: Device) -> list[str]:
     ]
 
 
-def _unvalidated_options(options: Options, device: Device) -> list[str]:
+def _has_other_threads(device: Device) -> bool:
+    """Than it was measured with."""
+    return bool(device.threads) and not device.fit.covers
+
+
+def _unvalidated_options(setup: Setup) -> list[str]:
     """The GPUs' published rates have runs without flash attention, of several sequences, and with a q8_0 cache."""
+    options, device = setup.options, setup.device
     is_gpu = device.backend in GPU_BACKENDS
-    unusual = []
+    unusual = list(filter(None, [beyond_its_rates(setup)]))
     if options.cache != CacheTypes() and not (is_gpu and options.cache == CacheTypes("q8_0", "q8_0")):
         unusual.append(f"a {options.cache.key} cache")
     if not options.flash_attn and not is_gpu:
         unusual.append("a run without flash attention")
     if options.parallel > 1 and not is_gpu:
         unusual.append("several sequences")
-    if device.threads not in (None, cores_of(device)) and not device.calibrated:
+    if _has_other_threads(device):
         unusual.append(f"{device.threads} threads on {cores_of(device)} cores")
     return [f"No published measurement validates {' or '.join(unusual)}."] if unusual else []
 
@@ -161,11 +167,8 @@ def _about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
         )
     elif left and build < builds.WIDENED:
         notes.append(f"Build {build} leaves {left} to the CPU. By build {builds.NEWEST}, the NPU takes more.")
-    if is_past_its_rates(setup):
-        notes.append(
-            f"Hexagon's last validated build is about {builds.LAST_NARROW}, so the intervals are wider. "
-            f"From {builds.CHUNKED_DELTA_NET}, its speeds are fitted to just four rates, of one model's prefill."
-        )
+    if build >= builds.CHUNKED_DELTA_NET and not setup.device.calibrated:
+        notes.append(f"From build {builds.CHUNKED_DELTA_NET}, its speeds are fitted to just four rates, of one model.")
     if builds.LAST_NARROW < build < builds.NEWEST:
         side = "after" if build >= builds.WIDENED else "before"
         notes.append(f"When the NPU came to take more is not known, and build {build} is taken to come {side} that.")
@@ -181,18 +184,18 @@ def about_the_run(setup: Setup, rates: Sequence[Rate]) -> list[Note]:
     model = setup.model
     options = setup.options
     notes = list(model.assumptions)
-    unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in rates if not rate.validated)
+    unvalidated = dict.fromkeys(PHASES[rate.kind] for rate in rates if not is_covered(setup, rate.kind))
     about_its_chip = _about_the_chip(setup.device)
     if about_its_chip:
         notes.append(about_its_chip)
-    elif unvalidated and not is_past_its_rates(setup):
+    elif unvalidated and not _has_other_threads(setup.device):
         types = ", ".join(sorted(kind.split()[1] for kind in covers(model, "any")))
         notes.append(
             f"No measurement validates {' or '.join(unvalidated)} with {types} weights on this device and design: "
             "the rate may lie outside its interval. Calibrate to a log of your own."
         )
     notes += _about_a_missing_backend(setup.device)
-    notes += _unvalidated_options(options, setup.device)
+    notes += _unvalidated_options(setup)
     notes += _about_hexagon(setup, rates)
     notes += about_the_build(setup)
     notes += past_context(model, {rate.test: rate.depth + rate.n_prompt + rate.n_gen for rate in rates})

@@ -118,16 +118,22 @@ def _breakdown(ops: list[Priced], key: str, device: Device, total_seconds: float
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
-def is_past_its_rates(setup: Setup) -> bool:
-    """Hexagon's backend has changed too much since its last published sweep for that to vouch for a later build."""
-    return setup.device.backend == "hexagon" and not setup.device.calibrated and setup.build > LAST_NARROW
-
-
-def is_measured(setup: Setup, kind: str) -> bool:
-    """Whether the device was fitted to such weights in this phase, leaving any draft aside."""
+def is_covered(setup: Setup, kind: str) -> bool:
+    """Whether the device was fitted to such weights in this phase."""
     own_design = design_of(setup.device, setup.design) is design_of(setup.device)
-    is_covered = covers(setup.model, PHASES[kind]) <= set(setup.device.fit.covers)
-    return own_design and is_covered and not is_past_its_rates(setup)
+    return own_design and covers(setup.model, PHASES[kind]) <= set(setup.device.fit.covers)
+
+
+def beyond_its_rates(setup: Setup) -> str:
+    """What else sets a run apart from all the published rates of its backend, if anything."""
+    device = setup.device
+    if device.calibrated:
+        return ""
+    if device.backend == "hexagon" and setup.build > LAST_NARROW:
+        return f"a build after {LAST_NARROW} on Hexagon"
+    if device.backend == "cpu" and any(matrix.experts for matrix in setup.model.matrices):
+        return "experts on a CPU"
+    return ""
 
 
 def _speculation(setup: Setup, draft: Draft, n_gen: int, depth: int, length: int) -> Speculation:
@@ -177,7 +183,7 @@ def rate_of(setup: Setup, n_prompt: int, n_gen: int, depth: int, ops: list[Price
         high=min(tokens / time.low, ceiling if tokens / time.value < roofline else inf),  # a what-if may pass it
         roofline_tokens_per_s=roofline,
         fallback_share=workload(rough).seconds(device) / time.value if rough else 0.0,
-        validated=not draft and is_measured(setup, kind),
+        validated=is_covered(setup, kind) and not (draft or beyond_its_rates(setup)),
         ops=_breakdown(ops, "role", device, time.value),
         shares=work.shares(device),
         memory=sizes,

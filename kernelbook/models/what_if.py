@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kernelbook.catalogue import design_of
 from kernelbook.design.graph import SMALL_INPUTS
 from kernelbook.design.ops.op import Op
+from kernelbook.device.device import Device
 from kernelbook.errors import InputError, choose
 from kernelbook.models.notes import idle_choices
 from kernelbook.models.pricing import Priced, require_right, workload
@@ -133,6 +134,10 @@ def _as_shared_experts(faster: Mapping[str, Any], roles: Iterable[str]) -> dict[
     return renamed
 
 
+def _is_a_lone_count(name: str, device: Device) -> bool:
+    return name in device.figures and device.figures[name].unit == "count" and not device.followers(name)
+
+
 def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], changes: Mapping[str, Any]) -> Outcome:
     """The speedups are over `stock`, which may be the rates of an earlier what-if."""
     overrides = design_of(setup.device, setup.design).override_names
@@ -157,7 +162,7 @@ def what_if(setup: Setup, stock: Sequence[Rate], faster: Mapping[str, Any], chan
     notes = _about_factors(factors, names_of_ops) + _about_fused_ops(factors, ops)
     if all(rate.speedup and abs(rate.speedup.value - 1) < _FELT for rate in rates):
         notes.append("No modelled time depends on this change.")
-    elif any(changed.device.figures[name].unit == "count" for name in changes if name in changed.device.figures):
+    elif any(_is_a_lone_count(name, changed.device) for name in changes):
         notes.append(
             "A count changes the design's own plans only. The peaks, and the ops that fall back, stay as they are."
         )

@@ -121,7 +121,7 @@ class Packed:
     end: int  # the time at which the worker ends; no step's time comes after it
     overhead: np.ndarray
     load: np.ndarray  # all the traffic on each shared resource
-    is_one_step: bool  # whose duration is then the second
+    is_one_step: bool  # apart from one that sets it up. Their durations then come in order, after the first
     pipes: PackedPipes | None
 
     @cached_property
@@ -189,6 +189,7 @@ def packed_with_graph(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packe
     placed = slice(len(work), length)
     waits, adds[placed], copies[placed] = zip(*graph.times, strict=True)
     after[placed] = np.fromiter(chain.from_iterable(waits), np.int32).reshape(-1, MOST_WAITS)
+    is_set_up = durations == [1, 2] and pipeline.steps[0].engine == pipeline.steps[1].engine and not traffic[1].any()
     packed = Packed(
         work=work,
         traffic=traffic,
@@ -199,7 +200,7 @@ def packed_with_graph(pipeline: Pipeline, figures: Sequence[str]) -> tuple[Packe
         end=graph.end,
         overhead=vector(pipeline.overhead),
         load=np.maximum(load, vector(pipeline.least)),
-        is_one_step=durations == [1] and not (pipeline.repeats or pipes),
+        is_one_step=(durations == [1] or is_set_up) and not (pipeline.repeats or pipes),
         pipes=pipes,
     )
     return packed, graph
@@ -223,10 +224,14 @@ def scaled(packed: Packed, factors: Sequence[float]) -> Packed:
     )
 
 
+def _longer(own: np.ndarray, loads: np.ndarray) -> np.ndarray:
+    """All of the first, or else the heaviest of the second."""
+    heaviest = loads * (np.arange(loads.shape[-1]) == loads.argmax(axis=-1, keepdims=True))
+    return np.where(own.sum(axis=-1, keepdims=True) >= heaviest.sum(axis=-1, keepdims=True), own, heaviest)
+
+
 def one_step_seconds(packed: Packed, costs: np.ndarray) -> np.ndarray:
     """As the simulator's `seconds_by_figure`, for each row of `costs`."""
-    own = packed.work[1] * costs
-    loads = packed.load * costs
-    heaviest = loads * (np.arange(loads.shape[-1]) == loads.argmax(axis=-1, keepdims=True))
-    is_own_longer = own.sum(axis=-1, keepdims=True) >= heaviest.sum(axis=-1, keepdims=True)
-    return packed.overhead * costs + np.where(is_own_longer, own, heaviest)
+    traffic = np.bincount(packed.resource[2], packed.traffic[2], len(packed.load))
+    chain = packed.work[1] * costs + _longer(packed.work[2] * costs, traffic * costs)
+    return packed.overhead * costs + _longer(chain, packed.load * costs)

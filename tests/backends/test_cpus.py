@@ -102,7 +102,10 @@ def test_threads_that_cannot_be_used_are_refused(device, threads, message):
 def test_a_calibration_keeps_the_threads_of_its_log(tmp_path):
     kb.calibrate(LOG.format(6), "llama-2-7b", "epyc-7443p", "Q4_K_M").save(tmp_path / "six.toml")
     assert rates(tmp_path / "six.toml") == pytest.approx([40, 14], rel=0.02)
-    assert rates(tmp_path / "six.toml", threads=24)[0] > 100
+    same, other = (kb.estimate("llama-2-7b", tmp_path / "six.toml", "Q4_K_M", threads=n)[0] for n in (6, 24))
+    assert other.tokens_per_s > 100
+    assert (same.validated, other.validated) == (True, False)
+    assert other.high / other.low > 1.2 * same.high / same.low
 
 
 def test_a_log_of_another_cpu_is_refused():
@@ -119,3 +122,32 @@ def test_the_manual_gives_the_error_of_an_uncalibrated_host():
         (rate,) = kb.estimate("llama-3.2-1b", HERE / "zen5.toml", run.quant, *test, threads=run.threads)
         errors.append(abs(rate.tokens_per_s / run.tokens_per_s - 1))
     assert f"{mean(errors):.0%} on {len(errors)} tests" in (kb.files.ROOT / "docs" / "accuracy.md").read_text()
+
+
+def test_more_cores_in_a_what_if_are_those_of_a_file(tmp_path):
+    doubled = kb.estimate("llama-2-7b", "epyc-7443p", "Q4_K_M").what_if(workers="2x")
+    of_a_file = rates(written(tmp_path, 'base = "epyc-7443p"\n[figures]\nworkers = "48 count"'))
+    assert [rate.tokens_per_s for rate in doubled] == pytest.approx(of_a_file, rel=0.001)
+    assert doubled[0].speedup.value > 1.5
+
+
+@pytest.mark.parametrize(("name", "value"), [("dram_bandwidth", 102.4), ("copy_bandwidth", 70)])
+def test_a_slower_memory_slows_decode_alike_in_a_file_and_in_a_what_if(tmp_path, name, value):
+    _, decode = kb.estimate("llama-2-7b", "epyc-7443p", "Q4_K_M").what_if(**{name: value})
+    path = written(tmp_path, f'base = "epyc-7443p"\n[figures]\n{name} = "{value} GB/s"')
+    assert rates(path)[1] == pytest.approx(decode.tokens_per_s, rel=0.001)
+    assert decode.speedup.value < 0.7
+
+
+@pytest.mark.parametrize(
+    ("new", "message"), [('architecture = "AVX-512"', "unknown architecture 'AVX-512'.*avx512"), ("", "a CPU needs")]
+)
+def test_a_cpu_of_no_known_instruction_set_is_refused(tmp_path, new, message):
+    with pytest.raises(kb.InputError, match=message):
+        load_device(written(tmp_path, 'backend = "cpu"' * (not new) + DATASHEET.replace('architecture = "avx2"', new)))
+
+
+def test_experts_on_a_cpu_are_not_called_validated():
+    estimate = kb.estimate("qwen3-30b-a3b", "epyc-7443p", "Q4_K_M")
+    assert not any(rate.validated for rate in estimate)
+    assert "No published measurement validates experts on a CPU." in estimate.notes

@@ -87,7 +87,8 @@ def test_a_matmuls_cost_depends_on_its_type():
 
 
 def test_the_closed_form_of_one_step_is_what_the_simulator_gives():
-    for op in (MulMat(4096, 4096, 1, "q4_0"), MulMat(64, 4096, 512, "f16"), FlashAttn(32, 8, 1, 4096, 64, 64)):
+    products = MulMat(4096, 4096, 1, "q4_0"), MulMat(4096, 4096, 6, "q4_0"), MulMat(64, 4096, 512, "f16")
+    for op in (*products, FlashAttn(32, 8, 1, 4096, 64, 64)):
         plan = kb.plan(op, "rtx-4090")
         costs = plan.device.costs() * np.exp(np.random.default_rng(0).normal(0, 2, (20, len(plan.device.timed))))
         (packed,) = packs_of(plan)

@@ -46,6 +46,8 @@ def experts(type, rows=768):
         (dense("q4_k"), "m4-max-40", {"vector": 1, "few-row": 3, "tile": 17}),
         (experts("bf16"), "h100-sxm", {"vector": 1, "few-row": 2, "library": 513}),
         (experts("bf16", rows=2048), "h100-sxm", {"vector": 1, "few-row": 2, "library": 129}),
+        (experts("f16"), "mi210", {"vector": 1, "few-row": 9, "library": 513}),
+        (experts("f8_e4m3"), "h100-sxm", {"vector": 1, "library": 9}),
         (experts("q4_k"), "rtx-4090", {"vector": 1, "few-row": 9, "tile": 25}),
         (experts("q4_k"), "gfx1151", {"vector": 1, "tile": 5}),
         (experts("q4_k"), "p100-16", {"vector": 1, "tile": 9}),
@@ -129,3 +131,10 @@ def test_an_m5_uses_its_matrix_units_only_in_builds_that_reach_them():
     assert prefill("m5-max-40", 6000) < 1.5 * prefill("m4-max-40", 6000) < 0.5 * prefill("m5-max-40", 10600)
     matrix_rate = load_device("m5-max-40").figures["matrix_rate"]
     assert (matrix_rate.status, "No peak is published" in matrix_rate.source) == ("assumed", True)
+
+
+def test_fp8_runs_on_its_own_matrix_units_from_ada_on():
+    def gain(device):
+        return kb.speedup(*(plan(dense(type)(2048), device) for type in ("bf16", "f8_e4m3"))).value
+
+    assert gain("rtx-3090") < 1.1 < 1.25 < gain("rtx-4090")

@@ -81,8 +81,8 @@ def test_an_odd_call_in_a_profile_counts_by_its_effect_on_the_mean():
     call = next(line for line in PROFILE.read_text().splitlines(keepends=True) if "usec 55 " in line)
     odd = call.replace("usec 55 ", "usec 550 ")
     with pytest.raises(kb.InputError, match="55 us in line 1, 550 us in line 2"):
-        kb.calibrate(call + odd, None, XEON)
-    assert not has_note(kb.calibrate(call * 500 + odd, None, XEON), "disagree")
+        kb.calibrate(call + odd, None, "s26+")
+    assert not has_note(kb.calibrate(call * 500 + odd, None, "s26+"), "disagree")
 
 
 def test_decode_after_two_prompts_is_two_tests():
