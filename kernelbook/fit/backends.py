@@ -68,7 +68,7 @@ class Stock(Hierarchy):
     """
 
     parameters: ClassVar[Mapping[str, Parameter]]
-    noise: ClassVar = {"prefill": 0.08, "decode": 0.06}
+    noise: ClassVar = {"prefill": 0.06, "decode": 0.06}
     outlying: ClassVar = {"prefill": 0.15, "decode": 0.06}
     # How far each kind of term may stray, as a share of the doubt about its parameter's guess.
     of_a_parameter: ClassVar[Mapping[str, float]]

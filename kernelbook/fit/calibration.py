@@ -41,7 +41,7 @@ _FEW = 3  # a phase with fewer rows cannot judge its own error
 _USUAL_ERROR = 0.1  # so it gets that of an unseen model
 _USUAL_ON_A_GPU = 0.013  # or, with two, that of the published runs after calibrating
 _ALONE = 0.1  # the share of its left-out miss below which a row has had a parameter to itself
-_MOST_UNCERTAINTY = 0.5  # in the logarithm of any combination of parameters
+_MOST_UNCERTAINTY = 0.4  # in the logarithm of any combination of parameters
 
 
 def _freed(figure: Figure, name: str, device: Device) -> Figure:
