@@ -10,8 +10,7 @@ import kernelbook as kb
 from kernelbook import files
 from kernelbook.cli import options
 from kernelbook.cli.printing import print_json, progress
-from kernelbook.models.mixes import MIXES
-from kernelbook.models.quants import CONVERTED
+from kernelbook.models.mixes import CONVERTED, MIXES
 
 
 def _listing(title: str, names: Iterable[str]) -> str:

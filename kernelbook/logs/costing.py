@@ -13,9 +13,10 @@ from kernelbook.errors import InputError
 from kernelbook.logs import naming
 from kernelbook.logs.rows import Call, Row, one_of_each
 from kernelbook.logs.settings import about_builds, require_modelled
+from kernelbook.models.mixes import CONVERTED
 from kernelbook.models.model import Model
 from kernelbook.models.notes import past_context
-from kernelbook.models.quants import CONVERTED, QUANTS, is_dynamic
+from kernelbook.models.quants import QUANTS, is_dynamic
 from kernelbook.models.setup import Setup
 from kernelbook.models.sizing import is_a_known_form, size_in_bytes
 from kernelbook.models.sources import ModelLike, load_model

@@ -167,6 +167,7 @@ _FALCONS_DOWN: dict[str, Rules] = {
     "Q4_K_M": ((first_sixteenth, "q6_k"), (favoured, "q5_k")),
     "Q4_K_S": (),
 }
+CONVERTED = ("NVFP4", "F8_E4M3")  # llama-quantize cannot make these. The converter keeps them from a checkpoint
 
 
 def mix_for(name: str, architecture: str) -> Mix:

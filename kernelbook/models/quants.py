@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelbook.errors import choose
 from kernelbook.models.layers.recurrent import DeltaNet
 from kernelbook.models.matrix import Matrix
-from kernelbook.models.mixes import MIXES, Mix, Place, Rules, like_mixtral, mix_for
+from kernelbook.models.mixes import CONVERTED, MIXES, Mix, Place, Rules, like_mixtral, mix_for
 from kernelbook.models.model import Model
 from kernelbook.shapes import BLOCKS, is_quantised
 
@@ -24,7 +24,6 @@ _DYNAMIC = {
     "UD-IQ4_NL_XL": "IQ4_NL",
     "UD-TQ1_0": "IQ1_S",  # the name is borrowed: these hold no ternary type
 }
-CONVERTED = ("NVFP4", "F8_E4M3")  # llama-quantize cannot make these. The converter keeps them from a checkpoint
 QUANTS = (*MIXES, *CONVERTED, _EXPERTS_IN_MXFP4, *_DYNAMIC)
 
 _NEVER_QUANTISED = ("ffn_gate_inp", "ffn_gate_inp_shexp", "per_layer_model_proj")

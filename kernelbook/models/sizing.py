@@ -7,10 +7,9 @@ from itertools import product
 
 from kernelbook.errors import InputError
 from kernelbook.models.matrix import Matrix
-from kernelbook.models.mixes import MIXES
+from kernelbook.models.mixes import CONVERTED, MIXES
 from kernelbook.models.model import Model
 from kernelbook.models.quants import (
-    CONVERTED,
     bits,
     converted,
     fitting_type,
