@@ -5,6 +5,6 @@ name it in a step's `work` or in `device.size`. List it in `migrations._ADDED_SI
 One of the generic engines goes in `hardware.GENERIC` and in `Resources` of `design/generic.py`. One of a GPU goes in
 `hardware.OF_A_GPU`, with its value in `gpu`.
 
-A GPU is a row of `data/chips.csv`. A new architecture also goes in `data/backends/common.toml` and
-`data/gpus/architectures.toml`.
+A GPU is a row of `data/chips.csv`, and a CPU one of `data/cpus.csv`. A new architecture also goes in
+`data/backends/common.toml`, and if it is a GPU's in `data/gpus/architectures.toml`.
 """

@@ -129,7 +129,7 @@ PARAMETERS = {
     "float_rate": Parameter(MATRIX, 0.6, 0.5, "float matmuls"),
     "expert_rate": Parameter(MATRIX, 0.3, 1, "float matmuls of single experts"),
     "scalar_rate": Parameter(VECTOR, 0.5, 0.5, "float matmuls off the matrix units"),
-    "convert_bandwidth": Parameter(DRAM, 0.8, 0.5, "making f16 copies"),
+    "convert_bandwidth": Parameter(DRAM, 0.8, 0.5, "converting weights or a cache"),
     "attention_bandwidth": Parameter(DRAM, 0.85, 0.3, "reading the KV cache"),
     "channel_bandwidth": Parameter(DRAM, 8, 1.2, "keys and values that crowd a few channels"),
     "reread_bandwidth": Parameter(DRAM, 6, 1, "reading a cache or an expert again"),

@@ -127,6 +127,6 @@ REWORKED = 9880
 AFTER_THE_PULL_REQUEST = 10_000
 # The NPU took no further types or ops up to 21 August 2026 (ggml d99724f2), and did by November.
 LAST_NARROW = 10_600
-CHUNKED_DELTA_NET = 10_950  # on HMX, as in the rates of pull request 29199
-WIDENED = 11_300  # half way to the newest build that is modelled
+# It is taken to have done so by the rates of pull request 29199, in September, which also have delta nets on HMX.
+WIDENED = 10_950
 MOVED = "npu-since"  # the kernel's name, in a plan for such an op

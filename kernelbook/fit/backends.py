@@ -24,10 +24,10 @@ from kernelbook.device.backends import (
 )
 from kernelbook.device.builds import (
     AFTER_THE_PULL_REQUEST,
-    CHUNKED_DELTA_NET,
     GENERATIONS,
     OF_THE_PULL_REQUESTS,
     REWORKED,
+    WIDENED,
 )
 from kernelbook.device.device import UNITS, Device
 from kernelbook.fit.hierarchy import Hierarchy, Place, Split, Term
@@ -108,22 +108,21 @@ class Stock(Hierarchy):
         def seconds(work: Mapping[str, float]) -> np.ndarray:
             return np.array([work.get(name, 0) * cost for name, cost in guessed.items()])
 
-        summed: defaultdict[str, float] = defaultdict(float)
+        summed = seconds({})
         rivals = []
-        for one in observation.ops:
-            if not one.plan.is_fallback():
-                continue
+        for one in (one for one in observation.ops if one.plan.is_fallback()):
             cost = one.plan.made_by
             assert isinstance(cost, Cost)
-            traffic = {name: amount for name, amount in cost.traffic.items() if name in guessed}
-            for name, amount in [*cost.launch.items(), *cost.setup.items()] if traffic else cost.work.items():
-                summed[name] += one.whole_calls * amount
-            if traffic:
-                sides = [cost.work, *({name: amount} for name, amount in traffic.items()), {}][:3]
-                rivals.append(one.whole_calls * np.array(list(map(seconds, sides))))
+            traffic = [{name: amount} for name, amount in cost.traffic.items() if name in guessed]
+            if not traffic:  # a GPU's launches are counted as its gaps
+                summed += one.whole_calls * seconds(cost.work)
+                continue
+            summed += one.whole_calls * (seconds(cost.launch) + seconds(cost.setup))
+            first, second, *_ = *traffic, {}
+            rivals.append(one.whole_calls * np.array([seconds(cost.work), seconds(first), seconds(second)]))
         of_designs = workload(one for one in observation.ops if not one.plan.is_fallback())
         fixed = of_designs.seconds(observation.device) if of_designs.calls else 0
-        return Split(seconds(summed), fixed, rivals)
+        return Split(summed, fixed, rivals)
 
     def _by_resource(self, unknowns: np.ndarray, place: Place) -> Slower:
         """As `factors`, but shorter where a place moves only whole resources."""
@@ -170,7 +169,7 @@ class Cpus(Stock):
     of_a_resource: ClassVar = {"chip": 0.1, "run": 0.06}
 
 
-_EARLY, _LATE, _LATEST = f"-{REWORKED}", f"{AFTER_THE_PULL_REQUEST}-", f"{CHUNKED_DELTA_NET}-"
+_EARLY, _LATE, _LATEST = f"-{REWORKED}", f"{AFTER_THE_PULL_REQUEST}-", f"{WIDENED}-"
 _RESOURCES = {
     "memory": ("npu_bandwidth", "dma_request", "dma_row", "dot_tile"),
     "host": ("enqueue", "launch", "wake", "remap_bandwidth"),
@@ -201,7 +200,7 @@ class HexagonBuilds(Hierarchy):
 
     def places(self, observation: Observation) -> tuple[Place, ...]:
         build = observation.about["build"]
-        periods = [_EARLY] if build < REWORKED else [_LATE] if build < CHUNKED_DELTA_NET else [_LATE, _LATEST]
+        periods = [_EARLY] if build < REWORKED else [_LATE] if build < WIDENED else [_LATE, _LATEST]
         chip = Place("chip", "hexagon", observation.about["device"])
         return *(Place("generation", "hexagon", period) for period in periods), chip
 

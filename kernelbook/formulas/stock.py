@@ -22,7 +22,7 @@ from kernelbook.formulas.work import Costs, added
 from kernelbook.shapes import FlashAttn, HostWork, MulMat, MulMatId, Recurrence, SmallOp, ceil_div, round_up
 
 _HALVES = {"f16", "bf16"}
-_FIRST_READS = ("fallback_bandwidth", "gather_bandwidth", "weight_bandwidth", "attention_bandwidth")
+_FIRST_READS = ("fallback_bandwidth", "weight_bandwidth", "attention_bandwidth")
 _OVERLAPPING = ("further_rate", "float_rate", "scalar_rate", "expert_rate", "fallback_rate")
 _CHUNK = 64  # tokens
 

@@ -167,8 +167,8 @@ def _about_hexagon(setup: Setup, rates: Sequence[Rate]) -> list[str]:
         )
     elif left and build < builds.WIDENED:
         notes.append(f"Build {build} leaves {left} to the CPU. By build {builds.NEWEST}, the NPU takes more.")
-    if build >= builds.CHUNKED_DELTA_NET and not setup.device.calibrated:
-        notes.append(f"From build {builds.CHUNKED_DELTA_NET}, its speeds are fitted to just four rates, of one model.")
+    if build >= builds.WIDENED and not setup.device.calibrated:
+        notes.append(f"From build {builds.WIDENED}, its speeds are fitted to just four rates, of one model.")
     if builds.LAST_NARROW < build < builds.NEWEST:
         side = "after" if build >= builds.WIDENED else "before"
         notes.append(f"When the NPU came to take more is not known, and build {build} is taken to come {side} that.")

@@ -53,11 +53,12 @@ def test_a_reference_design_is_its_phone():
 
 
 def test_septembers_delta_net_is_fitted_and_not_called_validated():
-    def estimate(build):
-        return kb.estimate("qwen3.5-0.8b", "s26+", "Q4_0", 1024, 1, ubatch=1024, build=build)
+    def estimate(build, size=None):
+        return kb.estimate("qwen3.5-0.8b", "s26+", "Q4_0", 1024, 1, ubatch=1024, build=build, size=size)
 
     august, september, november = map(estimate, (AUGUST, 11_000, NOVEMBER))
-    assert september[0].tokens_per_s == pytest.approx(3477.3, rel=0.15)  # published by max-krasnyansky
+    for prefill, _ in (september, estimate(11_000, size=510_352_425)):
+        assert prefill.tokens_per_s == pytest.approx(3477.3, rel=0.15)  # published by max-krasnyansky
     assert september[0].tokens_per_s > 2.5 * august[0].tokens_per_s
     assert september[1].tokens_per_s < 1.3 * august[1].tokens_per_s  # one token is no chunk
     assert [one[0].validated for one in (august, september, november)] == [True, False, False]

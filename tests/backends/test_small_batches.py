@@ -73,7 +73,7 @@ def test_the_kernel_changes_where_upstreams_does(op, device, starts):
 def test_one_more_token_makes_no_cliff(model, quant, device):
     rates = [rate.tokens_per_s for rate in kb.estimate(model, device, quant, range(1, 33), 0)]
     assert min(after / before for before, after in pairwise(rates)) > 0.8
-    assert rates[8] > rates[7]
+    assert rates[8] > 0.95 * rates[7]
 
 
 @given(

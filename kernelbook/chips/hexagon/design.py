@@ -18,7 +18,7 @@ from kernelbook.design.dispatch import Chain, Formula, Link
 from kernelbook.design.graph import Habits, Node, is_the_weight_of_a_norm
 from kernelbook.design.plan import Cost
 from kernelbook.design.preparing import Request
-from kernelbook.device.builds import AFTER_THE_PULL_REQUEST, CHUNKED_DELTA_NET, MOVED, REWORKED, WIDENED
+from kernelbook.device.builds import AFTER_THE_PULL_REQUEST, MOVED, REWORKED, WIDENED
 from kernelbook.shapes import AnyOp, MulMat
 
 _PRODUCTS: list[Link] = [HmxTiled, HvxTiled, HvxFlat, Formula(others.NOT_FUSED, others.not_fused)]
@@ -86,7 +86,6 @@ _FROM_BUILD = {
     0: _with_first(Formula("cpu", _tall_on_cpu), SinksOnHvx, UnevenOnHvx, _SCAN, habits=_EARLY_HABITS),
     REWORKED: DESIGN,
     AFTER_THE_PULL_REQUEST: _with_first(_SCAN),
-    CHUNKED_DELTA_NET: _with_first(_CHUNKS, _SCAN),
     WIDENED: _with_first(Formula(MOVED, others.moved_to_npu), _CHUNKS, _SCAN),
 }
 
