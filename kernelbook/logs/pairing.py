@@ -100,6 +100,11 @@ def _speedups_run_backwards(first: Side, second: Side) -> bool:
     return backwards < forwards / 4
 
 
+def _measured(row: Row) -> object:
+    """Two replies are seldom of one length."""
+    return row.kind if row.format == "timings" else row.test
+
+
 def whole(log: Log, default: str) -> Side:
     """A log that is all of one side."""
     for name in ("side", "build"):
@@ -122,7 +127,7 @@ def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, 
         ways = {name: lambda row: attribute(row, name)}
     for way, label_of in ways.items():
         groups = _groups(log, label_of)
-        tests = [test for group in groups for test in {row.test for row in group.rows}]
+        tests = [test for group in groups for test in set(map(_measured, group.rows))]
         if len(set(tests)) == len(tests):
             continue  # no test stands in two of them
         labels = [group.label for group in groups]

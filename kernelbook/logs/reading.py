@@ -66,6 +66,7 @@ class Scanner:
         self.commands, self.builds = preamble.Commands(found), preamble.Builds(found)
         self.console, self.timings = backend_ops.Console(found), replies.Timings(found)
         self.ollama, self.phase_tables = replies.Ollama(found), PhaseTables(found)
+        self.progress = replies.Progress(found)
         self.tables, self.leftovers = Tables(found, self._ahead), Leftovers(found)
         self.after_gap, self.after_rows = True, False
 
@@ -102,6 +103,7 @@ class Scanner:
             return (
                 profiles.read_hexagon(line, self.found)
                 or self.ollama.read(line)
+                or self.progress.read(line)
                 or self.timings.read(line)
                 or profiles.read_vulkan(line, self.found)
                 or self.console.read(line)
@@ -156,6 +158,7 @@ class Scanner:
         self.objects.end()
         found.end()
         self.builds.end()
+        self.progress.end()
 
 
 def _show_flash_attn(rows: list[Row]) -> None:

@@ -288,6 +288,28 @@ def test_the_servers_and_the_newer_clis_timings():
     ]
 
 
+def progress(task, tokens, rate, count="n_decoded"):
+    return f"I slot print_timing: id  1 | task {task} | {count} = {tokens}, tg = {rate} t/s, tg_3s = 9.00 t/s\n"
+
+
+@pytest.mark.parametrize("count", ["n_decoded", "n_gen"])
+def test_the_last_progress_line_of_a_task_gives_its_rate(count):
+    lines = [(7, 140, 46.25), (8, 100, 20.25), (7, 277, 45.81), (8, 200, 20.15), (7, 412, 45.48), (7, 150, 50.25)]
+    log = kb.read("".join(progress(*line, count) for line in lines))
+    assert (figures(log), log.notes) == ([("tg200", 20.15, None), ("tg412", 45.48, None), ("tg150", 50.25, None)], [])
+    (change,) = kb.compare(f"Before:\n{progress(0, 140, 40.25)}\nAfter:\n{progress(0, 280, 80.5)}")
+    assert change.speedup == 2
+
+
+def test_closing_timings_replace_the_progress_lines():
+    start = "I slot print_timing: id  1 | task 7 |"
+    prompt = f"{start} prompt processing, n_tokens =   2048, progress = 0.50, t =   4.00 s / 512.00 tokens per second\n"
+    closing = f"{start} prompt eval time = 8192.00 ms / 4096 tokens\n{start} eval time = 4000.00 ms / 180 tokens\n"
+    assert figures(kb.read(prompt)) == [("pp2048", 512, None)]
+    log = kb.read(prompt + progress(7, 140, 46.25) + closing)
+    assert (figures(log), log.notes) == ([("pp4096", 500, None), ("tg180", 45, None)], [])
+
+
 def test_ops_in_their_other_forms():
     op, name = "type_a=q4_0,type_b=f32,m=64,n=2,k=32", "MUL_MAT(type_a=q4_0,type_b=f32,m=64,n=2,k=32)"
     columns = "op_name, op_params, test_mode, supported, time_us"

@@ -16,6 +16,11 @@ _TIMING = re.compile(rf"(prompt |generation )?eval time *+= *+({NUMBER}) *+ms */
 _RATE = re.compile(rf"token, *+({NUMBER}) *+(?:tokens per second|t/s)")
 _BASELINE = re.compile(rf"\( ?vs\.? *+({NUMBER}) *+(?:t/s|tok/s)? *+([^()]{{0,60}}+)\)")
 _BRIEF = re.compile(rf"Prompt: *+({NUMBER}) *+t/s *+\| *+Generation: *+({NUMBER}) *+t/s")
+_PROGRESS = {
+    "pp": re.compile(rf"prompt processing, n_tokens = *(\d{{1,9}}), .{{1,60}} s / ({NUMBER}) tokens per second"),
+    "tg": re.compile(rf"n_(?:decoded|gen) = *(\d{{1,9}}), tg = *({NUMBER}) t/s"),
+}
+_TASK = re.compile(r"id +\d+ \| task \d+")
 _OF_A_CONTEXT = re.compile(r"llama_perf_context_print|llama_print_timings")
 _OVERHEAD = re.compile(r"\b(load|sample|sampling|samplers|total|unaccounted) time *=")
 _OLLAMA = re.compile(r"\b(total|load|prompt eval|eval) (duration|count|cached|rate): *(.*)")
@@ -107,6 +112,39 @@ class Timings:
         elif re.search(r"\bvs\b|\(vs", line[timing.end() :]):
             rows.append(Unreadable("its baseline is cut off, or is not like (vs 536.00 master)"))
         return [*rows, Row(test, values.positive(rate))]
+
+
+class Progress:
+    """The server prints a task's mean rate so far every few seconds. A later line, or a closing one, replaces it."""
+
+    def __init__(self, found: Found) -> None:
+        self.found = found
+        self.task = ""  # older builds name it once, above its timings
+        self.latest: dict[tuple[str, str], Row] = {}  # by task and phase
+        self.replaced: set[int] = set()
+
+    def _replace(self, phase: str, tokens: int) -> None:
+        """With fewer tokens, it is a task of the same number in another run."""
+        last = self.latest.pop((self.task, phase), None)
+        if last and (last.n_prompt or last.n_gen) <= tokens and not self.found.is_under_a_label:
+            self.replaced.add(id(last))
+
+    def read(self, line: str) -> bool:
+        if "| task " in line and (task := _TASK.search(line)):
+            self.task = task[0]
+        if self.latest and (timing := _TIMING.search(line)):
+            self._replace("pp" if timing[1] == "prompt " else "tg", int(timing[3]))
+        for phase, form in _PROGRESS.items() if " = " in line else ():
+            if (progress := form.search(line)) and (tokens := int(progress[1])):
+                row = Row(Test.of(phase, tokens, None), values.figure(progress[2]).value)
+                self._replace(phase, tokens)
+                self.latest[self.task, phase] = row
+                self.found.add("timings", [row])
+                return True
+        return False
+
+    def end(self) -> None:
+        self.found.rows = [row for row in self.found.rows if id(row) not in self.replaced]
 
 
 class Ollama:
