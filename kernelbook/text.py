@@ -64,6 +64,11 @@ def listed(items: Iterable[object], most: int, between: str = ", ", before_the_r
     return shown if len(texts) <= most else f"{shown}{before_the_rest}{len(texts) - most:,} more"
 
 
+def quoted(labels: Iterable[object]) -> str:
+    """The first few of a user's labels."""
+    return listed((f"{label!r:.60}" for label in labels), 8)
+
+
 def plain(text: str) -> str:
     return " ".join(UNPRINTABLE.sub("", text).split())
 

@@ -12,15 +12,18 @@ from kernelbook.cli.printing import print_rows, progress
 from kernelbook.logs.rows import in_bulk
 from kernelbook.text import Kind, of_kind
 
+unit = click.option("--unit", metavar="U", help="The unit of figures that have none, such as t/s or ms.")
+
 
 @click.command(cls=options.Command)
 @click.argument("log")
+@unit
 @options.as_json
 @options.as_csv
-def read(log: str, as_json: bool, as_csv: bool) -> None:
+def read(log: str, unit: str | None, as_json: bool, as_csv: bool) -> None:
     """List the measurements in a log. LOG is a file, or - for standard input."""
     with in_bulk():
-        rows = kb.read(log)
+        rows = kb.read(log, unit=unit)
         if as_json:
             print_rows(rows.json_lines())
         else:
@@ -37,8 +40,11 @@ def read(log: str, as_json: bool, as_csv: bool) -> None:
 @click.option(
     "--noise", type=float, metavar="PERCENT", help="Assume this spread between runs where the log gives none."
 )
-@click.option("--by", metavar="SETTING", help="The setting whose two values are the runs, such as flash_attn.")
+@click.option(
+    "--by", metavar="AXIS", help="The setting, column or heading whose two labels are the runs, such as flash_attn."
+)
 @click.option("--sides", nargs=2, metavar="OLD NEW", help="Which two of a log's runs to compare.")
+@unit
 @click.option("--join", is_flag=True, help="Take all rows of a test as repeats, whatever stands between them.")
 @click.option("--fail-on-regression", is_flag=True, help="Exit 1 if a test is slower or missing.")
 @options.as_json

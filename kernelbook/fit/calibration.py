@@ -19,7 +19,7 @@ from kernelbook.fit.log import agreement, device_of_the_log, observations_of, on
 from kernelbook.fit.observations import Observation
 from kernelbook.fit.result import Calibration, FittedParameter, FittedRow
 from kernelbook.logs.costing import ignored_parameters, setup_of_the_log
-from kernelbook.logs.pasted.sides import polarity
+from kernelbook.logs.pasted.words import polarity
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, Row
 from kernelbook.logs.settings import ignored_settings, with_its_threads

@@ -13,7 +13,7 @@ from kernelbook.fit.observations import Observation, of_ops, of_rate
 from kernelbook.logs import repeats
 from kernelbook.logs.costing import counts_of, op_of, prompts_in
 from kernelbook.logs.machines import backends_of_row, require_of_the_device
-from kernelbook.logs.pairing import attribute, choose_setting
+from kernelbook.logs.pairing import choose_setting
 from kernelbook.logs.rows import Call, Log, Row, Test, names_in, one_of_each
 from kernelbook.logs.settings import USED, setup_for, used
 from kernelbook.models.pricing import price
@@ -47,10 +47,10 @@ def one_run(log: Log, where: Mapping[str, Any]) -> list[Row]:
     names = ["side", "build", "title", *names_in(log)]
     for name, value in where.items():
         name = choose_setting(name, log)
-        wanted = choose(name, value, dict.fromkeys(str(attribute(row, name)) for row in rows))
-        rows = [row for row in rows if str(attribute(row, name)) == wanted]
+        wanted = choose(name, value, dict.fromkeys(str(row.attribute(name)) for row in rows))
+        rows = [row for row in rows if str(row.attribute(name)) == wanted]
     for name in names:
-        values = list(dict.fromkeys(value for row in rows if (value := attribute(row, name)) is not None))
+        values = list(dict.fromkeys(value for row in rows if (value := row.attribute(name)) is not None))
         titled_apart = name == "title" and _one_title_for_each_test(rows)
         if len(values) > 1 and name not in USED and not titled_apart:
             listed = ", ".join(f"{value!r:.60}" for value in values[:6])
@@ -119,7 +119,7 @@ def observations_of(
             if op and case.unit == "us":
                 seen.append(of_ops(price({op: 1}, device, design, variant), device, mean / 1e6, **fields))
         elif setup and case.counts:
-            phase = PHASES.get(case.test.kind, "mixed")
+            phase = PHASES.get(str(case.test.kind), "mixed")
             seen.append(of_rate(setup_for(same[0], setup), phase, case.counts, mean, **fields))
     return seen
 

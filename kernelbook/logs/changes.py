@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtr, stdtrit
 
-from kernelbook.logs.pairing import Pair, attribute
+from kernelbook.logs.pairing import Pair
 from kernelbook.logs.rows import Call, Row
 
 LEVEL = 0.05
@@ -116,7 +116,7 @@ class Change:
 
     @property
     def label(self) -> str:
-        return ", ".join([self.test, *_named(self.settings)])
+        return ", ".join(filter(None, [self.test, *_named(self.settings)])) or "the test"
 
     @property
     def tokens(self) -> int | None:
@@ -125,13 +125,13 @@ class Change:
         if isinstance(test, Call):
             return test.n or int((re.findall(r"\bnb=(\d{1,9})", test.params) or [0])[0]) or None
         limits = [
-            limit for name in ("n_ubatch", "n_batch") if isinstance(limit := attribute(row, name), int) and limit > 0
+            limit for name in ("n_ubatch", "n_batch") if isinstance(limit := row.attribute(name), int) and limit > 0
         ]
         return min([test.n_prompt, *limits]) if test.kind == "pp" and test.n_prompt else None
 
     def is_slower_by(self, percent: float) -> bool:
         """By more than that, in its own unit: as a longer time, or as a lower rate."""
-        loss = 1 / self.speedup - 1 if self.unit == "us" else 1 - self.speedup
+        loss = 1 / self.speedup - 1 if self.pair.row.is_a_time else 1 - self.speedup
         return round(100 * loss, 9) > percent
 
     def as_dict(self) -> dict[str, Any]:

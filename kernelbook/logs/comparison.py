@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from kernelbook.errors import InputError, require_count
 from kernelbook.logs import changes as statistics
-from kernelbook.logs import pairing
-from kernelbook.logs.changes import Change, Crossover, Mean, crossovers
-from kernelbook.logs.pairing import Pair
+from kernelbook.logs import pairing, runs
+from kernelbook.logs.changes import Change, Crossover, crossovers
+from kernelbook.logs.pairing import Pair, Side
 from kernelbook.logs.reading import read
 from kernelbook.logs.rows import Log, in_bulk
 from kernelbook.logs.source import Source
@@ -23,11 +23,17 @@ if TYPE_CHECKING:
 _LISTED = 20  # rows that a note names
 _PHASES = {"pp": "in prefill", "tg": "in decode", "pp+tg": "in both together", None: "in single ops"}
 _CONTEXT = {"model": "Model", "gpu_info": "GPU", "backend": "Backend"}
-_SPEEDUPS_ROUNDING = 0.005  # the compare script prints two decimals
+_COARSE = 0.01  # figures that may be off by less give the speedup themselves
 
 
 def _figure(value: float) -> str:
     return f"{value:,.2f}" if value >= 1 else f"{value:.3g}"
+
+
+def _shown(change: Change, value: float) -> tuple[str, str]:
+    """With its unit. An op's time stays in microseconds, as its tools print it."""
+    is_long = change.unit == "us" and change.before >= 1e3 and not change.pair.row.op
+    return (_figure(value / 1e3), "ms") if is_long else (_figure(value), change.unit)
 
 
 def some(items: Sequence[str]) -> str:
@@ -76,26 +82,30 @@ class Comparison(Document, list[Change]):
         return found + [f"{test} is missing from the second run" for test in missing]
 
     def _context(self) -> list[str]:
-        """What all the rows share, and the table therefore leaves out."""
+        """What was taken as before and after, and what all the rows share, which the table therefore leaves out."""
         rows = [rows[0] for change in self for rows in (change.pair.before, change.pair.after)]
-        said = []
+        better = " and ".join(sorted({"less time" if row.is_a_time else f"more {row.unit}" for row in rows}))
+        axis = f"{rows[0].axis}=" if rows[0].axis in rows[0].settings and rows[0].side in ("0", "1") else ""
+        said = [f'Before is "{axis}{self.labels[0]}", after is "{axis}{self.labels[1]}", and {better} is better.']
         for name, word in _CONTEXT.items():
             values = {row.settings.get(name) for row in rows} - {None, ""}
             if len(values) == 1:
                 said.append(f"{word}: {values.pop()}.")
-        return [" ".join(said)] if said else []
+        return [" ".join(said)]
 
     def as_table(self) -> Table:
         names = [name for name in self[0].settings if len({change.settings[name] for change in self}) > 1]
-        units = {change.unit for change in self}
+        names = names or [name for name in self[0].settings if not self[0].test]
+        units = {_shown(change, change.before)[1] for change in self}
         columns: dict[str, Any] = {f"{name} ": lambda c, name=name: c.settings[name] for name in names}
-        columns["Test"] = lambda c: c.test
+        if any(change.test for change in self):
+            columns["Test"] = lambda c: c.test
         for side, label in zip(("before", "after"), self.labels, strict=True):
             heading = side.title() if label.lower() == side else f"{side.title()}: {label}"
             if len(units) == 1:
-                columns[f"{heading} ({min(units)})"] = lambda c, side=side: _figure(getattr(c, side))
+                columns[f"{heading} ({min(units)})"] = lambda c, side=side: _shown(c, getattr(c, side))[0]
             else:
-                columns[heading] = lambda c, side=side: f"{_figure(getattr(c, side))} {c.unit}"
+                columns[heading] = lambda c, side=side: " ".join(_shown(c, getattr(c, side)))
         columns["Speedup"] = lambda c: f"{c.speedup:.3f}x"
         if any(change.low for change in self):
             columns["95% interval"] = lambda c: c.low and f"{c.low:.3f} to {c.high:.3f}"
@@ -120,24 +130,12 @@ class Comparison(Document, list[Change]):
         return Table([*self[0].settings, *names], rows).csv()
 
     def _ranking_table(self) -> Table:
-        header = [
-            "Op, by the time that could be won",
-            "Calls",
-            "Now (us)",
-            "At the roofline (us)",
-            "Share of all to win",
-        ]
+        times = {"seconds": "Now (us)", "roofline_seconds": "At the roofline (us)"}
         rows = [
-            [
-                row["test"],
-                row["calls"],
-                _figure(row["seconds"] * 1e6),
-                _figure(row["roofline_seconds"] * 1e6),
-                f"{row['share']:.0%}",
-            ]
+            [row["test"], row["calls"], *(_figure(row[name] * 1e6) for name in times), f"{row['share']:.0%}"]
             for row in self.ranking[:10]
         ]
-        return Table(header, rows)
+        return Table(["Op, by the time that could be won", "Calls", *times.values(), "Share of all to win"], rows)
 
     def _findings(self) -> list[Note]:
         lone = {side: [row["test"] for row in self.unpaired if row["side"] == side] for side in ("before", "after")}
@@ -196,37 +194,17 @@ def _odd_samples(changes: list[Change]) -> list[str]:
 
 def _printed_speedup(pair: Pair, ratio: float) -> float | None:
     """The table's own, if its figures have too few digits to give one as exact, and they allow it."""
-    old, new = pair.before[0].printed, pair.after[0].printed
-    if not (old and new) or [row.line for row in pair.before] != [row.line for row in pair.after[:2]]:
+    old, new = pair.before[0], pair.after[0]
+    if len(new.printed) != 1 or old.line != new.line or len(pair.after) > 1:
         return None
-    speedup = new.relative / old.relative
+    (printed,) = new.printed
     doubt = -math.log1p(-min(old.rounding, 0.5)) - math.log1p(-min(new.rounding, 0.5))
-    is_coarse = doubt > 2 * _SPEEDUPS_ROUNDING / min(speedup, 1)
-    return speedup if is_coarse and abs(math.log(speedup / ratio)) <= doubt + _SPEEDUPS_ROUNDING else None
+    is_coarse = printed.is_gain and doubt > max(2 * printed.slack, _COARSE) / min(ratio, 1)
+    return printed.ratio if is_coarse and printed.fits(ratio, doubt) else None
 
 
-def _ratio(pair: Pair, before: Mean, after: Mean) -> float:
-    return before.value / after.value if pair.row.unit == "us" else after.value / before.value
-
-
-@in_bulk()
-def _speedups(
-    before: Source | Log,
-    after: Source | Log | None,
-    repetitions: int,
-    noise: float | None,
-    by: str | None,
-    sides: Sequence[str] | None,
-    join: bool,
-) -> Comparison:
-    require_count("repetitions", repetitions, 2)
-    if noise is not None and not (isinstance(noise, int | float) and 0 < noise <= 100):
-        raise InputError(f"noise is a percentage above 0 and up to 100, not {noise!r}")
-    if sides is not None and (after is not None or len(sides) != 2 or isinstance(sides, str)):
-        raise InputError("sides names two of the runs in one log")
-    logs = [read(log) for log in (before, after) if log is not None]
-    old, new = pairing.split(logs[0], by, sides) if after is None else map(pairing.whole, logs, ("before", "after"))
-    pairs, remarks = pairing.pair(old, new, by and pairing.choose_setting(by, [*old.rows, *new.rows]), join)
+def _speedups(logs: list[Log], old: Side, new: Side, repetitions: int, noise: float | None, join: bool) -> Comparison:
+    pairs, remarks = pairing.pair(old, new, join)
     unpaired = [_lone(pair) for pair in pairs if not pair.is_whole]
     if not (pairs := [pair for pair in pairs if pair.is_whole]):
         each = (some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
@@ -234,7 +212,7 @@ def _speedups(
 
     olds = [statistics.mean_of(pair.before, repetitions, noise and noise / 100) for pair in pairs]
     news = [statistics.mean_of(pair.after, repetitions, noise and noise / 100) for pair in pairs]
-    ratios = list(map(_ratio, pairs, olds, news))
+    ratios = [pair.row.speedup(a.value, b.value) for pair, a, b in zip(pairs, olds, news, strict=True)]
     printed = list(map(_printed_speedup, pairs, ratios))
     ratios = [own or ratio for own, ratio in zip(printed, ratios, strict=True)]
     judgements = statistics.judge(ratios, olds, news)
@@ -247,9 +225,8 @@ def _speedups(
             change.repetitions_needed = None
         changes.append(change)
     caveats = _odd_samples(changes)
-    left_out = len(logs[0]) - len(old.rows) - len(new.rows) if after is None else 0
-    if left_out:
-        caveats.append(f"{left_out:,} row(s) belong to neither run, and are left out.")
+    if left_out := sum(map(len, logs)) - len(old.rows) - len(new.rows):
+        remarks.append(Note(f"{left_out:,} row(s) belong to neither run, and are left out.", Kind.REMARK))
     if rounded := sum(map(bool, printed)):
         caveats.append(f"{rounded:,} speedup(s) are the table's own, since its figures have too few digits.")
     unread = [Note(f"{log.name}, {note}.", note.kind) for log in logs for note in log.notes]
@@ -272,11 +249,23 @@ def compare(
     by: str | None = None,
     sides: Sequence[str] | None = None,
     join: bool = False,
+    unit: str | None = None,
 ) -> Comparison:
     """The speedup of each test, from two logs or from two runs in one. `docs/logs.md` has the options."""
     if (model is not None and device is None) or (quant is not None and model is None):
         raise InputError("--model needs --device, and --quant needs --model")
-    result = _speedups(before, after, repetitions, noise, by, sides, join)
+    require_count("repetitions", repetitions, 2)
+    if noise is not None and not (isinstance(noise, int | float) and 0 < noise <= 100):
+        raise InputError(f"noise is a percentage above 0 and up to 100, not {noise!r}")
+    if sides is not None and (after is not None or len(sides) != 2 or isinstance(sides, str)):
+        raise InputError("sides names two of the runs in one log")
+    with in_bulk():
+        logs = [read(log, unit=unit) for log in (before, after) if log is not None]
+        by = by and pairing.choose_setting(by, [row for log in logs for row in log])
+        old, new = (
+            runs.split(logs[0], by, sides) if after is None else map(runs.whole, logs, ("before", "after"), (by, by))
+        )
+        result = _speedups(logs, old, new, repetitions, noise, join)
     if device is not None:
         from kernelbook.logs.limits import add_limits  # needs JAX, which the speedups do not
 

@@ -135,7 +135,7 @@ def prompts_in(log: Sequence[Row]) -> dict[int, int | None]:
 
 def counts_of(row: Row, prompts: Mapping[int, int | None]) -> tuple[int, int, int] | None:
     """n_prompt, n_gen and depth. llama-cli gives no depth, but generates after the prompt that it has just timed."""
-    if row.n_prompt is None or row.n_gen is None:
+    if row.n_prompt is None or row.n_gen is None or row.unit != "t/s":
         return None
     depth = row.depth
     if depth is None and row.kind == "tg":

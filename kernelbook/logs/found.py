@@ -1,9 +1,12 @@
 """What reading has found so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import pairwise
 
-from kernelbook.logs.pasted.labels import Label, Labels, Sections
+from kernelbook.logs.pasted.headings import Outline
+from kernelbook.logs.pasted.units import Unit, captions_in
 from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings, amend
 from kernelbook.logs.values import Unreadable
 from kernelbook.text import Kind, Note, listed
@@ -14,17 +17,17 @@ _OTHER_CAUSES = "no row, for yet other reasons"
 
 
 class Found:
-    def __init__(self) -> None:
+    def __init__(self, text: str = "", unit: Unit | None = None) -> None:
+        self.text, self.unit = text, unit  # the unit is of figures that have none
         self.rows: list[Row] = []
         self.causes: dict[str, list[int]] = {}  # of the notes, with their lines
-        self.labels, self.sections = Labels(), Sections()
+        self.outline = Outline()
         self.line, self.table = 0, 0
         self.place = "line"  # or row, in a database
         self.banner: Settings = {}
         self.preamble: Settings = {}
         self.repetitions: int | None = None  # that the last command asked for
         self.expects_totals = False  # a tool's closing timings sum up the table that it has just printed
-        self._labelled = 0  # the first row under the last label
         self._lists: dict[str, list[str]] = {}  # in the preamble, since the last row
         self._facts: dict[str, dict[int, str]] = {}  # a banner's values, each by the number of rows above it
 
@@ -62,40 +65,32 @@ class Found:
 
     def _apply(self, name: str, value: str, rows: list[Row]) -> None:
         if name in self.banner:
-            amend(rows, "settings", lambda row: {**row.settings, name: row.settings.get(name, value)})
+            amend((row for row in rows if name not in row.settings), "settings", {name: value})
         else:
-            amend(rows, "preamble", lambda row: {**row.preamble, name: value})
+            amend(rows, "preamble", {name: value})
 
-    @property
-    def is_under_a_label(self) -> bool:
-        """Whether one stands below the last row."""
-        return self._labelled == len(self.rows)
+    @cached_property
+    def captions(self) -> set[Unit]:
+        return captions_in(self.text)
 
-    def label(self, label: Label) -> None:
-        above = self.rows[self._labelled :]
-        if above and (branch := self.labels.take_as_branch(label)):
-            for row in above:
-                row.side, row.title = row.side or branch, self.labels.title
-        self.labels.add(label)
-        self._labelled = len(self.rows)
-        if not self.labels.names_a_side(label.text):
-            self.sections.pass_over(label.text)
+    def add(self, format: str, row: Row, line: int | None = None) -> None:
+        self.outline.settle()
+        row.format, row.line, row.table, row.section = format, line or self.line, self.table, self.outline.section
+        row.labels = {**self.outline.labels, **row.labels} if row.labels else self.outline.labels
+        row.preamble = {**self.preamble, **row.preamble} if row.preamble else self.preamble
+        if self.repetitions and format in BENCH_FORMATS and row.level == "model":
+            row.repetitions = row.repetitions or self.repetitions
+        self._lists.clear()
+        self.rows.append(row)
+        self.expects_totals = False
 
-    def add(self, format: str, rows: Iterable[Row | Unreadable]) -> None:
-        for row in rows:
-            if isinstance(row, Unreadable):
-                self.note(f"no row, since {row}")
-                continue
-            row.format, row.line, row.table = format, self.line, self.table
-            row.side, row.title = row.side or self.labels.side, self.labels.title
-            row.section = self.sections.of_the_next_row()
-            row.preamble = {**self.preamble, **row.preamble} if row.preamble else self.preamble
-            if self.repetitions and format in BENCH_FORMATS and row.level == "model":
-                row.repetitions = row.repetitions or self.repetitions
-            self._lists.clear()
-            self.rows.append(row)
-            self.labels.use()
-            self.expects_totals = False
+    @contextmanager
+    def noting(self, line: int | None = None) -> Iterator[None]:
+        """What is unreadable within it becomes a note."""
+        try:
+            yield
+        except Unreadable as error:
+            self.note(f"no row, since {error}", line)
 
     def note(self, cause: str, line: int | None = None) -> None:
         if cause not in self.causes and len(self.causes) >= _MOST_CAUSES:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
 from pathlib import PureWindowsPath
 
 from kernelbook.errors import InputError
+from kernelbook.logs.pasted.words import families_pattern
 from kernelbook.logs.rows import Row, one_of_each
-from kernelbook.models import presets
 from kernelbook.models.families import families
 from kernelbook.models.model import Model
 from kernelbook.models.quants import QUANTS
@@ -61,21 +60,18 @@ def mixes_of(row: Row) -> list[str]:
     return next(filter(None, map(_mixes_in, [*columns, *_files_and_cells(row), *headings])), [])
 
 
-@cache
-def _families() -> str:
-    return "|".join(sorted({re.split("[^a-z]", name)[0] for name in presets.paths()}))
-
-
 def _name(row: Row) -> tuple[str, str] | None:
     """Its model's name without the quant, and the words that it is from."""
     certain = _files_and_cells(row)
     for text in [*certain, *_headings(row)]:
         bare = _QUANT.split(text.upper())[0].lower().removesuffix(".gguf").strip("-_.,: (")
         sized = _SIZED.search(text.lower())
-        is_a_model = text in certain or _mixes_in(text) or re.search(rf"\b({_families()})", bare)
+        is_a_model = text in certain or _mixes_in(text) or re.search(rf"\b({families_pattern()})", bare)
         if sized and (is_a_model or "-" in sized[0]):  # in "loads of 16B" it is bytes
             return " ".join(sized.groups()), text
-        if unsized := re.search(rf"\b(?:{_families()})(?:-oss|[- ]?m?\d[\d.]*)(?:-[a-z]+)*", bare):  # such as Phi-4
+        if unsized := re.search(
+            rf"\b(?:{families_pattern()})(?:-oss|[- ]?m?\d[\d.]*)(?:-[a-z]+)*", bare
+        ):  # such as Phi-4
             return unsized[0], text
         if text in certain:
             return bare, text

@@ -1,25 +1,18 @@
 """Which rows of two runs are of the same test under the same settings."""
 
-import math
-from collections.abc import Callable, Sequence
-from pathlib import PureWindowsPath
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelbook.device.builds import AUTO_FLASH_ATTN
 from kernelbook.errors import InputError, choose
 from kernelbook.logs import repeats
-from kernelbook.logs.pasted.columns import setting_name
-from kernelbook.logs.pasted.labels import says_another_run
-from kernelbook.logs.pasted.sides import polarity
-from kernelbook.logs.rows import Call, Log, Row, Settings, Test, names_in
-from kernelbook.logs.setting_names import AUTO, HIDDEN_AT
-from kernelbook.text import Kind, Note, listed, noted
+from kernelbook.logs.pasted.words import are_models_or_devices
+from kernelbook.logs.rows import DEFAULTS, UNNAMED, Call, Row, Test, grouped, names_in
+from kernelbook.logs.setting_names import AUTO, HIDDEN_AT, setting_name
+from kernelbook.text import Kind, Note, noted, quoted
 
-# A row that lacks one of these has llama-bench's default.
-DEFAULTS: Settings = {name: HIDDEN_AT[name] for name in ("n_ubatch", "n_batch", "type_k", "type_v")}
 _DESCRIPTIVE = {"model", "model_filename", "backend", "cpu_info", "gpu_info"}  # nobody sets these for a run
-_UNREMARKABLE = {"title", "model_filename"}
-_LISTED = 8  # runs that an error names
 _NOTED = 3  # tests that a note names
 
 
@@ -49,118 +42,25 @@ class Pair(NamedTuple):
             others.clear()
 
 
-class Pairing(NamedTuple):
-    pairs: list[Pair]
-    notes: list[Note]  # they change what the table means
-
-
-def attribute(row: Row, name: str) -> Any:
-    """A setting, or the row's side, title, build, table or size."""
-    if name in ("side", "title", "build", "table"):
-        return getattr(row, name)
-    if name == "size":
-        return row.details.get(name)
-    value = row.settings.get(name, DEFAULTS.get(name) if row.level == "model" else None)
-    return PureWindowsPath(str(value)).name if name == "model_filename" and value else value
-
-
 def choose_setting(name: str, rows: Sequence[Row]) -> str:
     """By any of its spellings, such as fa for flash_attn."""
-    names = ["side", "title", "build", "table", *names_in(rows)]
-    usual = setting_name(str(name).lower())
+    names = ["side", "title", "build", "table", *names_in(rows, "labels"), *names_in(rows)]
+    usual = setting_name(str(name))
     return usual if usual in names else choose("setting", name, names)
 
 
-def _some(labels: Sequence[Any]) -> str:
-    return listed((f"{label!r:.60}" for label in labels), _LISTED)
-
-
-def _groups(rows: Sequence[Row], label_of: Callable[[Row], Any]) -> list[Side]:
-    groups: dict[str, Side] = {}
-    for row in rows:
-        if (label := label_of(row)) is not None:
-            groups.setdefault(str(label).lower(), Side(str(label), [])).rows.append(row)
-    return list(groups.values())
-
-
-def _build_number(label: str) -> int:
-    digits = label.rpartition("(")[2].rstrip(")")
-    return int(digits) if digits.isdecimal() and label.endswith(")") else 0
-
-
-def _speedups_run_backwards(first: Side, second: Side) -> bool:
-    """Whether a table's own speedups are clearly of its first column over its second."""
-    in_line = {row.line: row for row in first.rows}
-    forwards = backwards = 0.0
-    for row in second.rows:
-        if row.printed and (other := in_line.get(row.line)):
-            gain = math.log(other.value / row.value if row.unit == "us" else row.value / other.value)
-            forwards += abs(gain - math.log(row.printed.relative))
-            backwards += abs(gain + math.log(row.printed.relative))
-    return backwards < forwards / 4
-
-
-def _measured(row: Row) -> object:
-    """Two replies are seldom of one length."""
-    return row.kind if row.format == "timings" else row.test
-
-
-def whole(log: Log, default: str) -> Side:
-    """A log that is all of one side."""
-    for name in ("side", "build"):
-        labels = list(dict.fromkeys(filter(None, (getattr(row, name) for row in log))))
-        if len({label.lower() for label in labels}) > 1:
-            raise InputError(f"{log.name} holds more than one run ({labels[0]!r}, {labels[1]!r}): compare it alone")
-    return Side(log[0].build or default, log)
-
-
-def split(log: Log, by: str | None, sides: Sequence[str] | None) -> tuple[Side, Side]:
-    """The two runs in one log."""
-    ways: dict[str, Callable[[Row], Any]] = {
-        "side": lambda row: row.side,
-        "label": lambda row: row.side or row.title,
-        "build": lambda row: row.build,
-        "table": lambda row: f"table {row.table}",
-    }
-    if by is not None:
-        name = choose_setting(by, log)
-        ways = {name: lambda row: attribute(row, name)}
-    for way, label_of in ways.items():
-        groups = _groups(log, label_of)
-        tests = [test for group in groups for test in set(map(_measured, group.rows))]
-        if len(set(tests)) == len(tests):
-            continue  # no test stands in two of them
-        labels = [group.label for group in groups]
-        if sides is not None:
-            commits = {label.partition(" (")[0]: label for label in labels if way == "build"}
-            first, second = (choose("side", side, [*labels, *commits]) for side in sides)
-            return groups[labels.index(commits.get(first, first))], groups[labels.index(commits.get(second, second))]
-        if len(groups) > 2:
-            raise InputError(f"{log.name} has {len(groups)} runs ({_some(labels)}): pick two with --sides OLD NEW")
-        if not any(map(polarity, labels)) and _speedups_run_backwards(groups[0], groups[1]):
-            return groups[1], groups[0]
-        if groups[0].rows[0].in_order and not polarity(labels[0]):
-            return groups[0], groups[1]
-        before, after = sorted(groups, key=lambda side: polarity(side.label))
-        return before, after
-    two = [name for name in names_in(log) if name != "model" and len({attribute(row, name) for row in log}) == 2]
-    hint = f", or compare two values of a setting with --by {two[0]}" if two else ""
-    raise InputError(f"{log.name} holds one run: give a second log, or label its parts Before and After{hint}")
+def _naming(row: Row, name: str) -> Any:
+    """The label of its run does not name its pair."""
+    return None if name == row.axis else row.attribute(name)
 
 
 def _values(rows: Sequence[Row], name: str) -> list[Any]:
-    some = rows if name == "title" else {id(row.settings): row for row in rows}.values()
-    return list(dict.fromkeys(attribute(row, name) for row in some))
+    some = {(id(row.settings), id(row.labels), row.axis): row for row in rows}.values()
+    return list(dict.fromkeys(_naming(row, name) for row in some))
 
 
 def _keyed(rows: Sequence[Row], names: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
-    groups: dict[tuple[Any, ...], list[Row]] = {}
-    known: dict[tuple[int, str | None], tuple[Any, ...]] = {}
-    for row in rows:
-        if (place := (id(row.settings), row.title)) not in known:
-            known[place] = tuple(attribute(row, name) for name in names)
-        groups.setdefault((row.test, row.unit, known[place]), []).append(row)
-    return groups
+    return grouped(rows, lambda row: (row.test, row.unit, tuple(_naming(row, name) for name in names)))
 
 
 def _same_model(before: Row, after: Row) -> bool:
@@ -169,29 +69,28 @@ def _same_model(before: Row, after: Row) -> bool:
     return old in new or new in old or (bool(before.details) and before.details == after.details)
 
 
-def pair(before: Side, after: Side, ignored: str | None = None, join: bool = False) -> Pairing:
-    """A setting that is fixed on each side and differs between them is the thing being compared."""
-    sides, names, notes, uneven = (before.rows, after.rows), list[str](), list[str](), list[str]()
-    for name in names_in([*before.rows, *after.rows]):
+def _names(before: list[Row], after: list[Row], notes: list[str]) -> list[str]:
+    """The axes that name a pair. A setting that is fixed on each side and differs is the thing being compared."""
+    sides, names, uneven = (before, after), list[str](), list[str]()
+    is_unnamed = any(row.test == UNNAMED for row in before)  # then only labels say what was measured
+    for name in names_in(before + after):
         old, new = values = [_values(rows, name) for rows in sides]
-        if name == ignored or (name == "model_filename" and not set(old) & set(new)):
+        if name == "model_filename" and not set(old) & set(new):
             continue
-        if any(len(set(own) - {None}) > 1 for own in values):
+        if any(len(set(own) - {None}) > 1 for own in values) or (is_unnamed and old == new != [None]):
             (uneven if [None] in values and name == "model" else names).append(name)
         elif len(old) > 1 or len(new) > 1:
             uneven.append(name)
-        elif old != new and None not in old + new and name not in _UNREMARKABLE:
-            if name == "model" and not _same_model(before.rows[0], after.rows[0]):
-                raise InputError(
-                    f"the runs are of different models, {old[0]!r} and {new[0]!r}: --by model compares those"
-                )
+        elif old != new and None not in old + new:
+            if name == "model" and not _same_model(before[0], after[0]):
+                raise InputError(f"the runs are of different models ({quoted(old + new)}): --by model compares those")
             notes.append(f"The runs differ in {name}: {old[0]} before, {new[0]} after.")
-    if 0 < _build_number(after.label) < _build_number(before.label):
-        notes.append("The run taken as before has the higher build number: check that the two are the right way round.")
-    titles = [set(_values(rows, "title")) for rows in sides]
-    only_count_runs = all(says_another_run(title) for title in titles[0] | titles[1] if title)
-    if ignored != "title" and titles[0] & titles[1] and not only_count_runs:
-        uneven.append("title")
+    for name in names_in(before + after, "labels"):
+        old, new = (list(filter(None, _values(rows, name))) for rows in sides)
+        if set(old) & set(new):
+            (names if is_unnamed else uneven).append(name)
+        elif old and new and are_models_or_devices(old + new) and before[0].axis not in ("title", "model"):
+            names.append(name)
     # Two files may have one model's name. Markdown and JSON spell a size differently, so it counts only within one.
     if all(len({row.format for row in rows}) == 1 for rows in sides):
         uneven.append("size")
@@ -199,27 +98,39 @@ def pair(before: Side, after: Side, ignored: str | None = None, join: bool = Fal
         varies = any(len(_values(rows, name)) > 1 for rows in sides)
         if varies and any(len(_keyed(rows, [*names, name])) > len(_keyed(rows, names)) for rows in sides):
             names.append(name)
-    old_groups, new_groups = (_keyed(rows, names) for rows in sides)
-    pairs = [
-        Pair(key[0], dict(zip(names, key[2], strict=True)), rows, new_groups.pop(key, []))
-        for key, rows in old_groups.items()
-    ]
-    pairs += [Pair(key[0], dict(zip(names, key[2], strict=True)), [], rows) for key, rows in new_groups.items()]
+    return names
+
+
+def pair(before: Side, after: Side, join: bool) -> tuple[list[Pair], list[Note]]:
+    """With notes that change what the table means."""
+    notes: list[str] = []
+    names, labels = _names(before.rows, after.rows, notes), names_in(before.rows + after.rows, "labels")
+    builds = [int(number) for side in (before, after) for number in re.findall(r"\((\d+)\)$", side.label)]
+    if builds != sorted(builds):
+        notes.append("The run taken as before has the higher build number: check that the two are the right way round.")
+    old, new = _keyed(before.rows, names), _keyed(after.rows, names)
+    pairs = []
+    for key, rows in (old | new).items():
+        settings = {name: value for name, value in zip(names, key[2], strict=True) if name not in labels}
+        title = {"title": rows[0].title} if len(settings) < len(names) else {}
+        pairs.append(Pair(key[0], settings | title, old.get(key, []), new.get(key, [])))
     pairs = _join_generations(_join_defaults(pairs), notes)
-    notes += _one_sided(pairs, ignored) + _across_the_new_default(pairs)
+    notes += _one_sided(pairs) + _across_the_new_default(pairs)
     if not join:
         pairs = _kept_apart(pairs, notes)
-    return Pairing(pairs, noted(Kind.REMARK, notes + _pooled_despite_disagreement(pairs)))
+    return pairs, noted(Kind.REMARK, notes + _pooled_despite_disagreement(pairs))
 
 
-def _one_sided(pairs: list[Pair], ignored: str | None) -> list[str]:
+def _one_sided(pairs: list[Pair]) -> list[str]:
     """llama-bench hides a setting that has its default, so one that a single side shows is a difference."""
     both = (one for one in pairs if one.is_whole)
     distinct = {(id(one.before[0].settings), id(one.after[0].settings)): one for one in both}
     notes = {}
     for one in distinct.values():
         old, new = one.before[0].settings, one.after[0].settings
-        for name in sorted((old.keys() ^ new.keys()) - _DESCRIPTIVE - {ignored, *DEFAULTS}):
+        for name in sorted(
+            (old.keys() ^ new.keys()) - _DESCRIPTIVE - {one.before[0].axis, one.after[0].axis, *DEFAULTS}
+        ):
             if old.get(name, new.get(name)) != HIDDEN_AT.get(name):
                 shown = f"{old.get(name, 'not shown')} before, {new.get(name, 'not shown')} after"
                 notes[name] = f"The runs differ in {name}: {shown}."
@@ -246,7 +157,7 @@ def _kept_apart(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     if not (tests := list(dict.fromkeys(str(one.test) for one, parts in parted if len(parts) > 1))):
         return pairs
     notes.append(
-        f"Rows of {_some(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
+        f"Rows of {quoted(tests[:_NOTED])} are kept apart: something stands between them, or they differ too much "
         "to be repeats. If they are repeats, give --join. If not, put a name above each table."
     )
     apart = []

@@ -7,41 +7,45 @@ from itertools import pairwise
 from kernelbook.errors import InputError
 from kernelbook.logs import source
 from kernelbook.logs.formats import backend_ops, preamble, profiles, records, replies
-from kernelbook.logs.formats.phase_tables import PhaseTables
 from kernelbook.logs.found import Found
+from kernelbook.logs.pasted import axes
 from kernelbook.logs.pasted.cells import undressed
-from kernelbook.logs.pasted.labels import Surroundings, label_in
-from kernelbook.logs.pasted.leftovers import Leftovers
+from kernelbook.logs.pasted.headings import heading_in
+from kernelbook.logs.pasted.lists import read_line
 from kernelbook.logs.pasted.tables import WIDEST, Tables
-from kernelbook.logs.rows import BENCH_FORMATS, Log, Row, amend, in_bulk, names_in
-from kernelbook.logs.values import Unreadable
+from kernelbook.logs.pasted.units import unit_named
+from kernelbook.logs.rows import BENCH_FORMATS, UNNAMED, Log, Row, amend, grouped, in_bulk, names_in
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
-_AHEAD = 4000  # characters
+_AHEAD = 3000  # characters
 _ONCE_A_LINE = ("us/run", "eval time", "profile-op")
 _START = re.compile(rf"(?:prompt |generation )?eval time|profile-op |{backend_ops.HEAD.pattern}")
-_LONGEST_LABEL = 200
 _FORMATS = (
     "the output of llama-bench, llama-sweep-bench, llama-batched-bench, test-backend-ops perf and ollama, "
-    "timing lines, per-op profiles, and tables with a header like | model | test | t/s before | t/s after |"
+    "timing lines, per-op profiles, and tables or lists of rates or times"
 )
 
 
-def read(log: source.Source | Log) -> Log:
+def read(log: source.Source | Log, *, unit: str | None = None) -> Log:
     """The measurements in a file, a string, or "-" for standard input. The format is detected.
 
+    `unit` is that of the figures that have none.
     Whatever looks like a measurement and gives no row is warned of, and kept in the result's `notes`.
     """
     if isinstance(log, Log):
+        if unit is not None:
+            raise InputError(f"{log.name} has been read already: give its unit to kb.read")
         return log
-    (name, content), found = source.load(log), Found()
-    name = plain(name)
+    if unit is not None and not unit_named(str(unit)):
+        raise InputError(f"unit is one such as t/s, ms or TFLOPS, or just rate or time, and not {unit!r:.40}")
+    name, content = source.load(log)
+    name, found = plain(name), Found(content if isinstance(content, str) else "", unit_named(unit or ""))
     if isinstance(content, str):
-        Scanner(content, found).scan()
+        Scanner(found).scan()
     else:
         records.read_sqlite(content, name, found)
-    rows = _once(found)
+    rows = _without_remarks(_once(found), found)
     if not rows:
         empty = isinstance(content, str) and not content.strip()
         cause = "it is empty" if empty else f"what can be read is {_FORMATS}"
@@ -50,6 +54,7 @@ def read(log: source.Source | Log) -> Log:
         raise InputError(f"{name} has no measurements: {cause}")
     if len(names_in(rows)) > WIDEST:
         raise InputError(f"{name} has more than {WIDEST} different settings, so it is no benchmark's output")
+    axes.name_sides(rows)
     _show_flash_attn(rows)
     for note in found.notes:
         warnings.warn(f"{name}, {note}", stacklevel=2)
@@ -59,32 +64,24 @@ def read(log: source.Source | Log) -> Log:
 class Scanner:
     """The tools' own formats have the first claim on a line, then tables, then labels."""
 
-    def __init__(self, text: str, found: Found) -> None:
-        self.text, self.found = text, found
+    def __init__(self, found: Found) -> None:
+        self.found = found
         self.start = 0  # of the line
-        self.objects, self.statements = records.JsonObjects(found, text), records.Statements(found, text)
+        self.objects, self.statements = records.JsonObjects(found), records.Statements(found)
         self.commands, self.builds = preamble.Commands(found), preamble.Builds(found)
         self.console, self.timings = backend_ops.Console(found), replies.Timings(found)
-        self.ollama, self.phase_tables = replies.Ollama(found), PhaseTables(found)
-        self.progress = replies.Progress(found)
-        self.tables, self.leftovers = Tables(found, self._ahead), Leftovers(found)
-        self.after_gap, self.after_rows = True, False
+        self.ollama, self.tables = replies.Ollama(found), Tables(found)
+        self.stands_alone = True
 
-    def _ahead(self) -> list[str]:
-        return self.text[self.start : self.start + _AHEAD].split("\n", 9)[1:-1]
-
-    def _following(self) -> str:
-        lines = (line.strip() for line in self._ahead())
-        return next((line for line in lines if line and not line.startswith("```")), "")
-
-    def _is_result(self, line: str, is_last: bool) -> bool:
+    def _is_result(self, line: str, following: str) -> bool:
         """Or anything else that a reader knows, such as a header."""
+        bare = line.removesuffix("\n")
         if "INSERT INTO" in line or ") VALUES ('" in line:
-            self.statements.insert(line)
+            self.statements.insert(bare)
         elif "CREATE TABLE" in line:
             self.statements.create(self.start)
-        elif not (self.builds.read(line) or self._is_a_tools(line) or self.phase_tables.read(line)):
-            return self.tables.read(line, is_last)
+        elif not (self.builds.read(bare) or self._is_a_tools(bare)):
+            return self.tables.starts(line, following) or read_line(line, self.found)
         return True
 
     def _is_a_tools(self, line: str) -> bool:
@@ -99,73 +96,78 @@ class Scanner:
         return any(were_read)
 
     def _read_by_a_tool(self, line: str) -> bool:
-        try:
+        with self.found.noting():
             return (
                 profiles.read_hexagon(line, self.found)
                 or self.ollama.read(line)
-                or self.progress.read(line)
                 or self.timings.read(line)
                 or profiles.read_vulkan(line, self.found)
                 or self.console.read(line)
             )
-        except Unreadable as error:
-            self.found.add("", [error])
-            return True
+        return True
 
-    def _is_label(self, line: str) -> bool:
-        """Of a line that is no result. If it is no label either, it still stands between the rows around it."""
-        self.leftovers.read(line)
-        preamble.read_banner(line, self.found)
-        around = Surroundings(self.after_gap, self.after_rows, self._following)
-        label = label_in(line, around) if len(line) < _LONGEST_LABEL else None
-        if label:
-            self.found.label(label)
-            self.found.expects_totals = False
-        else:
-            self.found.sections.pass_over(line)
-        return label is not None
-
-    def _line(self, line: str, is_last: bool) -> None:
+    def _line(self, line: str, following: str) -> None:
+        """`line` has its end, if the log has one there."""
+        if len(line) <= _LONGEST_LINE and self.tables.goes_on(line, following):
+            self.stands_alone = True
+            return
+        self.tables.flush()
         bare = line.strip()
         self.commands.read(bare)
         if len(bare) < 2 or bare.startswith("```"):
-            self.after_gap = self.after_gap or not bare
+            self.stands_alone = self.stands_alone or not bare
         elif len(line) > _LONGEST_LINE:
             self.found.note(f"passed over, since it has more than {_LONGEST_LINE:,} characters")
-        elif self._is_result(line, is_last):
-            self.after_gap = False
-            self.after_rows = bool(self.found.rows) and self.found.labels.unused is None
+        elif self._is_result(line, following):
+            self.stands_alone = bool(self.found.rows) and not self.found.outline.new_headings
         else:
-            self.after_gap = self._is_label(bare)
-            self.after_rows = False
+            preamble.read_banner(bare, self.found)
+            heading = heading_in(bare, self.stands_alone)
+            self.found.outline.add(bare, heading)
+            self.found.expects_totals &= not heading
+            self.stands_alone = bool(heading)
 
     @in_bulk()
     def scan(self) -> None:
-        text, found = self.text, self.found
+        text, found = self.found.text, self.found
         found.line = 1
         while self.start < len(text):
             stop = text.find("\n", self.start)
             stop = len(text) if stop < 0 else stop
-            if text.find("{", self.start, stop) >= 0 and (end := self.objects.read(self.start, stop)):
+            if has_braces := text.find("{", self.start, stop) >= 0:
+                self.tables.flush()
+            if has_braces and (end := self.objects.read(self.start, stop)):
                 found.line += text.count("\n", self.start, end)
-                self.start, self.after_gap = end, False
+                self.start, self.stands_alone = end, False
             else:
-                self._line(text[self.start : stop], is_last=stop == len(text))
+                self._line(text[self.start : stop + 1], text[stop + 1 : stop + _AHEAD].partition("\n")[0])
                 self.start = stop + 1
                 found.line += 1
+        self.tables.flush()
         self.console.end()
-        self.timings.end()
         self.objects.end()
         found.end()
         self.builds.end()
-        self.progress.end()
+        self.timings.end()
+
+
+def _without_remarks(rows: list[Row], found: Found) -> list[Row]:
+    """Beside tables or a tool's output, a list's line is a remark on them, unless it is of another test or one run."""
+    phases = {row.kind or row.test for row in rows if row.format != "list"}
+    remarks = set()
+    for line, own in grouped((row for row in rows if phases and row.format == "list"), lambda row: row.line).items():
+        if own[0].test == UNNAMED or (len(own) > 1 and (own[0].kind or own[0].test) in phases):
+            remarks.add(line)
+            found.note("no row, since it seems a remark on the results around it", line)
+    return [row for row in rows if row.line not in remarks]
 
 
 def _show_flash_attn(rows: list[Row]) -> None:
     """llama-bench hides a setting at its default, and this default was once off. The comparison script hides more."""
-    rates = (row for row in rows if row.format in BENCH_FORMATS and row.level == "model" and not row.in_order)
+    rates = (row for row in rows if row.format in BENCH_FORMATS and row.level == "model" and not row.printed)
     hidden = (row for row in rates if "flash_attn" not in row.settings and row.predates_auto_flash_attn)
-    amend(hidden, "settings", lambda row: {**row.settings, "flash_attn": row.preamble.get("flash_attn", 0)})
+    for value, own in grouped(hidden, lambda row: row.preamble.get("flash_attn", 0)).items():
+        amend(own, "settings", {"flash_attn": value})
 
 
 def _once(found: Found) -> list[Row]:

@@ -1,11 +1,12 @@
 """Which rows of one test are repeats of each other, and how far those are from agreeing. In doubt, rows stay apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from math import log, sqrt
+from operator import attrgetter
 from statistics import fmean, median, stdev
 
-from kernelbook.logs.rows import Row
+from kernelbook.logs.rows import Row, grouped
 from kernelbook.text import listed
 
 _APART = 0.25  # runs that differ by more than this, and by many spreads, are of different things
@@ -37,26 +38,12 @@ def _place(row: Row) -> str:
     return (row.title or "") if row.format == "profile" else row.section
 
 
-def _by_what_stands_between(rows: list[Row]) -> list[list[Row]]:
-    parts: dict[tuple[str, str | None], list[Row]] = {}
-    for row in rows:
-        parts.setdefault((_place(row), row.build), []).append(row)
-    return list(parts.values())
-
-
-def _matched(before: list[list[Row]], after: list[list[Row]]) -> Parts:
-    """Parts under the same words go together. The rest go by their order."""
-    waiting: dict[str, list[list[Row]]] = {}
-    for part in after:
-        waiting.setdefault(_place(part[0]), []).append(part)
-    matched, unmatched = [], []
-    for part in before:
-        if partners := waiting.get(_place(part[0])):
-            matched.append((part, partners.pop(0)))
-        else:
-            unmatched.append(part)
-    left = sorted((part for parts in waiting.values() for part in parts), key=lambda part: part[0].line)
-    return matched + [(old or [], new or []) for old, new in zip_longest(unmatched, left)]
+def _matched(before: list[Row], after: list[Row]) -> Iterator[tuple[list[Row], list[Row]]]:
+    """Rows under the same words go together. The rest go by their order, and so do those of other builds or labels."""
+    old, new = grouped(before, _place), grouped(after, _place)
+    alike = [(old.pop(place), new.pop(place)) for place in list(old) if place in new]
+    for both in [*alike, *zip_longest(old.values(), new.values(), fillvalue=list[Row]())]:
+        yield from zip_longest(*(grouped(rows, attrgetter("build", "title")).values() for rows in both), fillvalue=[])
 
 
 def parts_of(before: list[Row], after: list[Row]) -> Parts:
@@ -64,7 +51,7 @@ def parts_of(before: list[Row], after: list[Row]) -> Parts:
     if len(before) < 2 and len(after) < 2:
         return [(before, after)]
     parts: Parts = []
-    for old, new in _matched(_by_what_stands_between(before), _by_what_stands_between(after)):
+    for old, new in _matched(before, after):
         if _differ(old, _APART) or _differ(new, _APART):
             parts += [(old[n : n + 1], new[n : n + 1]) for n in range(max(len(old), len(new)))]
         else:

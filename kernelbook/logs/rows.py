@@ -3,10 +3,12 @@
 import gc
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import attrgetter
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from kernelbook.device.builds import AUTO_FLASH_ATTN
@@ -14,7 +16,9 @@ from kernelbook.text import Document, Note, Table
 
 Settings = Mapping[str, str | int]
 
-BENCH_FORMATS = ("json", "csv", "sql", "table")  # llama-bench's, the most exact first
+BENCH_FORMATS = ("json", "csv", "sql", "table", "list")  # llama-bench's, the most exact first
+DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}  # of a row that lacks one
+_BY_UNIT = {"tokens_per_s": "t/s", "us_per_run": "us", "gb_per_s": "GB/s"}
 
 _BUILD_NUMBER = re.compile(r"\((\d{4,9})\)|\bb(\d{4,5})\b|^(\d{4,5})$")  # a shallow clone counts only its few commits
 # A heading that is only a release, or has it in brackets. "b2048" is a batch size.
@@ -31,7 +35,7 @@ def _build_number(build: str | None, side: str | None, title: str | None) -> int
 class Test(NamedTuple):
     """What a whole-model rate is of. None is a count that the log does not give."""
 
-    kind: str  # pp, tg or pp+tg
+    kind: str | None  # pp, tg or pp+tg
     n_prompt: int | None
     n_gen: int | None
     depth: int | None
@@ -43,8 +47,8 @@ class Test(NamedTuple):
 
     def __str__(self) -> str:
         prompt, gen = f"pp{self.n_prompt or ''}", f"tg{self.n_gen or ''}"
-        name = prompt if self.kind == "pp" else gen if self.kind == "tg" else f"{prompt}+{gen}"
-        return f"{name} @ d{self.depth}" if self.depth else name
+        name = {"pp": prompt, "tg": gen, "pp+tg": f"{prompt}+{gen}", None: ""}[self.kind]
+        return f"{name} @ d{self.depth}".strip() if self.depth else name
 
 
 class Call(NamedTuple):
@@ -62,11 +66,19 @@ class Call(NamedTuple):
         return f"{self.op}({self.params})"
 
 
-class Printed(NamedTuple):
-    """What a table's own column of speedups says of a figure."""
+UNNAMED = Test(None, None, None, None)  # its labels say what it is
 
-    relative: float  # its speed, if that of the table's first run is 1
-    rounding: float  # the share by which the figure itself may be off, for its few digits
+
+class Printed(NamedTuple):
+    """A ratio that a table gives beside a figure."""
+
+    ratio: float
+    slack: float  # by which it may be off, for its few digits
+    is_gain: bool  # it is called a speedup, so over 1 is better
+
+    def fits(self, ratio: float, slack: float) -> bool:
+        """`slack` is a share of `ratio`."""
+        return abs(self.ratio - ratio) <= self.slack + (slack + 0.002) * ratio
 
 
 @dataclass(slots=True)
@@ -74,29 +86,60 @@ class Row:
     """One measurement. The fields of its `test` are attributes too."""
 
     test: Test | Call
-    tokens_per_s: float | None = None
-    us_per_run: float | None = None
-    gb_per_s: float | None = None  # if an op has no time
-    stddev: float | None = None  # of the rate or the time, within one process
+    value: float
+    unit: str = "t/s"  # or us, GB/s, GFLOPS, or just rate or time
+    stddev: float | None = None  # within one process
     samples: tuple[float, ...] = ()
     repetitions: int | None = None
     settings: Settings = field(default_factory=dict)
     details: Settings = field(default_factory=dict)  # what the run found, as opposed to what it was told
     preamble: Settings = field(default_factory=dict)  # what a command or a program's start says. It pairs no rows
-    side: str | None = None
-    title: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)  # of the headings above it and of its column, by axis
+    axis: str | None = None  # the label or the setting along which the runs lie
     build: str | None = None
-    in_order: bool = False  # it is of a table whose first run is the baseline, as the comparison script's are
     format: str = ""
     table: int = 0
     line: int = 0
     section: str = ""  # what stands above it, if that sets it apart from earlier rows
-    printed: Printed | None = None
+    printed: Sequence[Printed] = ()
+    rounding: float = 0  # the share by which a table's figure may be off, for its few digits
 
     def __getattr__(self, name: str) -> Any:
         if name in Test._fields or name in Call._fields:
             return getattr(self.test, name, None)
+        if name in _BY_UNIT:
+            return self.value if self.unit == _BY_UNIT[name] else None
         raise AttributeError(name)
+
+    def attribute(self, name: str) -> Any:
+        """A label or a setting, or its side, title, build, table, section or size."""
+        if name in self.labels or name == "size":
+            return self.labels.get(name, self.details.get(name))
+        if name in ("side", "title", "build", "table", "section") and name not in self.settings:
+            return getattr(self, name)
+        value = self.settings.get(name, DEFAULTS.get(name) if self.level == "model" else None)
+        return PureWindowsPath(str(value)).name if name == "model_filename" and value else value
+
+    def along(self, axis: str) -> str:
+        """Its label on that axis, or an empty one."""
+        value = self.attribute(axis)
+        return "" if value is None else f"table {value}" if axis == "table" else str(value)
+
+    def speedup(self, before: float, after: float) -> float:
+        """Of two values in its unit."""
+        return before / after if self.is_a_time else after / before
+
+    @property
+    def side(self) -> str | None:
+        return self.axis and (self.along(self.axis) or "unnamed")
+
+    @property
+    def title(self) -> str | None:
+        return ", ".join(text for name, text in self.labels.items() if name != self.axis) or None
+
+    @property
+    def is_a_time(self) -> bool:
+        return self.unit in ("us", "time")
 
     @property
     def level(self) -> str:
@@ -118,17 +161,9 @@ class Row:
         return (self.build_number or AUTO_FLASH_ATTN) < AUTO_FLASH_ATTN
 
     @property
-    def value(self) -> float:
-        return self.tokens_per_s or self.us_per_run or self.gb_per_s or 0.0
-
-    @property
     def calls(self) -> int:
         """That this line of a profile stands for."""
         return int(self.details.get("calls", 1))
-
-    @property
-    def unit(self) -> str:
-        return "t/s" if self.tokens_per_s else "us" if self.us_per_run else "GB/s"
 
     def as_dict(self) -> dict[str, Any]:
         return self.own_fields() | {"settings": self.settings, "details": self.details}
@@ -140,23 +175,36 @@ class Row:
             fields.update(tokens_per_s=self.tokens_per_s, repetitions=self.repetitions, samples=self.samples)
         else:
             fields.update(us_per_run=self.us_per_run, gb_per_s=self.gb_per_s)
-        fields.update(side=self.side, title=self.title, build=self.build, line=self.line)
+        fields.update(
+            value=self.value, unit=self.unit, side=self.side, title=self.title, build=self.build, line=self.line
+        )
         return fields
 
 
-def names_in(rows: Iterable[Row]) -> list[str]:
-    """Of their settings, which most rows share with others."""
-    distinct = {id(row.settings): row.settings for row in rows}
-    return list(dict.fromkeys(name for settings in distinct.values() for name in settings))
+def names_in(rows: Iterable[Row], field: str = "settings") -> list[str]:
+    """Of their settings or their labels, which most rows share with others."""
+    distinct = {id(own): own for own in map(attrgetter(field), rows)}
+    return list(dict.fromkeys(name for own in distinct.values() for name in own))
 
 
-def amend(rows: Iterable[Row], field: str, amended: Callable[[Row], Settings]) -> None:
-    """Replace their settings or their preamble. Rows that share both go on sharing them."""
-    done: dict[tuple[int, int], tuple[Settings, ...]] = {}  # the originals are kept so that their ids stay their own
+def labels_along(name: str, rows: Iterable[Row]) -> list[str]:
+    some = {(id(row.settings), id(row.labels), row.build, row.table, row.section): row for row in rows}
+    return list(dict.fromkeys(row.along(name) for row in some.values()))
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups: dict[Any, list[Row]] = {}
     for row in rows:
-        if (key := (id(row.settings), id(row.preamble))) not in done:
-            done[key] = amended(row), row.settings, row.preamble
-        setattr(row, field, done[key][0])
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def amend(rows: Iterable[Row], field: str, changes: Settings) -> None:
+    """Their settings, preamble or labels. Rows that share those go on sharing them."""
+    for sharing in grouped(rows, lambda row: id(getattr(row, field))).values():
+        amended = {**getattr(sharing[0], field), **changes}
+        for row in sharing:
+            setattr(row, field, amended)
 
 
 def circumstances(row: Row) -> tuple[object, ...]:
@@ -170,10 +218,7 @@ def circumstances(row: Row) -> tuple[object, ...]:
 
 def one_of_each(rows: Iterable[Row]) -> list[Row]:
     """The first row in each of the circumstances. A long log has few of them."""
-    first: dict[object, Row] = {}
-    for row in rows:
-        first.setdefault(circumstances(row), row)
-    return list(first.values())
+    return [own[0] for own in grouped(rows, circumstances).values()]
 
 
 @contextmanager

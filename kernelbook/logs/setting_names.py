@@ -1,9 +1,12 @@
 """llama.cpp's settings, each with its spellings in tables and in commands, and with llama-bench's default."""
 
 import re
+from collections.abc import Container
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernelbook.logs import values
+from kernelbook.logs.rows import DEFAULTS, Settings
 from kernelbook.text import plain
 
 AUTO = -1
@@ -24,10 +27,10 @@ SETTINGS = {
     "cpu_info": Setting("cpu"),
     "gpu_info": Setting("gpu"),
     "n_threads": Setting("threads"),
-    "n_batch": Setting("batch size, batch", "-b --batch-size", 2048),
-    "n_ubatch": Setting("microbatch size, ubatch, ub", "-ub --ubatch-size", 512),
-    "type_k": Setting("k type", "-ctk --cache-type-k", "f16"),
-    "type_v": Setting("v type", "-ctv --cache-type-v", "f16"),
+    "n_batch": Setting("batch size, batch", "-b --batch-size", DEFAULTS["n_batch"]),
+    "n_ubatch": Setting("microbatch size, ubatch, ub", "-ub --ubatch-size", DEFAULTS["n_ubatch"]),
+    "type_k": Setting("k type", "-ctk --cache-type-k", DEFAULTS["type_k"]),
+    "type_v": Setting("v type", "-ctv --cache-type-v", DEFAULTS["type_v"]),
     "flash_attn": Setting("fa, flashattention", "-fa --flash-attn", AUTO, is_a_switch=True),
     "n_gpu_layers": Setting("ngl, gpu layers", "-ngl --n-gpu-layers --gpu-layers"),
     "n_cpu_moe": Setting("ncmoe", "-ncmoe --n-cpu-moe", 0),
@@ -55,7 +58,25 @@ SETTINGS = {
     "cpu_strict": Setting(default=0),
 }
 HIDDEN_AT = {name: setting.default for name, setting in SETTINGS.items() if setting.default is not None}
+_HEADINGS = {name: setting.columns for name, setting in SETTINGS.items()} | {
+    "size": "model_size, model size",
+    "params": "model_n_params, num. of par.",
+    "test": "stage, phase",
+    "n_depth": "depth",
+    "op_name": "ggml op, op",
+    "op_params": "op parameters",
+    "build": "commit",
+}
+KNOWN = {*_HEADINGS, "n_prompt", "n_gen"}
+_NAMES = {spelt: name for name, spellings in _HEADINGS.items() for spelt in [name, *spellings.split(", ")] if spelt}
 _WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "auto": AUTO}
+
+
+def setting_name(heading: str, others: Container[str] = ()) -> str:
+    """As llama-bench's JSON spells it, or as one of `others` is spelt."""
+    text = heading.lower()
+    joined = text.replace(" ", "_")
+    return _NAMES.get(text) or _NAMES.get(joined) or (joined if joined in others else text)
 
 
 def setting_value(name: str, value: Any) -> str | int:
@@ -67,3 +88,10 @@ def setting_value(name: str, value: Any) -> str | int:
     if name == "model":
         return text.replace(" mostly ", " ").replace(" all F32", " F32")
     return _WORDS.get(text.lower(), text)
+
+
+@lru_cache(maxsize=1024)
+def settings_and_details(texts: tuple[tuple[str, str], ...]) -> tuple[Settings, Settings]:
+    """Of names with their texts. Most rows repeat an earlier one's, and then share them."""
+    settings = {name: setting_value(name, text) for name, text in texts if text}
+    return settings, {name: settings.pop(name) for name in ("size", "params") if name in settings}

@@ -17,8 +17,7 @@ from kernelbook.device.hardware import RESERVE
 from kernelbook.errors import InputError
 from kernelbook.logs.machines import backends_of_row, gpus_of_row
 from kernelbook.logs.naming import QUANT_COLUMNS
-from kernelbook.logs.pairing import DEFAULTS
-from kernelbook.logs.rows import BENCH_FORMATS, Row, Settings, names_in, one_of_each
+from kernelbook.logs.rows import BENCH_FORMATS, DEFAULTS, Row, Settings, names_in, one_of_each
 from kernelbook.models.model import Model
 from kernelbook.models.notes import about_the_build
 from kernelbook.models.options import KV_TYPES, CacheTypes, Options

@@ -62,5 +62,9 @@ def clean(text: str) -> str:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\x1b" in text or "[0m" in text:
         text = _COLOURS.sub("", text)
-    text = text.translate(_CONTROLS) if text.isascii() else UNPRINTABLE.sub("", text).replace("\xa0", " ")
+    text = (
+        text.translate(_CONTROLS)
+        if text.isascii()
+        else UNPRINTABLE.sub("", text).replace("\xa0", " ").replace("│", "|")
+    )
     return _PREFIXES.sub("\n", f"\n{text}")[1:] if ">" in text or "Z " in text else text

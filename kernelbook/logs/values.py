@@ -2,7 +2,6 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
 
 from kernelbook.errors import InputError
 from kernelbook.logs.rows import Call, Test
@@ -18,21 +17,20 @@ NUMBER = r"\d(?:[\d.,'\u202f]|(?<=\d) (?=\d{3}\b)){0,30}+(?:[eE][-+]?\d{1,3})?"
 _GARBLED = r"[^\x00-\x7f\u00d7\u2012-\u2015\u2190-\u21ff\u2212\u2248\u2794-\u27ff]{1,8}|\?{1,6}"
 PLUS_MINUS = rf"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|{_GARBLED})"
 SPREAD = re.compile(rf"\d ?{PLUS_MINUS} ?\d")
-_FIGURE = re.compile(
-    rf"~?({NUMBER}) ?(?:t/s|tok/s)? *+(?:\(?{PLUS_MINUS} *+({NUMBER})(%?)\)?)? *+(?:t/s|tok/s|tokens/s)?"
-    r" *+(?:\([^()]{0,40}\)|[^\w\s.,]{1,4})?"
-)
-_PLAIN = re.compile(r"(\d{1,15}\.\d\d)(?: ± (\d{1,15}\.\d\d))?")
+# A whole number before a unit may be the end of a heading, as in "pp 512 t/s".
+_MEASURED = re.compile(rf"{SPREAD.pattern}|\d[.,]\d+ ?(t/s|tok\w*/s|tps|\wFLOPS|[uµμm]s\b|->)|\d ?[→⇒] ?\d|usec \d")
 _GROUPED = {
     mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:{re.escape(other)}\d{{3}})+)(?:{re.escape(mark)}(\d*))?(e.*)?", re.I)
     for mark, other in (".,", ",.")
 }
 TEST_START = r"(?:pp|tg)[ -]?\d"
 # ik_llama.cpp writes a depth as the prompt that came before: tg32@pp512.
-TEST = r"(?:pp[ -]?(\d{1,9}))?(?: ?\+ ?)?(?:tg[ -]?(\d{1,9}))?(?: ?\(?@ ?(?:d|pp) ?(\d{1,9})\)?)?"
+_DEPTH = r",? ?\(?(?:@ ?pp|@? ?d(?:epth)? ?=?) ?(\d{1,3}(?:,\d{3})+|\d{1,9}k?)\)?"
+TEST = rf"(?:pp[ -]?(\d{{1,9}}))?(?: ?\+ ?(?=tg))?(?:tg[ -]?(\d{{1,9}}))?(?:{_DEPTH})?"
 PREFILL, DECODE = Test.of("pp", None, None), Test.of("tg", None, None)
-_PHASES = dict.fromkeys(["pp", "prompt eval", "prompt", "prefill", "prompt processing"], PREFILL)
-_PHASES |= dict.fromkeys(["tg", "eval", "decode", "generation", "token generation"], DECODE)
+_PREFILL = r"prompt[ _](?:eval(?:uation)?|processing)|prompt|prefill|(?:s_)?pp"
+PHASE = rf"{_PREFILL}|(?:token |text )?gen(?:eration)?|eval|decod(?:e|ing)|(?:s_)?tg"
+OP = r"[A-Z][A-Z0-9_+]{1,80}"
 
 
 def _readings(text: str) -> dict[str, float]:
@@ -68,30 +66,21 @@ def positive(value: float) -> float:
     return value
 
 
-class Figure(NamedTuple):
-    value: float
-    stddev: float | None
+def measurement(text: str, mark: str | None = None) -> float:
+    return positive(number(text, mark))
 
 
-def is_figure(text: str) -> bool:
-    return bool(_FIGURE.fullmatch(text))
-
-
-def figure(text: str, mark: str | None = None) -> Figure:
-    """A value, perhaps with its spread. llama-bench prints a spread of 0 when it knows none."""
-    if usual := _PLAIN.fullmatch(text):
-        return Figure(positive(float(usual[1])), float(usual[2] or 0) or None)
-    if not (found := _FIGURE.fullmatch(text)):
-        raise Unreadable(f"{text!r:.40} is not a measurement" if text else "its figure is missing")
-    mark = decimal_mark(text) or mark
-    value, spread = positive(number(found[1], mark)), number(found[2] or "0", mark)
-    return Figure(value, (spread * value / 100 if found[3] else spread) or None)
+def looks_measured(text: str) -> bool:
+    """No heading or title does, however damaged its line is."""
+    return bool(_MEASURED.search(text))
 
 
 def count(text: object) -> int:
     """A whole number, also as a spreadsheet rewrites it."""
     if (digits := str(text)).isdecimal() and len(digits) < 13:
         return int(digits)
+    if re.fullmatch(r"\d{1,4}[kK]", digits):
+        return 1024 * int(digits[:-1])
     if found := re.fullmatch(r"(\d{1,12}|[1-9]\d{0,2}(?:[., ]\d{3}){1,3})(?:[.,]0{1,2})?", str(text).strip()):
         return int(re.sub(r"\D", "", found[1]))
     raise Unreadable(f"{text!r:.40} is not a count")
@@ -109,8 +98,10 @@ _TEST = re.compile(TEST, re.IGNORECASE)
 @lru_cache(maxsize=4096)
 def named_test(text: str) -> Test | None:
     if (found := _TEST.fullmatch(text)) and (int(found[1] or 0) or int(found[2] or 0)):
-        return counted_test(int(found[1] or 0), int(found[2] or 0), int(found[3] or 0))
-    return _PHASES.get(text.lower())
+        return counted_test(int(found[1] or 0), int(found[2] or 0), count(found[3] or 0))
+    if re.fullmatch(PHASE, text.lower()):
+        return PREFILL if re.fullmatch(_PREFILL, text.lower()) else DECODE
+    return None
 
 
 _REPLAYED = re.compile(r"sources=(\w+)\[(\d{1,12}),(\d{1,12}),1,1\],(\w+)\[\d+,(\d{1,12}),1,1\]")

@@ -198,9 +198,17 @@ def test_other_runs_in_one_log_must_be_picked():
     with pytest.raises(kb.InputError, match="has 3 runs"):
         kb.compare(three)
     assert kb.compare(three, sides=("c4", "c1"))[0].speedup == 0.25
-    with pytest.raises(kb.InputError, match="--by flash_attn"):
-        kb.compare(CASES / "03-md-powershell-utf16.txt")
-    assert kb.compare(CASES / "03-md-powershell-utf16.txt", by="fa")[0].speedup == 1243.9 / 1187.36
+    threads = log("4 | pp1 | 10.00", "8 | pp1 | 18.00", header="threads | test")
+    with pytest.raises(kb.InputError, match=r"holds one run.*--by 'n_threads' \('4', '8'\)"):
+        kb.compare(threads)
+    assert kb.compare(threads, by="threads")[0].speedup == 1.8
+    assert kb.compare(threads, sides=("8", "4"))[0].speedup == 1 / 1.8
+
+
+def test_a_switch_holds_the_runs_if_nothing_else_does():
+    result = kb.compare(CASES / "03-md-powershell-utf16.txt")
+    assert result[0].speedup == 1243.9 / 1187.36
+    assert str(result).startswith('Before is "flash_attn=0", after is "flash_attn=1", and more t/s is better.')
 
 
 def test_crossovers():

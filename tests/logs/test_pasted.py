@@ -41,7 +41,7 @@ def test_the_cases(name):
         assert {key: own[key] for key in stated} == pytest.approx(stated)
         known = own | dict(row.settings) | dict(row.details) | {"gpu": row.settings.get("gpu_info")}
         assert all(known[key] == value for key, value in extra.items() if key in known)
-    assert any(words in log.notes[0] for words in case["warns"]) if "warns" in case else log.notes == []
+    assert log.notes == []
     if "speedups" in case:
         found = sorted(change.speedup for change in kb.compare(log))
         assert found == pytest.approx(sorted(speedup for _, speedup in case["speedups"]), abs=1e-3)
@@ -111,11 +111,23 @@ def test_a_setting_on_one_side_is_a_difference(name, value):
     assert kb.compare(table(100, "n_cpu_moe | test", "0 | pp512"), table(210)).notes == []
 
 
-def test_an_unreadable_table_is_shown_a_header_that_reads():
-    text = (PASTED / "07-table-dropped-without-warning.md").read_text()
-    header = kb.read(text).notes[0].rpartition(": ")[2]
-    mended = kb.read(text.replace(text.splitlines()[2], header))
-    assert (mended.notes, [row.side for row in mended[:2]], len(mended)) == ([], ["Q5_K", "Q5_K_X4"], 5)
+@pytest.mark.parametrize(
+    ("case", "arguments", "code", "output"),
+    [
+        ("31", ["compare", "--device", "rtx-4090", "--model", "qwen3-8b"], 0, r"(?s)Q4_0[^\n]*%.*Q8_0[^\n]*%"),
+        ("32", ["compare"], 2, "line 2: no row, since nothing says whether more is better: give --unit"),
+        ("32", ["compare", "--unit", "TFLOPS"], 0, r"1\.161x"),
+        ("32", ["compare", "--unit", "us"], 0, r"0\.861x"),
+        ("40", ["read"], 0, r"-\W*\n\W*3 \| tg412 \| 45\.48 [^\n]*\n$"),
+        ("41", ["compare"], 2, "--unit"),
+        ("41", ["compare", "--unit", "tflops"], 0, r"(?s)1\.200x.*0\.950x"),
+        ("42", ["compare"], 0, r"(?s)1\.200x.*0\.950x"),
+    ],
+)
+def test_the_cases_of_commands(command, case, arguments, code, output):
+    exit_code, out, err = command(*arguments, *PASTED.glob(f"{case}-*"))
+    assert exit_code == code
+    assert re.search(output, err if code else out)
 
 
 def test_the_speedup_column_gives_the_order_and_the_digits():
@@ -208,8 +220,8 @@ def test_every_measurement_ends_in_a_row_or_a_warning(samples, random):
         start = random.randrange(len(line) + 1)
         damaged = random.choice([line, "", line[:start], line[start:], line[:start] + line[start + 3 :]])
         lines.insert(random.randrange(len(lines) + 1), damaged)
-    found = Found()
-    Scanner("\n".join(lines) + "\n", found).scan()
+    found = Found("\n".join(lines) + "\n")
+    Scanner(found).scan()
     accounted = {row.line for row in found.rows}.union(*found.causes.values())
     lost = [line for number, line in enumerate(lines, 1) if MEASUREMENT.search(line) and number not in accounted]
     assert not lost

@@ -108,10 +108,10 @@ def test_a_table_as_people_save_it(how):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("41.27 ± 0.18 |\n", "41.2", "line 4: no row, since the log seems cut off"),
-        ("| tg128 @ d4096 |    41.27 ± 0.18 |\n", "| tg1", "line 4: no row, since the log is cut off"),
-        ("41.27 ± 0.18 |\n", "41\n", "line 4: no row, since its last figure seems cut off"),
-        ("0.18 |\n", "0\n```\n", "line 4: no row, since its last figure seems cut off"),
+        ("41.27 ± 0.18 |\n", "41.2", "line 4: no row, since it seems cut off"),
+        ("| tg128 @ d4096 |    41.27 ± 0.18 |\n", "| tg1", "line 4: no row, since it seems cut off"),
+        ("41.27 ± 0.18 |\n", "41\n", "line 4: no row, since it seems cut off"),
+        ("0.18 |\n", "0\n```\n", "line 4: no row, since it seems cut off"),
         ("41.27 ± 0.18", "41.27 \u2013 45.18", "line 4: no row"),
         ("41.27 ± 0.18", "OOM", "line 4: no row, since 'OOM' is not a measurement"),
         ("41.27 ± 0.18", "nan ± nan", "line 4: no row"),
@@ -119,7 +119,6 @@ def test_a_table_as_people_save_it(how):
         ("41.27 ± 0.18", "0.00 ± 0.00", "line 4: no row"),
         ("41.27 ± 0.18", "-41.27 ± 0.18", "line 4: no row"),
         ("41.27 ± 0.18", "40.10 ± 0.18 | 41.27 ± 0.18", "line 4: no row"),
-        ("tg128 @ d4096", "xy128", "line 4: no row, since 'xy128' is not a test"),
         ("|    41.27", "|\n41.27", "line"),
     ],
 )

@@ -11,6 +11,7 @@ from kernelbook.logs.values import NUMBER, Unreadable
 HEAD = re.compile(r"(?<![\w+])([A-Z][A-Z0-9_+]{1,60}+)\(([^()]{0,2000}+)\):")
 _CUT_HEAD = re.compile(r"\s*+[A-Z][A-Z0-9_+]{1,60}+\(type\w*+=[^()]*+\)?")
 _TIME = re.compile(rf"runs *+- *+({NUMBER}|-?nan|inf) *+us/run")
+_RETYPED = re.compile(r"\):\s*\d+(?:[.,]\d| ?(?:\w?FLOPS|[uµm]s|[-=]>|→))")  # as a list, with no count of runs
 _MARKS = ("us/run", "):", "Backend ", "(type")
 _BACKEND = re.compile(r"\s*Backend \d+/\d+:? \(?([^\s()]{1,60})")
 
@@ -39,8 +40,8 @@ class Console:
             raise Unreadable("no op stands before its figures")
         head, self.head = self.head, None
         has_decimal_comma = time[-3:-2] == ","
-        value = values.figure(time, "," if has_decimal_comma else None).value
-        self.found.add("console", [Row(values.call(head.op, head.params), us_per_run=value, settings=self.backend)])
+        value = values.measurement(time, "," if has_decimal_comma else None)
+        self.found.add("console", Row(values.call(head.op, head.params), value, "us", settings=self.backend))
 
     def read(self, line: str) -> bool:
         if not self.head and not any(map(line.__contains__, _MARKS)):
@@ -52,6 +53,8 @@ class Console:
         head, time = HEAD.search(line), _TIME.search(line)
         if head:
             self.end()
+            if not time and _RETYPED.search(line):
+                return False
             self.head = _Head(head[1], head[2], self.found.line)
         if time:
             self._add(time[1])

@@ -11,7 +11,7 @@ from typing import Any
 from kernelbook.logs import values
 from kernelbook.logs.formats.preamble import PRINTED_SETTINGS
 from kernelbook.logs.found import Found
-from kernelbook.logs.pasted.cells import separators, split
+from kernelbook.logs.pasted.cells import Line
 from kernelbook.logs.rows import Row, Settings, Test
 from kernelbook.logs.setting_names import setting_value
 from kernelbook.logs.values import Unreadable
@@ -39,59 +39,30 @@ def _row(fields: Mapping[str, str], phase: str, is_batched: bool) -> Row:
     tokens = values.count(fields[phase])
     if not is_batched:
         test = Test.of(phase, tokens, depth=values.count(fields["n_kv"]))
-        return Row(test, values.figure(fields[f"speed_{phase}"], ".").value)
+        return Row(test, values.measurement(fields[f"speed_{phase}"], "."))
     # Here N_KV is the size of the whole cache. Each sequence generates after its own prompt.
     test = Test.of(phase, tokens, depth=0 if phase == "pp" else values.count(fields["pp"]))
-    row = Row(test, values.figure(fields[f"speed_{phase}"], ".").value)
+    row = Row(test, values.measurement(fields[f"speed_{phase}"], "."))
     row.settings = {"sequences": values.count(fields["pl"])}
     row.preamble = _sharing(fields, row)
     return row
 
 
-def add_record(record: Mapping[str, Any], found: Found) -> None:
+def add_record(record: Mapping[str, Any], found: Found, line: int | None = None) -> None:
     """One line, by the names of the jsonl."""
     fields = {name: str(record.get(name)) for name in _FIELDS.values()}
     for name in PRINTED_SETTINGS:
         if name in record:
             found.describe(name, setting_value(name, record[name]))
     for phase in ("pp", "tg"):
-        try:
+        with found.noting(line):
             if fields[phase] != "0":
-                found.add("sweep", [_row(fields, phase, is_batched="pl" in record)])
-        except Unreadable as error:
-            found.add("sweep", [error])
+                found.add("sweep", _row(fields, phase, is_batched="pl" in record), line)
     found.expects_totals = True
 
 
-class PhaseTables:
-    def __init__(self, found: Found) -> None:
-        self.found = found
-        self.names: list[str] = []
-        self.separator = "|"
-        self.table = -1
-
-    def _is_header(self, line: str) -> bool:
-        for separator in separators(line):
-            cells = split(line, separator)
-            if all(cells.count(name) == 1 for name in _IN_BOTH):
-                self.names = [_FIELDS.get(cell, cell) for cell in cells]
-                self.separator = separator
-                self.found.table += 1
-                self.table = self.found.table
-                return True
-        return False
-
-    def read(self, line: str) -> bool:
-        if "S_PP" in line:
-            return self._is_header(line)
-        if self.table != self.found.table or self.separator not in line:
-            return False
-        cells = split(line, self.separator)
-        if not cells or not cells[0].isdecimal():
-            return False
-        is_open = self.separator == "|" and line.lstrip().startswith("|") and not line.rstrip().endswith("|")
-        if len(cells) != len(self.names) or is_open:
-            self.found.note("no row, since it is cut off, or its cells do not match its header")
-        else:
-            add_record(dict(zip(self.names, cells, strict=True)), self.found)
-        return True
+def add_line(header: list[str], line: Line, found: Found) -> bool:
+    """Whether it is of one of their tables."""
+    if is_theirs := all(header.count(name) == 1 for name in _IN_BOTH):
+        add_record(dict(zip((_FIELDS.get(name, name) for name in header), line.cells, strict=True)), found, line.number)
+    return is_theirs

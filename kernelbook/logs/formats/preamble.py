@@ -117,7 +117,7 @@ class _BuildLine(NamedTuple):
 
 
 def _of_tables(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row.format == "table"]
+    return [row for row in rows if row.format in ("table", "list")]
 
 
 class Builds:
@@ -134,7 +134,7 @@ class Builds:
         found = self.found
         last = self.lines[-1] if self.lines else _BuildLine(None, 0, may_lead=False)
         above = _of_tables(found.rows[last.place :])
-        may_lead = not above or last.may_lead or found.is_under_a_label
+        may_lead = not above or last.may_lead or bool(found.outline.new_headings)
         self.lines.append(_BuildLine(build, len(found.rows), may_lead))
         if above and (not may_lead or found.preamble is above[-1].preamble):
             found.preamble = {}  # llama-bench has ended, and no other command has been given
@@ -147,7 +147,7 @@ class Builds:
         for line, start, stop in reversed(list(zip(lines, places, places[2:], strict=False))):
             above, below = _of_tables(rows[start : line.place]), _of_tables(rows[line.place : stop])
             if line.may_lead and below and below[0] is rows[line.place] and not below[0].build:
-                own = [row for row in below if row.side == below[0].side]
+                own = [row for row in below if row.table == below[0].table or row.labels == below[0].labels]
             else:
                 own = [row for row in above if row.table == above[-1].table]
             for row in own:

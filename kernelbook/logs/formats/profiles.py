@@ -105,7 +105,7 @@ def read_hexagon(line: str, found: Found) -> bool:
     details: Settings = {"kernel": kernel[1], "vtcm_bytes": int(kernel[2])} if kernel else {}
     test = _hexagon_call(op[1], fields[place], fields[place + 1])
     found.describe("backend", "HTP")
-    found.add("profile", [Row(test, us_per_run=int(time[1]) or _UNDER_ONE, details=details)])
+    found.add("profile", Row(test, int(time[1]) or _UNDER_ONE, "us", details=details))
     return True
 
 
@@ -132,7 +132,7 @@ def read_vulkan(line: str, found: Found) -> bool:
     if not (timed := _VULKAN_LINE.search(line)):
         return bool(_FRAME.fullmatch(line))
     test = _vulkan_call(timed["fusion"], timed["op"], (timed["about"] or "").strip())
-    time = values.figure(timed["time"], ".").value
+    time = values.measurement(timed["time"], ".")
     found.describe("backend", "Vulkan")
-    found.add("profile", [Row(test, us_per_run=time, details={"calls": int(timed["calls"]) or 1})])
+    found.add("profile", Row(test, time, "us", details={"calls": int(timed["calls"]) or 1}))
     return True

@@ -10,8 +10,8 @@ from typing import Any
 
 from kernelbook.errors import InputError
 from kernelbook.logs.formats import phase_tables, replies
+from kernelbook.logs.formats.fields import add_result
 from kernelbook.logs.found import Found
-from kernelbook.logs.pasted.columns import columns
 
 _RESULT_KEYS = {"avg_ts", "avg_ns"} | replies.JSON_KEYS | phase_tables.JSON_KEYS
 _LONGEST = 1 << 20  # characters in one result
@@ -36,8 +36,8 @@ def _loosely(text: str) -> dict[str, Any]:
 
 
 class JsonObjects:
-    def __init__(self, found: Found, text: str) -> None:
-        self.found, self.text = found, text
+    def __init__(self, found: Found) -> None:
+        self.found, self.text = found, found.text
         self.open_array: int | None = None  # the line of a JSON array that has not been closed
         self.last_end = 0
 
@@ -83,9 +83,7 @@ class JsonObjects:
             replies.add_json(fields, self.found)
         elif phase_tables.JSON_KEYS & fields.keys():
             phase_tables.add_record(fields, self.found)
-        elif (header := columns(tuple(fields))).is_record:
-            self.found.add("json", header.rows(list(fields.values())))
-        else:
+        elif not add_result(fields, fields.values(), self.found, "json"):
             self.found.note("no row, since this JSON object has no avg_ts")
 
     def end(self) -> None:
@@ -96,8 +94,8 @@ class JsonObjects:
 
 
 class Statements:
-    def __init__(self, found: Found, text: str) -> None:
-        self.found, self.text = found, text
+    def __init__(self, found: Found) -> None:
+        self.found, self.text = found, found.text
         self.schemas: dict[str, tuple[str, ...]] = {}
 
     def create(self, start: int) -> None:
@@ -121,8 +119,8 @@ class Statements:
             ]
         if len(cells) != len(names):
             self.found.note("no row, since this INSERT's values do not match its columns")
-        elif (header := columns(names)).is_record:
-            self.found.add("sql", header.rows(cells))
+        else:
+            add_result(names, cells, self.found, "sql")
 
 
 def read_sqlite(database: Path | bytes, name: str, found: Found) -> None:
@@ -138,10 +136,10 @@ def read_sqlite(database: Path | bytes, name: str, found: Found) -> None:
             tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
             for (table,) in connection.execute(tables).fetchall():
                 cursor = connection.execute('SELECT * FROM "{}"'.format(str(table).replace('"', '""')))
-                header = columns(tuple(column[0] for column in cursor.description))
-                for cells in cursor if header.is_record else ():
+                for cells in cursor:
+                    if not add_result((one[0] for one in cursor.description), cells, found, "sql", found.line + 1):
+                        break
                     found.line += 1
-                    found.add("sql", header.rows(cells))
     except (sqlite3.Error, UnicodeError, MemoryError) as error:
         if not found.rows:
             raise InputError(f"{name} is a SQLite file that is cut off or damaged: {error!r:.100}") from None

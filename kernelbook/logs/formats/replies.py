@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelbook.logs import values
 from kernelbook.logs.found import Found
-from kernelbook.logs.rows import Row, Settings, Test
+from kernelbook.logs.rows import Row, Settings, Test, amend
 from kernelbook.logs.values import NUMBER, Unreadable
 
 JSON_KEYS = {"prompt_n", "predicted_n"}
@@ -16,10 +16,10 @@ _TIMING = re.compile(rf"(prompt |generation )?eval time *+= *+({NUMBER}) *+ms */
 _RATE = re.compile(rf"token, *+({NUMBER}) *+(?:tokens per second|t/s)")
 _BASELINE = re.compile(rf"\( ?vs\.? *+({NUMBER}) *+(?:t/s|tok/s)? *+([^()]{{0,60}}+)\)")
 _BRIEF = re.compile(rf"Prompt: *+({NUMBER}) *+t/s *+\| *+Generation: *+({NUMBER}) *+t/s")
-_PROGRESS = {
-    "pp": re.compile(rf"prompt processing, n_tokens = *(\d{{1,9}}), .{{1,60}} s / ({NUMBER}) tokens per second"),
-    "tg": re.compile(rf"n_(?:decoded|gen) = *(\d{{1,9}}), tg = *({NUMBER}) t/s"),
-}
+_PROGRESS = re.compile(
+    rf"n_(tokens|decoded|gen) = *(\d{{1,9}}), (?:progress.{{1,40}} s /|tg =) *({NUMBER}) (?:t/s|tokens per second)"
+)
+_MARKS = (" time", "Prompt:", "draft acceptance", ", tg =", ", progress =")
 _TASK = re.compile(r"id +\d+ \| task \d+")
 _OF_A_CONTEXT = re.compile(r"llama_perf_context_print|llama_print_timings")
 _OVERHEAD = re.compile(r"\b(load|sample|sampling|samplers|total|unaccounted) time *=")
@@ -34,117 +34,83 @@ def _tokens(fields: dict[str, Any], key: str) -> int:
         return 0
 
 
-def _phase(fields: dict[str, Any], phase: str) -> Row | Unreadable:
-    tokens = _tokens(fields, f"{phase}_n")
-    try:
-        rate = values.positive(values.number(str(fields.get(f"{phase}_per_second")), "."))
-        values.positive(tokens)
-    except Unreadable:
-        return Unreadable(f"its {phase}_n or {phase}_per_second is missing or zero")
-    cached = _tokens(fields, "cache_n")
-    if phase == "prompt":
-        test = Test.of("pp", tokens, cached or None)
-    else:
-        test = Test.of("tg", tokens, cached + _tokens(fields, "prompt_n") or None)
-    return Row(test, rate, settings=_SPECULATIVE if _tokens(fields, "draft_n") else {})
-
-
 def add_json(fields: dict[str, Any], found: Found) -> None:
     """The `timings` object in a reply of the server."""
-    found.add("timings", [_phase(fields, "prompt"), _phase(fields, "predicted")])
-    if _tokens(fields, "draft_n"):
+    cached, is_speculative = _tokens(fields, "cache_n"), _tokens(fields, "draft_n")
+    for name, phase, depth in (("prompt", "pp", cached), ("predicted", "tg", cached + _tokens(fields, "prompt_n"))):
+        with found.noting():
+            if not (tokens := _tokens(fields, f"{name}_n")) or not (rate := fields.get(f"{name}_per_second")):
+                raise Unreadable(f"its {name}_n or {name}_per_second is missing or zero")
+            row = Row(Test.of(phase, tokens, depth or None), values.measurement(str(rate), "."))
+            row.settings = _SPECULATIVE if is_speculative else {}
+            found.add("timings", row)
+    if is_speculative:
         found.note(_SPECULATIVE_NOTE)
 
 
 class Timings:
-    """llama.cpp's own lines."""
+    """llama.cpp's own lines. The server also prints a task's mean rate so far, every few seconds."""
 
     def __init__(self, found: Found) -> None:
         self.found = found
         self.has_baselines = False
-
-    def end(self) -> None:
-        if self.has_baselines:
-            for row in self.found.rows:
-                if row.format == "timings":
-                    row.side = row.side or _OWN_SIDE
-
-    def read(self, line: str) -> bool:
-        if not (" time" in line or "Prompt:" in line or "draft acceptance" in line):
-            return False
-        if brief := _BRIEF.search(line):
-            phases = zip((values.PREFILL, values.DECODE), brief.groups(), strict=True)
-            self.found.add("timings", [Row(test, values.figure(rate).value) for test, rate in phases])
-        elif timing := _TIMING.search(line):
-            if not (self.found.expects_totals and _OF_A_CONTEXT.search(line)):
-                self.found.add("timings", self._rows(timing, line))
-        elif re.search(r"eval time *+=|\[ Prompt:", line):
-            raise Unreadable("its timing is cut off or damaged")
-        elif overhead := _OVERHEAD.search(line):
-            if overhead[1] == "total":
-                self.found.expects_totals = False
-        elif "draft acceptance" in line:
-            self._mark_speculative()
-        else:
-            return False
-        return True
-
-    def _mark_speculative(self) -> None:
-        """The line follows the two timings of its request."""
-        for row in self.found.rows[-2:]:
-            if row.format == "timings":
-                row.settings = {**row.settings, **_SPECULATIVE}
-        self.found.note(_SPECULATIVE_NOTE)
-
-    def _rows(self, timing: re.Match[str], line: str) -> list[Row | Unreadable]:
-        mark = values.decimal_mark(line[timing.start() :])
-        milliseconds, tokens = values.number(timing[2], mark), int(timing[3])
-        if not tokens or not milliseconds:
-            raise Unreadable("it timed no tokens")
-        test = Test.of("pp" if timing[1] == "prompt " else "tg", tokens, None)
-        printed = _RATE.search(line)
-        rate = values.number(printed[1], mark) if printed else tokens * 1e3 / milliseconds
-        rows: list[Row | Unreadable] = []
-        if baseline := _BASELINE.search(line, timing.end()):
-            self.has_baselines = True
-            value = values.positive(values.number(baseline[1], mark))
-            rows.append(Row(test, value, side=baseline[2].strip() or "baseline"))
-        elif re.search(r"\bvs\b|\(vs", line[timing.end() :]):
-            rows.append(Unreadable("its baseline is cut off, or is not like (vs 536.00 master)"))
-        return [*rows, Row(test, values.positive(rate))]
-
-
-class Progress:
-    """The server prints a task's mean rate so far every few seconds. A later line, or a closing one, replaces it."""
-
-    def __init__(self, found: Found) -> None:
-        self.found = found
         self.task = ""  # older builds name it once, above its timings
-        self.latest: dict[tuple[str, str], Row] = {}  # by task and phase
+        self.progress: dict[tuple[str, str], Row] = {}  # the latest, by task and phase
         self.replaced: set[int] = set()
 
-    def _replace(self, phase: str, tokens: int) -> None:
-        """With fewer tokens, it is a task of the same number in another run."""
-        last = self.latest.pop((self.task, phase), None)
-        if last and (last.n_prompt or last.n_gen) <= tokens and not self.found.is_under_a_label:
-            self.replaced.add(id(last))
+    def end(self) -> None:
+        self.found.rows = [row for row in self.found.rows if id(row) not in self.replaced]
+        if self.has_baselines:
+            own = (row for row in self.found.rows if row.format == "timings" and "baseline" not in row.labels)
+            amend(own, "labels", {"baseline": _OWN_SIDE})
 
     def read(self, line: str) -> bool:
         if "| task " in line and (task := _TASK.search(line)):
             self.task = task[0]
-        if self.latest and (timing := _TIMING.search(line)):
-            self._replace("pp" if timing[1] == "prompt " else "tg", int(timing[3]))
-        for phase, form in _PROGRESS.items() if " = " in line else ():
-            if (progress := form.search(line)) and (tokens := int(progress[1])):
-                row = Row(Test.of(phase, tokens, None), values.figure(progress[2]).value)
-                self._replace(phase, tokens)
-                self.latest[self.task, phase] = row
-                self.found.add("timings", [row])
-                return True
-        return False
+        if not any(map(line.__contains__, _MARKS)):
+            return False
+        if brief := _BRIEF.search(line):
+            self.found.add("timings", Row(values.PREFILL, values.measurement(brief[1])))
+            self.found.add("timings", Row(values.DECODE, values.measurement(brief[2])))
+        elif (so_far := _PROGRESS.search(line)) and int(so_far[2]):
+            phase = "pp" if so_far[1] == "tokens" else "tg"
+            self.progress[self.task, phase] = self._add(phase, int(so_far[2]), values.measurement(so_far[3]))
+        elif timing := _TIMING.search(line):
+            if not (self.found.expects_totals and _OF_A_CONTEXT.search(line)):
+                self._add_timing(timing, line)
+        elif re.search(r"eval time *+=|\[ Prompt:", line):
+            raise Unreadable("its timing is cut off or damaged")
+        elif overhead := _OVERHEAD.search(line):
+            self.found.expects_totals &= overhead[1] != "total"
+        elif "draft acceptance" in line:  # it follows the two timings of its request
+            amend((row for row in self.found.rows[-2:] if row.format == "timings"), "settings", _SPECULATIVE)
+            self.found.note(_SPECULATIVE_NOTE)
+        else:
+            return False
+        return True
 
-    def end(self) -> None:
-        self.found.rows = [row for row in self.found.rows if id(row) not in self.replaced]
+    def _add(self, phase: str, tokens: int, rate: float) -> Row:
+        """It replaces its task's progress line. With fewer tokens, it is of a task of that number in another run."""
+        last = self.progress.pop((self.task, phase), None)
+        if last and (last.n_prompt or last.n_gen) <= tokens and not self.found.outline.new_headings:
+            self.replaced.add(id(last))
+        self.found.add("timings", row := Row(Test.of(phase, tokens, None), values.positive(rate)))
+        return row
+
+    def _add_timing(self, timing: re.Match[str], line: str) -> None:
+        mark = values.decimal_mark(line[timing.start() :])
+        milliseconds, tokens = values.number(timing[2], mark), int(timing[3])
+        if not tokens or not milliseconds:
+            raise Unreadable("it timed no tokens")
+        phase, printed = "pp" if timing[1] == "prompt " else "tg", _RATE.search(line)
+        if baseline := _BASELINE.search(line, timing.end()):
+            self.has_baselines = True
+            row = Row(Test.of(phase, tokens, None), values.measurement(baseline[1], mark))
+            row.labels = {"baseline": baseline[2].strip() or "baseline"}
+            self.found.add("timings", row)
+        elif re.search(r"\bvs\b|\(vs", line[timing.end() :]):
+            self.found.note("no row, since its baseline is cut off, or is not like (vs 536.00 master)")
+        self._add(phase, tokens, values.number(printed[1], mark) if printed else tokens * 1e3 / milliseconds)
 
 
 class Ollama:
@@ -163,5 +129,5 @@ class Ollama:
             if not (rate := re.match(rf"({NUMBER}) *tokens/s", rest)):
                 raise Unreadable("its rate is cut off or damaged")
             test = Test.of("pp" if phase == "prompt eval" else "tg", tokens, 0)
-            self.found.add("ollama", [Row(test, values.figure(rate[1]).value)])
+            self.found.add("ollama", Row(test, values.measurement(rate[1])))
         return True

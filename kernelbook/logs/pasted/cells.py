@@ -2,18 +2,23 @@
 
 import csv
 import re
+from typing import NamedTuple
 
+CUT_OFF = "no row, since it seems cut off. If it is whole, end the line as the others end"
 _BARE_PIPE = re.compile(r"(?<!\\)\|")
-_DRESS = re.compile(r"</?(?:b|i|em|strong|code|br)>|\*+|`+|^__|__$|\\(?=[_|\[\]])")
+_DRESS = re.compile(r"</?(?:b|i|em|strong|code|sub|sup)>|\*+|`+|^__|__$|\\(?=[_|\[\]])")
 
 
-def _is_dressed(text: str) -> bool:
-    return "*" in text or "`" in text or "<" in text or "\\" in text or "__" in text
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
 
 
-def undressed(cell: str) -> str:
+def undressed(text: str) -> str:
     """Without bold, code marks and the like."""
-    return _DRESS.sub("", cell).strip() if _is_dressed(cell) else cell
+    if "*" in text or "`" in text or "<" in text or "\\" in text or "__" in text:
+        return _DRESS.sub("", re.sub(r"<br ?/?>", " ", text)).strip()
+    return text
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -21,28 +26,22 @@ def split(line: str, separator: str) -> list[str]:
         inner = line.strip().removeprefix("|").removesuffix("|")
         cells = _BARE_PIPE.split(inner) if "\\" in inner else inner.split("|")
     elif separator == "  ":
-        cells = re.split(r"(?<!±)  ++(?!±)", line.strip())
-    elif (
-        separator == ","
-        and line.startswith('"')
-        and line.endswith('"')
-        and line.count('"') == 2 * line.count('","') + 2
-    ):
-        return line[1:-1].split('","')
+        cells = re.split(r"(?<![±>→ ])  ++(?![±→(]|->)", line.strip())
     else:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         except csv.Error:
             return []
-    if _is_dressed(line):
-        return [undressed(cell.strip()) for cell in cells]
-    return [cell.strip() for cell in cells]
+    cells = list(map(str.strip, cells))
+    return cells if undressed(line) is line else list(map(undressed, cells))
 
 
-def separators(line: str) -> list[str]:
-    """Those that it may use, the likeliest first."""
-    return ["|"] if line.lstrip().startswith("|") else [one for one in ("|", "\t", ";", ",", "  ") if one in line]
-
-
-def decimals(cell: str) -> list[int]:
+def _decimals(cell: str) -> list[int]:
     return [len(digits) for digits in re.findall(r"\d++(?:[.,](\d*+))?", cell)]
+
+
+def seems_cut(cell: str, whole: str) -> bool:
+    """Whether it ends in a number with fewer decimals than a whole cell like it has."""
+    return cell[-1:] in "0123456789.," and any(
+        own < other for own, other in zip(_decimals(cell), _decimals(whole), strict=False)
+    )
