@@ -60,14 +60,10 @@ class Found:
             come_last = len(self.rows) in values and 0 not in values
             spans = pairwise([0, *values] if come_last else [*values, len(self.rows)])
             for (start, stop), value in zip(spans, values.values(), strict=True):
-                if name in self.banner or come_last:
-                    self._apply(name, value, self.rows[start:stop])
-
-    def _apply(self, name: str, value: str, rows: list[Row]) -> None:
-        if name in self.banner:
-            amend((row for row in rows if name not in row.settings), "settings", {name: value})
-        else:
-            amend(rows, "preamble", {name: value})
+                if name in self.banner:
+                    amend((row for row in self.rows[start:stop] if name not in row.settings), "settings", {name: value})
+                elif come_last:
+                    amend(self.rows[start:stop], "preamble", {name: value})
 
     @cached_property
     def captions(self) -> set[Unit]:

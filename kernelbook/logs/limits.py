@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from kernelbook.catalogue import DeviceLike, design_of, load_device
@@ -12,7 +13,7 @@ from kernelbook.logs.changes import Change
 from kernelbook.logs.costing import counts_of, ignored_parameters, op_of, prompts_in, setup_of_the_log
 from kernelbook.logs.machines import require_of_the_device
 from kernelbook.logs.naming import mixes_of, require_one_model
-from kernelbook.logs.rows import Call, Row, circumstances, one_of_each
+from kernelbook.logs.rows import Call, Row, circumstances, grouped, one_of_each
 from kernelbook.logs.settings import ignored_settings, setup_for
 from kernelbook.models.options import BATCH, Options
 from kernelbook.models.passes import ops_of
@@ -109,9 +110,7 @@ def _as_measured(one: Priced, measured: Container[AnyOp]) -> tuple[AnyOp, float]
 
 def _model_gains(timed: list[tuple[Change, AnyOp]], setup: Setup) -> tuple[dict[int, float], list[str]]:
     """Sets each change's gain for a pass of as many tokens. Gives its calls in that pass by id, and notes."""
-    by_tokens: dict[int, list[tuple[Change, AnyOp]]] = {}
-    for change, op in timed:
-        by_tokens.setdefault(change.tokens or 0, []).append((change, _plain(op)))
+    by_tokens = grouped(((change, _plain(op)) for change, op in timed), lambda one: one[0].tokens or 0)
     counts: dict[int, float] = {}
     totals = []
     for tokens in sorted(n for n in by_tokens if 0 < n <= 8 * BATCH)[:_MOST_PASSES]:
@@ -186,36 +185,21 @@ def _add_to_ops(changes: Sequence[Change], roofline: Roofline) -> list[tuple[Cha
     return timed
 
 
-class _Runs(NamedTuple):
-    """Changes whose runs are of the same two files, with the rows that stand for each side."""
-
-    changes: list[Change]
-    before: list[Row]
-    after: list[Row]
-
-
-def _by_file(changes: Sequence[Change]) -> list[_Runs]:
-    """An op names no file, so it goes with the first."""
-    files: dict[object, object] = {}
-    groups: dict[object, _Runs] = {}
-    for change in sorted(changes, key=lambda change: change.unit != "t/s"):
-        before, after = one_of_each(change.pair.before), one_of_each(change.pair.after)
-        if (both := (circumstances(before[0]), circumstances(after[0]))) not in files:
-            files[both] = tuple((*mixes_of(row), row.details.get("size")) for row in (before[0], after[0]))
-        key = files[both] if change.unit == "t/s" else next(iter(groups), None)
-        runs = groups.setdefault(key, _Runs([], [], []))
-        runs.changes.append(change)
-        runs.before.extend(before)
-        runs.after.extend(after)
-    return list(groups.values())
+def _by_file(changes: Sequence[Change]) -> list[list[Change]]:
+    """Those whose runs are of the same two files. An op names no file, so it goes with the first."""
+    rates = [change for change in changes if change.unit == "t/s"]
+    alike = grouped(rates, lambda change: (circumstances(change.pair.before[0]), circumstances(change.pair.after[0])))
+    by_file = grouped(alike.values(), lambda own: (_file(own[0].pair.before[0]), _file(own[0].pair.after[0])))
+    first, *others = [list(chain(*groups)) for groups in by_file.values()] or [[]]
+    return [first + [change for change in changes if change.unit != "t/s"], *others]
 
 
-def _add_to_rates(changes: list[Change], roofline: Roofline, old: _Run, new: _Run) -> None:
-    for change in changes:
-        before = old.work(change.pair.before[0], change.before)
-        after = new.work(change.pair.after[0], change.after)
-        if before and after:
-            change.roofline = _against(roofline, before, after)
+def _file(row: Row) -> tuple[object, ...]:
+    return *mixes_of(row), row.details.get("size")
+
+
+def _rows(changes: Sequence[Change], side: str) -> list[Row]:
+    return [row for change in changes for row in one_of_each(getattr(change.pair, side))]
 
 
 def _about_bare_rows(changes: Sequence[Change], has_model: bool) -> list[str]:
@@ -240,20 +224,24 @@ def add_limits(changes: Sequence[Change], device: DeviceLike, model: ModelLike |
     """Sets the `roofline` of each change, and its `model_speedup`."""
     device = load_device(device)
     roofline = design_of(device).hardware.roofline(device)
-    groups = _by_file(changes)
-    require_of_the_device((row for runs in groups for row in runs.before + runs.after), device)
+    require_of_the_device(_rows(changes, "before") + _rows(changes, "after"), device)
     timed = _add_to_ops(changes, roofline)
     notes = ignored_parameters([change.pair.after[0] for change in changes])
     calls: dict[int, float] = {}
     if model is not None:
-        require_one_model(row for runs in groups for row in runs.before)
-        require_one_model(row for runs in groups for row in runs.after)
+        require_one_model(_rows(changes, "before"))
+        require_one_model(_rows(changes, "after"))
         setups = []
-        for runs in groups:
-            new = _Run(runs.after, device, model, quant)
+        for own in _by_file(changes):
+            new = _Run(_rows(own, "after"), device, model, quant)
             # The run before is of the same weights, unless its own rows say otherwise.
-            old = _Run(runs.before, device, model if quant else new.setup.model, quant)
-            _add_to_rates(runs.changes, roofline, old, new)
+            old = _Run(_rows(own, "before"), device, model if quant else new.setup.model, quant)
+            for change in own:
+                before, after = (
+                    old.work(change.pair.before[0], change.before),
+                    new.work(change.pair.after[0], change.after),
+                )
+                change.roofline = _against(roofline, before, after) if before and after else change.roofline
             setups.append(new.setup)
             notes += old.notes + new.notes
         rows = [row for change in changes for row in change.pair.before + change.pair.after]

@@ -40,8 +40,10 @@ def _headings(row: Row) -> list[str]:
     """The nearest first. A sentence counts only if it plainly names a model."""
     if row.level != "model":
         return []
-    is_a_sentence = _SIZED.search(row.section.lower()) and not re.search(r"[:=|]| -", row.section)
-    texts = [row.side, *reversed((row.title or "").split(", ")), row.section if is_a_sentence else None]
+    sentences = [
+        line for line in row.section.split("\n") if _SIZED.search(line.lower()) and not re.search(r"[:=|]| -", line)
+    ]
+    texts = [row.side, *reversed((row.title or "").split(", ")), *sentences[:1]]
     return [text for text in texts if text]
 
 

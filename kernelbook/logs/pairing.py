@@ -179,10 +179,9 @@ def _pooled_despite_disagreement(pairs: list[Pair]) -> list[str]:
 def _join_defaults(pairs: list[Pair]) -> list[Pair]:
     """Today's default pairs with an older build's flash attention, or else with that build's own default."""
     alone = [one for one in pairs if "flash_attn" in one.settings and not one.is_whole]
-    old = {}
-    for one in alone:
-        if one.row.predates_auto_flash_attn:
-            old[one.test, bool(one.before), *one.settings.values()] = one
+    old = {
+        (one.test, bool(one.before), *one.settings.values()): one for one in alone if one.row.predates_auto_flash_attn
+    }
     for one in [one for one in alone if one.settings["flash_attn"] in (None, AUTO)]:
         keys = [(one.test, not one.before, *(one.settings | {"flash_attn": value}).values()) for value in (1, 0)]
         if partner := next((old.pop(key) for key in keys if key in old), None):
@@ -192,13 +191,9 @@ def _join_defaults(pairs: list[Pair]) -> list[Pair]:
 
 def _join_generations(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     """Two runs of llama-cli seldom stop after the same number of tokens."""
-    alone: dict[tuple[Any, ...], list[Pair]] = {}
-    for one in pairs:
-        row = one.row
-        is_a_reply = row.kind == "tg" and (row.depth is None or row.format in ("timings", "ollama"))
-        if is_a_reply and not one.is_whole:
-            alone.setdefault((row.depth, *one.settings.values()), []).append(one)
-    for two in alone.values():
+    alone = [one for one in pairs if not one.is_whole and one.row.kind == "tg"]
+    replies = [one for one in alone if one.row.depth is None or one.row.format in ("timings", "ollama")]
+    for two in grouped(replies, lambda one: (one.row.depth, *one.settings.values())).values():
         if len(two) == 2 and two[0].before and two[1].after:
             notes.append(f"{two[0].test} before is paired with {two[1].test} after.")
             two[0].absorb(two[1])

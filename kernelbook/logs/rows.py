@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
 from pathlib import PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from kernelbook.device.builds import AUTO_FLASH_ATTN
 from kernelbook.text import Document, Note, Table
 
 Settings = Mapping[str, str | int]
+_Item = TypeVar("_Item")
 
 BENCH_FORMATS = ("json", "csv", "sql", "table", "list")  # llama-bench's, the most exact first
 DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}  # of a row that lacks one
@@ -188,14 +189,13 @@ def names_in(rows: Iterable[Row], field: str = "settings") -> list[str]:
 
 
 def labels_along(name: str, rows: Iterable[Row]) -> list[str]:
-    some = {(id(row.settings), id(row.labels), row.build, row.table, row.section): row for row in rows}
-    return list(dict.fromkeys(row.along(name) for row in some.values()))
+    return list(dict.fromkeys(row.along(name) for row in rows))
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    groups: dict[Any, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, list[_Item]]:
+    groups: dict[Any, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
@@ -209,11 +209,9 @@ def amend(rows: Iterable[Row], field: str, changes: Settings) -> None:
 
 def circumstances(row: Row) -> tuple[object, ...]:
     """Rows that agree in these are of one model, run in one way."""
-    settings = id(row.settings) if row.settings else None
-    preamble = id(row.preamble) if row.preamble else None
-    phase = row.test.kind if isinstance(row.test, Test) else None
+    shared = [id(own) if own else None for own in (row.settings, row.preamble)]
     size = row.details.get("size"), row.details.get("params")
-    return settings, preamble, phase, size, row.side, row.title, row.section, row.build
+    return *shared, *row.labels.values(), row.axis, row.kind, size, row.section, row.build, row.table
 
 
 def one_of_each(rows: Iterable[Row]) -> list[Row]:

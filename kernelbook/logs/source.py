@@ -17,6 +17,7 @@ _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"%PDF": "PDF", b
 _COLOURS = re.compile(r"(?:\x1b|\^\[|\u241b|\u2190)\[[0-9;?]{0,30}[A-Za-z]|\[[01](?:;3\d)?m|\x1b\][^\a\n]{0,200}\a")
 _PREFIXES = re.compile(r"\n(?: {0,8}>)++ ?|\n\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ")  # of a quoted reply, and of a CI log
 _APPENDED_PLUS_MINUS = ",%\ufffd%"  # what is left of ± after PowerShell's >> took it through code page 437 to UTF-16
+_PLAINER = str.maketrans("\xa0│", " |")
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), 127])
 
 
@@ -62,9 +63,5 @@ def clean(text: str) -> str:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\x1b" in text or "[0m" in text:
         text = _COLOURS.sub("", text)
-    text = (
-        text.translate(_CONTROLS)
-        if text.isascii()
-        else UNPRINTABLE.sub("", text).replace("\xa0", " ").replace("│", "|")
-    )
+    text = text.translate(_CONTROLS) if text.isascii() else UNPRINTABLE.sub("", text).translate(_PLAINER)
     return _PREFIXES.sub("\n", f"\n{text}")[1:] if ">" in text or "Z " in text else text

@@ -19,6 +19,7 @@ PLUS_MINUS = rf"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|{_GARBLED})"
 SPREAD = re.compile(rf"\d ?{PLUS_MINUS} ?\d")
 # A whole number before a unit may be the end of a heading, as in "pp 512 t/s".
 _MEASURED = re.compile(rf"{SPREAD.pattern}|\d[.,]\d+ ?(t/s|tok\w*/s|tps|\wFLOPS|[uµμm]s\b|->)|\d ?[→⇒] ?\d|usec \d")
+_PLAIN = re.compile(r"\d{1,15}(\.\d+)?")
 _GROUPED = {
     mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:{re.escape(other)}\d{{3}})+)(?:{re.escape(mark)}(\d*))?(e.*)?", re.I)
     for mark, other in (".,", ",.")
@@ -50,6 +51,8 @@ def decimal_mark(text: str) -> str | None:
 
 def number(text: str, mark: str | None = None) -> float:
     """`mark` decides whether 1,187 is a thousand. Without it, 1.187 is not, since that is how programs write."""
+    if mark != "," and _PLAIN.fullmatch(text):
+        return float(text)
     readings = _readings(text)
     if len(set(readings.values())) > 1:
         if mark is None and "," in text:

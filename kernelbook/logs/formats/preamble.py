@@ -31,18 +31,8 @@ _FACTS = {
 }
 PRINTED_SETTINGS = ("n_batch", "n_ubatch", "flash_attn", "n_gpu_layers", "is_pp_shared", "is_tg_separate")
 _SETTING = re.compile(rf"\b({'|'.join(PRINTED_SETTINGS)}) += (-?\w{{1,9}})")
-_OF_SETTINGS = ("n_kv_max = ", "llama_context: ")
-_MARKS = (
-    "ggml_",
-    "ggml-hex",
-    "| uma",
-    "GPU",
-    "Device ",
-    "llama_model_load",
-    "using device",
-    "offloaded",
-    *_OF_SETTINGS,
-)
+_OF_SETTINGS = "n_kv_max = |llama_context: "
+_MARKS = re.compile(rf"ggml[_-]|\| uma|GPU|Device |llama_model_load|using device|offloaded|{_OF_SETTINGS}")
 
 _COMMAND = re.compile(r"""llama-(bench|batched-bench|sweep-bench|cli|completion|server)(?:\.exe)?["']?(?= +[-\\^`])""")
 _NEXT_PROGRAM = re.compile(r"\s(?:[|&;#]|\d?>)")
@@ -59,7 +49,7 @@ _BUILD = re.compile(r"build *: *(?:b\d+-)?(\w{0,40}) *(\(\d{1,9}\))?")
 
 def read_banner(line: str, found: Found) -> None:
     """One of the lines in which llama.cpp names its GPUs, its model and its settings as it starts."""
-    if not any(map(line.__contains__, _MARKS)):
+    if not _MARKS.search(line):
         return
     for pattern, backend in _GPUS.items():
         if gpu := re.search(pattern, line):
@@ -77,7 +67,7 @@ def read_banner(line: str, found: Found) -> None:
     for name, form in _FACTS.items():
         if fact := form.search(line):
             found.report(name, fact[1])
-    if any(mark in line for mark in _OF_SETTINGS):
+    if re.search(_OF_SETTINGS, line):
         for name, value in _SETTING.findall(line):
             found.describe(name, setting_value(name, value))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernelbook.errors import InputError
 from kernelbook.logs.pasted import words
 from kernelbook.logs.pasted.words import PLAINLY, polarity
-from kernelbook.logs.rows import UNNAMED, Row, amend, grouped, labels_along, names_in
+from kernelbook.logs.rows import UNNAMED, Row, amend, grouped, labels_along, names_in, one_of_each
 from kernelbook.logs.setting_names import KNOWN
 from kernelbook.text import quoted
 
@@ -39,14 +39,16 @@ def measured(row: Row) -> Hashable:
 
 def varying(rows: Sequence[Row]) -> list[str]:
     """The axes along which a test recurs."""
-    names = [*names_in(rows, "labels"), *names_in(rows), "build", "table"]
-    return [name for name in names if len(labels_along(name, rows)) > 1 and not decides(measured, name, rows)]
+    some = one_of_each(rows)
+    names = [*names_in(some, "labels"), *names_in(some), "build", "table"]
+    return [name for name in names if len(labels_along(name, some)) > 1 and not decides(measured, name, rows)]
 
 
 def factor(rows: Sequence[Row]) -> None:
     """Where a label is of two axes, one part of it becomes an axis of its own."""
-    for field, name in [(kind, name) for kind in ("labels", "settings") for name in names_in(rows, kind)]:
-        while parts := words.factored(list(filter(None, labels_along(name, rows))), is_a_setting=name in KNOWN):
+    some = one_of_each(rows)
+    for field, name in [(kind, name) for kind in ("labels", "settings") for name in names_in(some, kind)]:
+        while parts := words.factored(list(filter(None, labels_along(name, some))), is_a_setting=name in KNOWN):
             new_name = f"part {sum(other.startswith('part') for other in names_in(rows, 'labels')) + 1}"
             for label, (part, rest) in parts.items():
                 own = [row for row in rows if row.along(name) == label]

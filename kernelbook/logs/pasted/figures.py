@@ -35,9 +35,8 @@ def row_of(text: str, mark: str | None) -> Row:
     """With no test or unit yet. `mark` is the decimal one. llama-bench prints a spread of 0 when it knows none."""
     if not (found := _FIGURE.fullmatch(text)):
         raise Unreadable(f"{text!r:.40} is not a measurement" if text else "its figure is missing")
-    mark = values.decimal_mark(found[1]) or mark
     value, decimals = values.measurement(found[1], mark), len(found[1].partition(mark or ".")[2])
-    spread = values.number(found[3] or "0", mark) * (value / 100 if found[4] else 1)
+    spread = values.number(found[3] or "0", mark or values.decimal_mark(found[1])) * (value / 100 if found[4] else 1)
     return Row(UNNAMED, value, "", spread or None, rounding=0.5 * 10.0**-decimals / value)
 
 

@@ -1,6 +1,7 @@
 """What stands between rows: headings that label those below, and the sections that any other text starts."""
 
 import re
+from collections import deque
 from typing import NamedTuple
 
 from kernelbook.logs.pasted.words import BY_A_WITH, PLAINLY, polarity, says_another_run
@@ -72,11 +73,11 @@ class Outline:
 
     def __init__(self) -> None:
         self.labels: dict[str, str] = {}  # by axis, the outermost first
-        self.section = ""  # named by its first line. Rows are repeats of each other only within one
+        self.section = ""  # the other text above the rows. Rows are repeats of each other only within one
         self.new_headings: list[Heading] = []  # since the last row
         self.last_line = ""
         self._new_lines: list[str] = []
-        self._sections: dict[str, set[str]] = {"": set()}
+        self._sections: deque[str] = deque(maxlen=20)
         self._texts: dict[int, str] = {}
         self._levels: dict[object, int] = {}  # by likeness
 
@@ -105,11 +106,8 @@ class Outline:
                 self._texts[level] = heading.text
                 self._levels |= dict.fromkeys(_likenesses(heading), level)
             self.labels = {f"heading {level + 1}": text for level, text in self._texts.items()}
-        # Lines that only repeat those above earlier rows start no new section.
-        if new := [line for line in self._new_lines if line not in self._sections[self.section]]:
-            lines = set(self._new_lines)
-            earlier = [name for name in list(self._sections)[-20:] if lines <= self._sections[name]]
-            name = new[0] if new[0] not in self._sections else f"{len(self._sections)}. {new[0]}"
-            self.section = earlier[0] if earlier else name
-            self._sections.setdefault(self.section, lines)
+        if lines := dict.fromkeys(self._new_lines[:100]):  # if they only repeat earlier ones, it is that section again
+            alike = (text for text in [self.section, *self._sections] if lines.keys() <= {*text.split("\n")})
+            self.section = next(alike, "\n".join(lines))
+            self._sections.append(self.section)
         self.new_headings, self._new_lines = [], []

@@ -64,6 +64,7 @@ def unit_named(text: str) -> Unit | None:
     return next((unit for form, unit in (_FORMS | _WORDS).items() if re.fullmatch(form, text, re.IGNORECASE)), None)
 
 
+@lru_cache(maxsize=4096)
 def trimmed(text: str) -> str:
     """Without the marks that a word leaves behind when it is cut out."""
     text = " ".join(re.sub(r"[(\[][ ,;]*[)\]]|(?<=[(\[])[ ,]+|[ ,]+(?=[)\]])", "", text).split()).strip(
