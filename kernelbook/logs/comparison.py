@@ -152,9 +152,10 @@ class Comparison(Document, list[Change]):
 
 
 def _lone(pair: Pair) -> dict[str, Any]:
-    settings = "".join(f", {name}={value}" for name, value in pair.settings.items() if value is not None)
+    about = pair.settings if str(pair.test) else {**pair.row.labels, **pair.row.settings}
+    names = [str(pair.test), *(f"{name}={value}" for name, value in about.items() if value is not None)]
     side, rows = ("before", pair.before) if pair.before else ("after", pair.after)
-    return {"side": side, "test": f"{pair.test}{settings}", "line": rows[0].line}
+    return {"side": side, "test": ", ".join(filter(None, names)), "line": rows[0].line}
 
 
 def _method(changes: list[Change], bases: set[str], repetitions: int, noise: float | None) -> list[str]:

@@ -44,7 +44,7 @@ class Pair(NamedTuple):
 
 def choose_setting(name: str, rows: Sequence[Row]) -> str:
     """By any of its spellings, such as fa for flash_attn."""
-    names = ["side", "title", "build", "table", *names_in(rows, "labels"), *names_in(rows)]
+    names = ["side", "title", "build", "table", "test", *names_in(rows, "labels"), *names_in(rows)]
     usual = setting_name(str(name))
     return usual if usual in names else choose("setting", name, names)
 
@@ -89,7 +89,9 @@ def _names(before: list[Row], after: list[Row], notes: list[str]) -> list[str]:
         old, new = (list(filter(None, _values(rows, name))) for rows in sides)
         if set(old) & set(new):
             (names if is_unnamed else uneven).append(name)
-        elif old and new and are_models_or_devices(old + new) and before[0].axis not in ("title", "model"):
+        elif (
+            old and new and are_models_or_devices(old + new) and before[0].axis not in (None, "title", "model", "table")
+        ):
             names.append(name)
     # Two files may have one model's name. Markdown and JSON spell a size differently, so it counts only within one.
     if all(len({row.format for row in rows}) == 1 for rows in sides):
@@ -193,8 +195,9 @@ def _join_generations(pairs: list[Pair], notes: list[str]) -> list[Pair]:
     """Two runs of llama-cli seldom stop after the same number of tokens."""
     alone = [one for one in pairs if not one.is_whole and one.row.kind == "tg"]
     replies = [one for one in alone if one.row.depth is None or one.row.format in ("timings", "ollama")]
-    for two in grouped(replies, lambda one: (one.row.depth, *one.settings.values())).values():
-        if len(two) == 2 and two[0].before and two[1].after:
-            notes.append(f"{two[0].test} before is paired with {two[1].test} after.")
-            two[0].absorb(two[1])
+    for own in grouped(replies, lambda one: (one.row.depth, *one.settings.values())).values():
+        old, new = ([one for one in own if bool(one.before) == is_old] for is_old in (True, False))
+        if old and new and 1 in (len(old), len(new)):  # further ones may be of tasks that were cut short
+            notes.append(f"{old[0].test} before is paired with {new[0].test} after.")
+            old[0].absorb(new[0])
     return [one for one in pairs if one.before or one.after]

@@ -10,17 +10,19 @@ from kernelbook.logs.formats import backend_ops, preamble, profiles, records, re
 from kernelbook.logs.found import Found
 from kernelbook.logs.pasted import axes
 from kernelbook.logs.pasted.cells import undressed
-from kernelbook.logs.pasted.headings import heading_in
+from kernelbook.logs.pasted.headings import Heading, heading_in
 from kernelbook.logs.pasted.lists import read_line
 from kernelbook.logs.pasted.tables import WIDEST, Tables
 from kernelbook.logs.pasted.units import unit_named
-from kernelbook.logs.rows import BENCH_FORMATS, UNNAMED, Log, Row, amend, grouped, in_bulk, names_in
+from kernelbook.logs.pasted.words import polarity
+from kernelbook.logs.rows import BENCH_FORMATS, Log, Row, amend, grouped, in_bulk, names_in
 from kernelbook.text import plain
 
 _LONGEST_LINE = 20_000  # outside JSON
 _AHEAD = 3000  # characters
 _ONCE_A_LINE = ("us/run", "eval time", "profile-op")
 _START = re.compile(rf"(?:prompt |generation )?eval time|profile-op |{backend_ops.HEAD.pattern}")
+_SIDE_OF_A_TIMING = re.compile(r"\W*([\w ]{1,20}):(?=.{0,80}(?:eval time|Prompt:|, tg =))")
 _FORMATS = (
     "the output of llama-bench, llama-sweep-bench, llama-batched-bench, test-backend-ops perf and ollama, "
     "timing lines, per-op profiles, and tables or lists of rates or times"
@@ -89,6 +91,8 @@ class Scanner:
         if line.startswith('"') or (line.startswith("| ") and "eval time" not in line):
             return False  # it is of a table
         line = undressed(line) if "*" in line or "`" in line else line
+        if (lead := _SIDE_OF_A_TIMING.match(line)) and polarity(lead[1]):
+            self.found.outline.add(lead[1], Heading(lead[1]))
         if max(map(line.count, _ONCE_A_LINE)) < 2:
             return self._read_by_a_tool(line)
         starts = [found.start() for found in _START.finditer(line)][1:]  # a line end was lost
@@ -152,11 +156,13 @@ class Scanner:
 
 
 def _without_remarks(rows: list[Row], found: Found) -> list[Row]:
-    """Beside tables or a tool's output, a list's line is a remark on them, unless it is of another test or one run."""
+    """Beside tables or a tool's output, a list's line is a remark, unless it is one run of a test, or two of another."""
     phases = {row.kind or row.test for row in rows if row.format != "list"}
     remarks = set()
     for line, own in grouped((row for row in rows if phases and row.format == "list"), lambda row: row.line).items():
-        if own[0].test == UNNAMED or (len(own) > 1 and (own[0].kind or own[0].test) in phases):
+        first = own[0]
+        is_new = (first.kind or first.test) not in phases if len(own) > 1 else first.n_prompt or first.n_gen or first.op
+        if not (is_new and (first.op or (first.kind and first.unit == "t/s"))):
             remarks.add(line)
             found.note("no row, since it seems a remark on the results around it", line)
     return [row for row in rows if row.line not in remarks]

@@ -12,7 +12,7 @@ class Unreadable(ValueError):
     """Something that was meant as a measurement. The message says why it gives no row."""
 
 
-NUMBER = r"\d(?:[\d.,'\u202f]|(?<=\d) (?=\d{3}\b)){0,30}+(?:[eE][-+]?\d{1,3})?"
+NUMBER = r"\d(?:\d{0,2}(?: \d{3}\b){1,3})?[\d.,'\u202f]{0,30}+(?:[eE][-+]?\d{1,3})?"
 # A garbled plus-minus sign is question marks, or a few characters that are not ASCII, nor dashes or arrows.
 _GARBLED = r"[^\x00-\x7f\u00d7\u2012-\u2015\u2190-\u21ff\u2212\u2248\u2794-\u27ff]{1,8}|\?{1,6}"
 PLUS_MINUS = rf"(?:\+/?[-\u2212]|\$?\\pm\$?|&plusmn;|&#177;|{_GARBLED})"

@@ -31,6 +31,7 @@ def table(*lines):
     return "".join(f"| {line} |\n" for line in lines)
 
 
+UNITLESS = table("test | master | PR", "pp512 | 10.00 | 20.00")
 # In each, one test is twice as fast after the change.
 DOUBLED = {
     "a depth with a separator": table("test | t/s master | t/s PR", "pp512 @ d=8,192 | 10.00 | 20.00"),
@@ -61,6 +62,25 @@ DOUBLED = {
     "from and to": "Heron 9B: from 10.0 to 20.0 tok/s\n",
     "words above a list": "test PR master\ntg128 20.00 10.00\n",
     "a summary beside its table": table("test | old | new", "tg8 | 10.00 | 20.00") + "\n- Decode: 10 → 21 t/s\n",
+    "a time in a heading's passing": f"### Reduce launch latency\n{UNITLESS}",
+    "a caption of another quantity": f"{UNITLESS}\nPerplexity is unchanged (lower is better).\n",
+    "a line's own unit": table("metric | old (t/s) | new (t/s)", "TTFT (ms) | 20.0 | 10.0"),
+    "a count beside a rate": table("metric | old | new", "eval count | 200 | 150", "eval rate | 10.0 | 20.0"),
+    "labels after the figures": "tg128: 20.0 t/s with this PR, 10.0 t/s on master\n",
+    "the baseline in brackets": "tg128: 20.0 t/s (was 10.0 t/s)\n",
+    "up from": "tg128: 20.0 t/s, up from 10.0 t/s\n",
+    "single spaces": "test PR master\npp512 200.0 100.0\n",
+    "a later master": table("test | old build | latest master", "tg8 | 10.00 | 20.00"),
+    "master after a release": table("test | b9500 | master", "tg8 | 10.00 | 20.00"),
+    "a negation": table("test | with optimization | without optimization", "tg8 | 20.00 | 10.00"),
+    "a word that both sides have": table("test | PR (after fix) | PR (before fix)", "tg8 | 20.00 | 10.00"),
+    "a setting's name above figures": table("test | no FA | FA", "tg8 | 10.00 | 20.00"),
+    "decorated cells": table("test | master | PR", "tg8 | _10.0_ | 🟢 20.0 :rocket:"),
+    "a side before a tool's line": "PR: eval time = 1000 ms / 20 runs\nmaster: eval time = 1000 ms / 10 runs\n",
+    "a tool's other times": "".join(
+        f"{side}:\ndecoding image\nimage decoded in {rate} ms\neval time = 1000 ms / {rate} runs\n"
+        for side, rate in (("master", 10), ("PR", 20))
+    ),
     "an op's time and its FLOPS": "".join(
         f"{side}:\nMUL_MAT(type_a=f16,type_b=f32,m=64,n=1,k=64): {us:.2f} us - {8.192 / us:.3f} GFLOPS\n"
         for side, us in (("old", 2), ("new", 1))
@@ -103,6 +123,12 @@ def test_tables_of_one_log_may_each_have_their_own_layout_and_words():
         (table("setup | tg8", "ub=256 | 10.00", "ub=512 | 20.00"), "--by 'setup'", {"by": "setup"}),
         (table("Task | t/s", "code | 10.00", "prose | 20.00"), "--by 'task'", {"by": "Task"}),
         ("Heron 9B:\ntg8: 10.00 t/s\n\nFinch 4B:\ntg8: 20.00 t/s\n", "--by 'heading 1'", {"by": "heading 1"}),
+        (table(" | tg8", "Ryzen 7950X | 10.00", "Graviton 3 | 20.00"), "--by 'row 1'", {"by": "row 1"}),
+        (table("model | tg8", "Heron 2.5 | 10.00", "Finch 4.5 | 20.00"), "--by 'model'", {"by": "model"}),
+        (table("kernel | us", "softmax | 20.0", "rope | 10.0"), "--by 'kernel'", {"by": "kernel"}),
+        (table("test | t/s", "pp64 | 10.00", "pp512 | 20.00"), "holds one run", {"by": "test"}),
+        ("Time per token on my box:\n" + table(" | old | new", "decode | 20.0 | 10.0"), "--unit", {"unit": "ms"}),
+        (f"Kernels were timed in us, and below are llama-bench's results.\n{UNITLESS}", "--unit", {"unit": "t/s"}),
         (table("test | master | v1 | PR", "tg8 | 10.00 | 15.00 | 20.00"), "3 runs", {"sides": ["master", "PR"]}),
         (table("op | before | after | change", "fft | 10.0 | 20.0 | +100%"), "--unit", {"unit": "GB/s"}),
         (table(" | old | new", "decode | 20.0 | 10.0") + "\nLower is better.\n", "--unit", {"unit": "ms"}),
@@ -112,6 +138,21 @@ def test_what_is_not_guessed_is_settled_by_the_flag_that_is_named(text, flag, op
     with pytest.raises(kb.InputError, match=flag):
         kb.compare(text)
     assert speedups(text, **options) == [2]
+
+
+def test_a_line_of_unknown_figures_is_named():
+    result = kb.compare(table("test | master | PR", "pp512 | 1.2k | 1.4k", "tg8 | 10.0 | 20.0"))
+    assert "line 2: no row, since '1.2k' is not a measurement" in result.notes[0]
+
+
+def test_headings_with_no_word_for_a_side_stay_titles():
+    text = "".join(f"### ROCm {version}\n{table('test | t/s', f'tg8 | {version}0')}" for version in (6.4, 7.1))
+    assert [row.title for row in kb.read(text)] == ["ROCm 6.4", "ROCm 7.1"]
+    assert (speedups(text), speedups(text, text)) == (pytest.approx([7.1 / 6.4]), [1, 1])
+
+
+def test_the_order_of_two_logs_is_shown_by_their_labels():
+    assert kb.compare("PR\ntg8: 20.0 t/s\n", "master\ntg8: 10.0 t/s\n").labels == ("PR", "master")
 
 
 def test_labels_that_could_be_runs_name_the_pairs_of_two_logs():
@@ -132,6 +173,7 @@ def test_the_first_line_says_what_was_taken():
 def test_a_unit_is_only_for_figures_that_have_none():
     text = table("step | old | new", "fft | 20.0 ms | 10.0 ms")
     assert speedups(text, unit="t/s") == [2]
+    assert speedups("Speed comparison\n" + table("step | old | new", "fft | 20.0 | 10.0"), unit="ms") == [2]
     with pytest.raises(kb.InputError, match="unit is one such as"):
         kb.compare(text, unit="furlongs")
     with pytest.raises(kb.InputError, match="has been read already"):

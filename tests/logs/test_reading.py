@@ -298,6 +298,14 @@ def test_the_last_progress_line_of_a_task_gives_its_rate(count):
     assert (figures(log), log.notes) == ([("tg200", 20.15, None), ("tg412", 45.48, None), ("tg150", 50.25, None)], [])
     (change,) = kb.compare(f"Before:\n{progress(0, 140, 40.25)}\nAfter:\n{progress(0, 280, 80.5)}")
     assert change.speedup == 2
+    apart = f"{progress(0, 140, 40.25)}Then I rebuilt it, and sent the same request again.\n{progress(0, 280, 80.5)}"
+    assert len(kb.read(apart)) == 2
+
+
+def test_a_task_that_is_cut_short_leaves_the_others_paired():
+    before, after = (f"eval time = 1000.00 ms / {tokens} tokens\n" for tokens in (45, 54))
+    result = kb.compare(before + progress(900, 100, 46.25), after)
+    assert ([change.speedup for change in result], [row["test"] for row in result.unpaired]) == ([1.2], ["tg100"])
 
 
 def test_closing_timings_replace_the_progress_lines():

@@ -92,7 +92,13 @@ class Timings:
     def _add(self, phase: str, tokens: int, rate: float) -> Row:
         """It replaces its task's progress line. With fewer tokens, it is of a task of that number in another run."""
         last = self.progress.pop((self.task, phase), None)
-        if last and (last.n_prompt or last.n_gen) <= tokens and not self.found.outline.new_headings:
+        is_unbroken = not (self.found.outline.new_headings or self.found.outline.new_lines)
+        if (
+            last
+            and (last.n_prompt or last.n_gen) <= tokens
+            and is_unbroken
+            and last.labels is self.found.outline.labels
+        ):
             self.replaced.add(id(last))
         self.found.add("timings", row := Row(Test.of(phase, tokens, None), values.positive(rate)))
         return row

@@ -70,7 +70,7 @@ def vote(first: Sequence[Row], second: Sequence[Row], only_gains: bool = False) 
 
 def _is_a_subject(name: str, rows: Sequence[Row], sizes_count: bool = True) -> bool:
     labels = list(filter(None, labels_along(name, rows)))
-    if len(labels) < 2 or words.are_builds(labels):
+    if len(labels) < 2 or name == "section":
         return words.are_models_or_devices(labels)
     return words.are_subjects(name, labels) or (sizes_count and name not in _OF_RUNS and words.are_sizes(labels))
 
@@ -93,7 +93,7 @@ def _sign(name: str, runs: list[list[Row]], others: set[str]) -> Sign | None:
         return None
     if name in _OF_RUNS or words.are_builds(labels) or name == "place":
         return None if name == "place" and rows[0].test == UNNAMED else Sign.BUILDS
-    return Sign.HINT if contrast == 2 else Sign.SWITCH if name in KNOWN else Sign.LEFT
+    return Sign.HINT if contrast == 2 else Sign.SWITCH if name in KNOWN else Sign.LEFT if all(labels) else None
 
 
 def runs_along(name: str, rows: Sequence[Row]) -> list[list[Row]]:
@@ -148,8 +148,7 @@ def name_sides(rows: Sequence[Row]) -> None:
     except InputError:
         return
     for row in rows:
-        axis = chosen.get(id(row))
-        if axis and axis.name != "table" and axis.sign > Sign.SWITCH and (axis.sign > Sign.LEFT or len(axis.runs) == 2):
-            row.axis = axis.name
-        else:
-            row.axis = next((name for name, label in reversed([*row.labels.items()]) if polarity(label)), None)
+        row.axis = next((name for name, label in reversed([*row.labels.items()]) if polarity(label)), None)
+        if (axis := chosen.get(id(row))) and axis.sign > Sign.SWITCH and axis.name != "table":
+            # Headings with no word for a side stay the title, by which a run is picked.
+            row.axis = row.axis if axis.name.startswith("heading") and axis.sign < Sign.ONE_SIDE else axis.name

@@ -19,8 +19,10 @@ _BRANCH = re.compile(rf"{UNIT} \w+[-/_](?!up$)\S+")  # as compare-llama-bench.py
 _SPREAD = re.compile(r"(?i)\b(std|st\.? ?dev|stddev|sd|stderr|deviation)\b|\u03c3|^(±|\+/-)")
 _EXTREME = re.compile(r"(?i)\b(min|max|median|best|worst)\b")
 _REMARK = re.compile(r"(?i)#|id|notes?|comments?|remarks?|status|verdict|winner")
-_COUNT = re.compile(r"(?i)\b([bdkmnt]|size|len|length|tokens|ctx|context|batch|threads|slots|cores|layers|n_\w+)\b")
-_WHOLE = re.compile(r"\d{1,3}(,\d{3})+|\d+")
+_COUNT = re.compile(
+    r"(?i)\b([bdkmnt]|size|len|length|tokens|count|ctx|context|batch|threads|slots|cores|layers|n_\w+)\b"
+)
+_WHOLE = re.compile(r"\d{1,3}(,\d{3})+|\d+(\.0)?")
 _JUST_A_RATIO = re.compile(rf"\W*{RATIO.pattern}( ?(faster|slower))?\W*")
 _UNHEADED = {
     "size": r"^[\d.,]+ [MG]iB$",
@@ -53,13 +55,13 @@ def _has_unit(heading: str, cells: Sequence[str]) -> bool:
 
 
 def _role(heading: str, cells: Sequence[str], is_first: bool) -> Role:
-    said = meaning(heading)
+    said, name = meaning(heading), setting_name(heading)
     filled = [cell for cell in cells if cell and not FAILED.fullmatch(cell)]
     figures = list(filter(is_figure, filled))
-    is_a_count = _COUNT.search(heading) or (is_first and not re.search(r"\d", heading) and not words.polarity(heading))
-    if not is_first and (
-        (said.is_no_speed and not re.search(r"[A-Za-z]{4}", "".join(filled))) or _REMARK.fullmatch(heading)
-    ):
+    is_a_count = _COUNT.search(heading) or name in KNOWN - {"cpu_info", "gpu_info"} or (is_first and heading.isalpha())
+    is_another_quantity = said.is_no_speed and not is_a_count and not re.search(r"[A-Za-z]{4}", "".join(filled))
+    is_a_run = said.is_stated or words.polarity(heading) or words.release(heading)
+    if not is_first and (is_another_quantity or _REMARK.fullmatch(heading)):
         return Role.NOTHING
     if any(map(ARROW.search, figures)) or (any(map(SPREAD.search, figures)) and not _is_derived(heading)):
         return Role.FIGURES
@@ -67,11 +69,13 @@ def _role(heading: str, cells: Sequence[str], is_first: bool) -> Role:
         return Role.SPEEDUPS
     if _SPREAD.search(heading):
         return Role.SPREADS
-    if 2 * len(figures) < len(filled) or (is_a_count and not said.unit and all(map(_WHOLE.fullmatch, figures))):
-        return Role.LABELS
-    if said.unit or said.test or words.polarity(heading) or words.release(heading):
+    if is_a_run and all(re.match(r"\W*\d", cell) for cell in filled):
         return Role.FIGURES
-    if is_first or not figures or setting_name(heading) in KNOWN - {"cpu_info", "gpu_info"} | {"version"}:
+    if 2 * len(figures) < len(filled) or (is_a_count and all(map(_WHOLE.fullmatch, figures))):
+        return Role.LABELS
+    if is_a_run or said.unit or said.test:
+        return Role.FIGURES
+    if is_first or not figures or name in ("size", "params", "version") or heading == "ts":
         return Role.LABELS
     return Role.FIGURES if _has_unit("", figures) else Role.NUMBERS
 

@@ -12,14 +12,15 @@ BETWEEN = re.compile(rf"{ARROW.pattern}| ?/ ?(?=\d)")  # two figures
 FAILED = re.compile(r"(?i)-?(?:nan|inf)\b.*|oom|n/?a|fail\w*|crash\w*|error|[-\u2013\u2014?]+")
 RATIO = re.compile(r"([-+\u2212\u2013]?) ?(\d{1,9}(?:[.,](\d{1,9}))?) ?(%|[xX\u00d7](?!\w))")
 MEASURED = rf"[~≈]?({NUMBER})(?: ?({UNIT}))?(?: *\(?{PLUS_MINUS} *({NUMBER})(%?)\)?)?(?: *({UNIT}))?"
-_FIGURE = re.compile(rf"{MEASURED}(?:,? *(?:\([^()]{{0,40}}\)|[^\w\s.,%]|(?<= ){RATIO.pattern})){{0,4}}")
+_REMARK = rf"\([^()]{{0,40}}\)|:\w+:|[^\w\s.,%]|_|(?<![\d.,]){RATIO.pattern}"
+_FIGURE = re.compile(rf"[^\x00-\u22ff]{{0,2}}[ _]?{MEASURED}(?:,? *(?:{_REMARK})){{0,4}}")
 _GAIN = re.compile(r"(?i)speed.?up|gain|improve|uplift|faster|boost")
 _LOSS = re.compile(r"(?i)slow|regress|overhead|drop|loss|reduc")
 
 
 def is_figure(cell: str) -> bool:
     """Or two."""
-    return cell[:1] in "0123456789~≈" and all(map(_FIGURE.fullmatch, BETWEEN.split(cell, 1)))
+    return not cell[:1].isalpha() and all(map(_FIGURE.fullmatch, BETWEEN.split(cell, 1)))
 
 
 def is_numeric(cell: str) -> bool:

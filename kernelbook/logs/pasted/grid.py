@@ -28,9 +28,8 @@ def _read(texts: dict[str, str], has_tests: bool) -> tuple[Meaning, dict[str, st
     """What labels say of a test and a unit, and the text that is left of each, by its axis."""
     meanings = {name: meaning(text, has_tests) for name, text in texts.items() if name not in SETTINGS}
     rests = texts | {name: units.trimmed(MEAN.sub("", said.rest)) for name, said in meanings.items()}
-    return merged([*meanings.values()]), {
-        name: rest for name, rest in rests.items() if rest and not words.says_another_run(rest)
-    }
+    labels = {name: rest for name, rest in rests.items() if rest and not words.says_another_run(rest)}
+    return merged([*meanings.values()]), labels
 
 
 def _counted(test: Test | Call | None, labels: dict[str, str]) -> Test | Call:
@@ -76,7 +75,9 @@ class Grid:
         self.places = columns.by_role(self.headings, self.cells)
         labels, figures = self.places[Role.LABELS], self.places[Role.FIGURES]
         self.names = {at: columns.name_of(self.headings[at], self.cells[at][0], at) for at in labels}
-        self.mark = values.decimal_mark(" | ".join(cell for at in figures for cell in self.cells[at]))
+        self.mark = values.decimal_mark(
+            " | ".join(cell for at in figures + self.places[Role.SPEEDUPS] for cell in self.cells[at])
+        )
         # The tests lie along the columns or along the lines, so "fused decode" on the other is only a name.
         self.tests_on_top = _share_of_tests([self.headings[at] for at in figures])
         self.tests_in_lines = max((_share_of_tests(self.cells[at]) for at in labels), default=0)
@@ -89,33 +90,32 @@ class Grid:
         self.corner = merged([meaning(self.headings[at]) for at in labels])._replace(is_no_speed=False)
         self.beside = merged([column.said for column in self.columns])
         found.outline.settle()
-        self.above = units.above([found.outline.last_line, *reversed(found.outline.labels.values())])
+        self.above = merged([*map(units.above, [found.outline.last_line, *reversed(found.outline.labels.values())])])
+
+    def _kind(self, at: int) -> tuple[str, str]:
+        return self.headings[at], (unit_in(self.cells[at][0]) or units.RATE).name
 
     def _columns(self, at: int) -> Iterator[_Column]:
         """Each line of the header is an axis. Columns with one heading were pasted side by side from different runs."""
         texts = {f"column {depth + 1}" if depth else self.top: line[at] for depth, line in enumerate(self.header)}
-        kinds = {
-            n: (self.headings[n], (unit_in(self.cells[n][0]) or units.RATE).name) for n in self.places[Role.FIGURES]
-        }
-        alike = [other for other in kinds if kinds[other] == kinds[at]]
+        alike = [other for other in self.places[Role.FIGURES] if self._kind(other) == self._kind(at)]
         if len(alike) > 1:
             texts["place"] = {0: "first", 1: "second"}.get(alike.index(at), f"number {alike.index(at) + 1}")
         halves = _HALVES.search(self.headings[at])
         is_double = any(map((BETWEEN if halves else ARROW).search, self.cells[at]))
-        for half in (0, 1) if is_double else (None,):
-            own = texts if half is None else {name: _HALVES.sub("", text) for name, text in texts.items()}
-            if half is not None:
-                own["cell"] = halves[half + 1] if halves else ("before", "after")[half]
-            yield _Column(
-                at, half, *_read(own, self.tests_on_top >= self.tests_in_lines or bool(halves and "/" in halves[0]))
-            )
+        if not is_double:
+            yield _Column(at, None, *_read(texts, self.tests_on_top >= self.tests_in_lines))
+        for half, label in enumerate(halves.groups() if halves else ("before", "after")) if is_double else ():
+            own = {name: _HALVES.sub("", text) for name, text in texts.items()} | {"cell": label}
+            yield _Column(at, half, *_read(own, has_tests=True))
 
     def _row(self, cells: list[str], column: _Column) -> Row | None:
         """None if its labels say that it is no speed."""
         has_tests = self.tests_in_lines >= self.tests_on_top
         in_the_line, about = _read({name: cells[at] for at, name in self.names.items()}, has_tests)
-        said = merged([column.said, in_the_line if has_tests or in_the_line.is_stated else units.SILENT, self.corner])
-        if not said.unit and (said.is_no_speed or (self.above.is_no_speed and not (said.test or self.beside.unit))):
+        said = merged([in_the_line if has_tests or in_the_line.is_stated else units.SILENT, column.said, self.corner])
+        is_of_no_speed = said.is_no_speed or (self.above.is_no_speed and not (said.test or self.beside.unit))
+        if (is_of_no_speed and not said.unit) or (in_the_line.is_no_speed and self.tests_in_lines):
             return None
         cell = cells[column.at]
         text = cell if column.half is None else [*BETWEEN.split(cell, 1), ""][column.half]
@@ -129,8 +129,9 @@ class Grid:
         ratios = [(cells[at], self.headings[at] or "ratio") for at in self.places[Role.SPEEDUPS]]
         ratios += [(line[column.at], line[0]) for line in self.speedup_lines]
         row.printed = [one for ratio in [(cell, ""), *ratios] for one in speedups_in(*ratio)]
-        around = (None if column.said.test else self.beside.unit) or self.above.unit or self.found.unit
-        units.give(row, unit_in(text) or unit_in(cell) or said.unit or around)
+        around = (None if column.said.test else self.beside.unit) or self.found.unit
+        above = self.above.unit if self.above.is_stated else None
+        units.give(row, unit_in(text) or unit_in(cell) or said.unit or around or above)
         return row
 
     def _fill(self, cells: list[str], above: list[str]) -> None:
@@ -155,7 +156,7 @@ class Grid:
         by_speedups = _unit_by_speedups([row for row in rows.values() if not row.unit])
         for row in rows.values():
             if not row.unit:
-                units.give(row, by_speedups or units.by_default(row, self.found.captions))
+                units.give(row, by_speedups or units.by_default(row, self.above.unit, self.found.captions))
             if row.unit:
                 self.found.add(format, row, row.line)
             else:

@@ -35,15 +35,12 @@ def heading_in(line: str, stands_alone: bool) -> Heading | None:
     """A line stands alone below a blank one, a heading or a row. Amid other text, only a side's name is a heading."""
     if marked := _MARKED.fullmatch(line):
         return Heading(_TAG.sub("", marked[2] or marked[4]).strip("*_:# "), marked[1] or marked[3])
-    if checkout := _CHECKOUT.fullmatch(line):
+    if checkout := _CHECKOUT.match(line):
         return Heading(checkout[1])
     if (folder := _BUILD_FOLDER.match(line)) and polarity(text := re.sub("[-_]", " ", folder[1])):
         return Heading(text)
-    if (
-        len(line) > 200
-        or (is_a_programs(line) and line[-1] != ":")
-        or not (short := _DRESSED_WORDS.fullmatch(_TAG.sub("", line)))
-    ):
+    short = len(line) < 200 and _DRESSED_WORDS.fullmatch(_TAG.sub("", line))
+    if not short or (is_a_programs(line) and not short["colon"]):
         return None
     text = short["words"].removesuffix(".")
     words, side = len(text.split()), abs(polarity(text))
@@ -76,7 +73,7 @@ class Outline:
         self.section = ""  # the other text above the rows. Rows are repeats of each other only within one
         self.new_headings: list[Heading] = []  # since the last row
         self.last_line = ""
-        self._new_lines: list[str] = []
+        self.new_lines: list[str] = []
         self._sections: deque[str] = deque(maxlen=20)
         self._texts: dict[int, str] = {}
         self._levels: dict[object, int] = {}  # by likeness
@@ -86,9 +83,9 @@ class Outline:
         if heading and not says_another_run(heading.text):
             self.new_headings.append(heading)
         elif self.new_headings and self.new_headings[-1].is_a_sentence:
-            self._new_lines.append(self.new_headings.pop().text)
+            self.new_lines.append(self.new_headings.pop().text)
         if not heading and (gist := _gist(line)):
-            self._new_lines.append(gist)
+            self.new_lines.append(gist)
 
     def _first_level(self) -> int:
         for alike in zip(*map(_likenesses, self.new_headings), strict=True):
@@ -106,8 +103,8 @@ class Outline:
                 self._texts[level] = heading.text
                 self._levels |= dict.fromkeys(_likenesses(heading), level)
             self.labels = {f"heading {level + 1}": text for level, text in self._texts.items()}
-        if lines := dict.fromkeys(self._new_lines[:100]):  # if they only repeat earlier ones, it is that section again
+        if lines := dict.fromkeys(self.new_lines[:100]):  # if they only repeat earlier ones, it is that section again
             alike = (text for text in [self.section, *self._sections] if lines.keys() <= {*text.split("\n")})
             self.section = next(alike, "\n".join(lines))
             self._sections.append(self.section)
-        self.new_headings, self._new_lines = [], []
+        self.new_headings, self.new_lines = [], []

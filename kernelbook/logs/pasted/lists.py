@@ -8,18 +8,18 @@ from kernelbook.logs.pasted.cells import CUT_OFF, Line, seems_cut, split, undres
 from kernelbook.logs.pasted.figures import ARROW, MEASURED, RATIO, is_figure, unit_in
 from kernelbook.logs.pasted.grid import Grid
 from kernelbook.logs.pasted.headings import is_a_programs
-from kernelbook.logs.pasted.units import RATE, SILENT, UNIT, meaning, trimmed
+from kernelbook.logs.pasted.units import RATE, UNIT, meaning, trimmed
 from kernelbook.logs.pasted.words import polarity
 
-_LEAD = re.compile(r"(?:[-*+•] |\d\. )?(?:((?:[^:(]|\([^()]*\))*):(?=\s))?")
+_LEAD = re.compile(r"^(?:[-*+•] |\d\. )?(?:((?:[^:(]|\([^()]*\))*):(?=\s))?(.*)")
 _TO = rf"(?:{ARROW.pattern}| to )"
 # A bare number is a figure if it has decimals and no word after it. In "Llama 3.2 1B" it is of a name.
 _IS_A_FIGURE = rf"(?=[~≈]?{values.NUMBER} ?(?:{UNIT}|{values.PLUS_MINUS}| ?{_TO})|\d+[.,]\d++(?! ?\d*[A-Za-z]))"
 _ITEM = re.compile(
-    rf"(?<![^\s(=])(?<!\bd=)(?:(?P<ratio>[~≈]?{RATIO.pattern})|(?P<sign>[-+\u2212])?{_IS_A_FIGURE}"
-    rf"(?P<figure>{MEASURED}(?:{_TO}{MEASURED})?))(?: \((?P<name>[^\W\d][^()]*)\))?"
+    rf"(?<![^\s(=])(?<!\bd=)(?P<cell>[~≈]?{RATIO.pattern}|[-+\u2212]?{_IS_A_FIGURE}{MEASURED}(?:{_TO}{MEASURED})?)"
+    r"(?: \((?P<name>[^\W\d][^().]*)\))?"
 )
-_FILLERS = re.compile(r"(?i)[,;|=/()]|\b(vs\.?|versus|and|from|is)(?!\w)")
+_FILLERS = re.compile(r"(?i)[,;:|=/()]|\.$|\b(vs\.?|versus|and|is|faster|slower)(?!\w)")
 _MOST_WORDS = 7  # of a label. More make a sentence
 _RATE = re.compile(r"(?i)\d ?(t/s|tok(en)?s?/s|tokens? per sec|tps\b|[kMGT]FLOPS|us/run)|\busec \d")
 
@@ -30,29 +30,31 @@ def _is_their_difference(cells: list[str]) -> bool:
     return abs(abs(new - old) - last) < 0.01 * max(old, new)
 
 
-def _from_a_list(text: str, above: str) -> tuple[list[str], list[str]] | None:
-    """Its header and its cells. The words beside a figure head it, or else those of the line above."""
-    lead = _LEAD.match(text)
-    assert lead
-    header, cells, start = [""], [lead[1] or ""], lead.end()
-    for item in _ITEM.finditer(text, start):
-        words = _FILLERS.sub(" ", f"{text[start : item.start()]} {item['name'] or ''}")
-        header.append("difference" if item["sign"] else trimmed(words))
-        cells.append(item["ratio"] or item["figure"].replace(" to ", " → "))
-        start = item.end()
-    is_a_sentence = max(len(label.split()) for label in [cells[0], *header, text[start:] * 2]) > _MOST_WORDS
-    if is_a_sentence or not any(map(is_figure, cells[1:])) or (is_a_programs(text) and any(header[:2])):
+def _from_a_list(text: str, above: list[str]) -> tuple[list[str], list[str]] | None:
+    """Its header and its cells. The words before each figure head it, or those after each, or those above."""
+    ((lead, rest),) = _LEAD.findall(text)
+    items = list(_ITEM.finditer(rest))
+    cells = [item["cell"].replace(" to ", " → ") for item in items]
+    between = [trimmed(_FILLERS.sub(" ", words)) for words in _ITEM.sub("\n", rest).split("\n")]
+    is_noise = is_a_programs(text) and between[0]
+    if (
+        is_noise
+        or not any(map(is_figure, cells))
+        or max(len(label.split()) for label in [lead, *between]) > _MOST_WORDS
+    ):
         return None
-    if not cells[0] and not any(header[2:]):
-        cells[0], header[1] = header[1], ""
-    names = above.split()
-    if len(cells) > 2 and not any(header) and len(cells) - len(names) in (0, 1) and any(map(polarity, names)):
-        header[1:] = names[1 - len(cells) :]
-    if len(cells) == 4 and not any(header) and _is_their_difference(cells[1:]):
-        header[3] = "difference"
-    is_named = any(meaning(label)[:2] != SILENT[:2] or polarity(label) for label in [cells[0], *header])
-    is_meant = is_named and (len(cells) > 2 or re.search(r"[:=]\s*[\d.,]+$", text))  # "Prefill of Llama 3.2" is not
-    return (header, cells) if is_meant or re.search(rf"\d ?{UNIT}", text) or values.looks_measured(text) else None
+    if not lead and (polarity(between[-1]) or not any(between[1:-1])):
+        lead, between[0] = between[0], ""
+    words = between[1:] if between[-1] and not between[0] else between[:-1]
+    header = [f"{own} {item['name'] or ''}".strip() for own, item in zip(words, items, strict=True)]
+    if len(cells) > 1 and not any(header) and len(above) - len(cells) in (0, 1) and any(map(polarity, above)):
+        header = above[-len(cells) :]
+    if len(cells) == 3 and not header[2] and _is_their_difference(cells):
+        header[2] = "difference"
+    is_named = any(meaning(label).test or meaning(label).unit or polarity(label) for label in [lead, *header])
+    is_meant = is_named and (len(cells) > 1 or re.search(r"[:=]\s*[\d.,]+$", text))  # "Prefill of Llama 3.2" is not
+    is_measured = re.search(rf"\d ?{UNIT}", text) or values.looks_measured(text)
+    return (["", *header], [lead, *cells]) if is_meant or is_measured else None
 
 
 def _from_a_table(text: str) -> tuple[list[str], list[str]] | None:
@@ -66,9 +68,8 @@ def read_line(line: str, found: Found) -> bool:
     """`line` has its end, if the log has one there."""
     text = undressed(line.strip())
     is_of_a_table = text.startswith(("|", '"')) or text.endswith("|") or text.count(";") > 25
-    grid = _from_a_table(text) or (
-        len(text) < 400 and not is_of_a_table and _from_a_list(text, found.outline.last_line)
-    )
+    may_be_listed = len(text) < 400 and not is_of_a_table
+    grid = _from_a_table(text) or (may_be_listed and _from_a_list(text, found.outline.last_line.split()))
     is_open = not text.endswith("|") and (is_of_a_table or not line.endswith("\n"))
     if grid and is_open and seems_cut(text.split()[-1], "0.00" if "±" in text or is_of_a_table else grid[1][1]):
         found.note(CUT_OFF)

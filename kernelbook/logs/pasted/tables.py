@@ -65,11 +65,11 @@ class Tables:
         is_ruled = "-" in following and _RULE.fullmatch(following)
         if _has_figures(cells) and (self.is_unbroken or not is_ruled):
             self._keep(line, cells)
-        elif self.is_unbroken and not self.body:
+        elif self.is_unbroken and not self.body and not any(cell[:1].isdigit() for cell in cells[1:]):
             for at in range(2, len(cells)):  # a heading may span columns
                 self.header[-1][at] = self.header[-1][at] or self.header[-1][at - 1]
             self.header.append(cells)
-        elif self.body and not (is_ruled or any(meaning(cell).is_stated for cell in cells[1:])):
+        elif self.is_unbroken and not (is_ruled or any(meaning(cell).is_stated for cell in cells[1:])):
             self._keep(line, cells)
         else:
             return False

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from kernelbook.logs import values
@@ -16,32 +17,34 @@ class Unit(NamedTuple):
 
 TOKENS, RATE, TIME = Unit("t/s"), Unit("rate"), Unit("time")
 _PER = r"(?: ?/ ?| per )"
-_TIMES = ["(?-i:ns)", "(?-i:[uµμ]s)|usec|microseconds", "(?-i:ms)|msec|milliseconds", "(?<!_)(?-i:s)|sec|seconds"]
+_TIMES = [
+    "(?-i:ns)",
+    "(?-i:[uµμ]s)|usec|microseconds",
+    "(?-i:ms)|msec|milliseconds",
+    "(?<!\\d_)(?<!k_)(?-i:s)|secs?|seconds",
+]
 _FORMS = {
     rf"t/s|tk/s|tok(?:en)?s?{_PER}s(?:ec|econd)?|tps|(?-i:TS)": TOKENS,
     **{rf"{prefix}FLOP/?S": Unit("GFLOPS", 1e3**power) for power, prefix in enumerate(["", *"kMGT"], -3)},
     **{rf"{prefix}B/s": Unit("GB/s", 1e3**power) for power, prefix in enumerate("MGT", -1)},
     "GiB/s": Unit("GB/s", 2**30 / 1e9),
-    **{
-        rf"(?:{name})(?:{_PER}(?:run|t|tok|token|it|iter|op|call|step))?": Unit("us", 1e3**power)
-        for power, name in enumerate(_TIMES, -1)
-    },
+    **{rf"(?:{name})(?:{_PER}[a-z]+)?": Unit("us", 1e3**power) for power, name in enumerate(_TIMES, -1)},
     r"(?-i:[a-z]{2,}/s)(?:ec)?|fps|[GT]OPS": RATE,
 }
 UNIT = rf"(?i:{'|'.join(_FORMS)})(?![^\W_]|[/'])"
 _UNIT = re.compile(rf"(?<![^\W_]|[/'.-])(?!(?<=\d )(?:[mu]?s|sec\w*)\b(?!$)){UNIT}")  # in "30 s of audio", it is a size
 _WORDS = {
-    r"time|latency|duration|elapsed|ttft|tpot|cycles|(?:lower|less|smaller) is better": TIME,
-    r"speed|throughput|(?<!acceptance )rate|bandwidth|(?:higher|more|larger) is better": RATE,
+    r"times?|latency|duration|elapsed|ttft|tpot|cycles|↓|t_(?:pp|tg)|(?:lower|less|smaller) (?:values? )?(?:is|are) better": TIME,
+    r"speed|throughput|(?<!acceptance )rate|bandwidth|(?:higher|more|larger) (?:values? )?(?:is|are) better": RATE,
 }
 _WORD = re.compile(rf"(?i)(?<![^\W_]|-)(?:{'|'.join(_WORDS)})(?![^\W_]|-)")
 _NO_SPEED = re.compile(
-    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer|nmse)\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)"
+    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer|nmse|(prompt|eval|total|input|output|generated) (tokens|count))\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)"
     r"|^(\w+ )?(v?ram|mem(ory)?|rss|bpw|power|energy|temp\w*|util\w*|accept\w*|loss|error|[vs]gprs?)(?![\w-])"
 )
 _TEST = re.compile(rf"(?i)(?<![^\W_]|[/-])(?:(?={values.TEST_START}){values.TEST}|{values.PHASE})(?![^\W_]|-)")
 _IN_PASSING = re.compile(rf"(?<![\w.])[\d.,]+ ?{UNIT}|(?<!in )(?<![(\[])\bus\b")
-_CAPTION = re.compile(rf"(?im)\b(?:in|are|all|units?:) ({UNIT})|(\w+ is better)|\b(latency)(?=.{{0,80}}:\W*$)")
+_CAPTION = re.compile(rf"(?im)\b(?:in|are|all|units?:) ({UNIT})|(\w+ (?:values? )?(?:is|are) better)")
 _CALL = re.compile(rf"\b({values.OP})\(([^()]*=[^()]*)\)")
 
 
@@ -67,10 +70,8 @@ def unit_named(text: str) -> Unit | None:
 @lru_cache(maxsize=4096)
 def trimmed(text: str) -> str:
     """Without the marks that a word leaves behind when it is cut out."""
-    text = " ".join(re.sub(r"[(\[][ ,;]*[)\]]|(?<=[(\[])[ ,]+|[ ,]+(?=[)\]])", "", text).split()).strip(
-        "-\u2013\u2014:,_ "
-    )
-    return re.sub(r"^[(\[]([^()\[\]]*)[)\]]$", r"\1", text)
+    words = re.sub(r"[(\[][ ,;]*[)\]]|(?<=[(\[])[ ,]+|[ ,]+(?=[)\]])", "", text).split()
+    return re.sub(r"^[(\[]([^()\[\]]*)[)\]]$", r"\1", " ".join(words).strip("-\u2013\u2014:,_ "))
 
 
 def _test_in(label: str) -> tuple[Test | Call | None, str]:
@@ -90,7 +91,7 @@ def meaning(label: str, has_test: bool = True) -> Meaning:
     test, rest = _test_in(label) if has_test else (None, label)
     units = {unit_named(found) for found in _UNIT.findall(rest) or _WORD.findall(rest)}
     unit = units.pop() if len(units) == 1 else None
-    is_no_speed = not unit and bool(_NO_SPEED.search(rest))
+    is_no_speed = not unit and bool(_NO_SPEED.search(label))
     rest = _UNIT.sub("", _WORD.sub("", rest) if test else rest)
     return Meaning(test, unit, is_no_speed, label if rest == label else trimmed(rest))
 
@@ -98,28 +99,31 @@ def meaning(label: str, has_test: bool = True) -> Meaning:
 def merged(meanings: Sequence[Meaning]) -> Meaning:
     """The first decides, but pp512 says more than prefill, and ms more than latency."""
     tests = sorted((one.test for one in meanings if one.test), key=lambda test: test in (values.PREFILL, values.DECODE))
-    units = [one.unit for one in sorted(meanings, key=lambda one: not one.is_stated) if one.unit]
-    return Meaning(next(iter(tests), None), next(iter(units), None), any(one.is_no_speed for one in meanings))
+    units = [one.unit for one in meanings if one.unit]
+    alike = (
+        one for one in units if one not in (RATE, TIME) and (one.name == "us") == (units[0].name in ("us", "time"))
+    )
+    return Meaning(next(iter(tests), None), next(chain(alike, units), None), any(one.is_no_speed for one in meanings))
 
 
-def above(texts: Sequence[str]) -> Meaning:
-    """Of the text above a table, the nearest first. A sentence may speak of time, or of 5 ms, in passing."""
-    meanings = []
-    for text in texts:
-        said = meaning(_IN_PASSING.sub("", text[:300]))
-        meanings.append(said if said.is_stated or text.count(" ") < 4 else said._replace(unit=None))
-    return merged(meanings)
+def above(text: str) -> Meaning:
+    """A sentence may speak of time in passing, so a unit counts only in a short line, and a word only at its start."""
+    words = _IN_PASSING.sub("", text[:300]).split()
+    said = meaning(" ".join(words))
+    return said if said.is_stated and len(words) <= 8 else said._replace(unit=meaning(" ".join(words[:2])).unit)
 
 
-def by_default(row: Row, captions: set[Unit]) -> Unit | None:
-    """A phase's name means tokens per second, unless the log speaks of times, as in "All figures are in ms"."""
+def by_default(row: Row, hint: Unit | None, captions: set[Unit]) -> Unit | None:
+    """A phase's name means tokens per second, unless a heading or a caption speaks of times."""
     if row.kind:
-        return None if {"us", "time"} & {unit.name for unit in captions} else TOKENS
-    return min(captions) if len(captions) == 1 else None
+        return None if {"us", "time"} & {unit.name for unit in (hint or TOKENS, *captions)} else TOKENS
+    return hint or (min(captions) if len(captions) == 1 else None)
 
 
 def captions_in(text: str) -> set[Unit]:
-    units = {unit for parts in _CAPTION.findall(text) if (unit := unit_named("".join(parts)))}
+    """Anywhere in a log, such as "All figures are in ms"."""
+    found = (_CAPTION.search(line) for line in text.split("\n") if not _NO_SPEED.search(line))
+    units = {unit for caption in found if caption and (unit := unit_named(caption[1] or caption[2]))}
     return units - {RATE, TIME} or units
 
 

@@ -12,10 +12,10 @@ PLAINLY, IN_EVERYDAY_WORDS, BY_A_WITH = 3, 2, 1
 _MOST_FACTORED = 32  # labels
 
 _THE_CHANGE = r"(?:(?:this|the|my) )?(?:pr|patch)|(?:this|the|my) (?:changes?|branch|commit|fix)"
-_THE_BASELINE = r"before|(?:\w+/)?master|main(?:line)?|baseline|upstream|vanilla|unpatched|pre-(?:pr|patch)"
-_OLD = rf"(?:without|w/o|before) (?:{_THE_CHANGE}|it)|(?:{_THE_BASELINE})(?! ?\+| with (?:{_THE_CHANGE}))"
-_NEW = rf"after|{_THE_CHANGE}|patched|post-(?:pr|patch)|optimi[sz](?:ed|ation)|(?:pr)?#\d+|pr-?\d+"
-_EVERYDAY = r"(?P<old>base|old|orig(?:inal)?|stock|previous)|new|branch|mine|ours|fixed|proposed"
+_THE_BASELINE = r"before|(?<!latest )(?<!current )(?:\w+/)?master|main(?:line)?|baseline|upstream|vanilla|unpatched"
+_NEW = rf"after|{_THE_CHANGE}|patched|post-(?:pr|patch)|optimi[sz](?:ed|ations?)|(?:pr)?#\d+|pr-?\d+"
+_OLD = rf"(?:without|w/o|before|not?|pre)[ -](?:{_NEW}|it)|(?:{_THE_BASELINE})(?! ?\+| with (?:{_THE_CHANGE}))"
+_EVERYDAY = r"(?P<old>base|old|orig(?:inal)?|stock|previous|pre|was|(?:up|down) from)|new|post|branch|mine|ours|fixed"
 _SIDE_WORDS = {
     PLAINLY: re.compile(rf"(?<![^\W_]|[.-])(?:(?P<old>{_OLD})|{_NEW})(?![^\W_]|-|\.\w)", re.IGNORECASE),
     IN_EVERYDAY_WORDS: re.compile(rf"(?<![^\W_]|[.-])(?:{_EVERYDAY})(?![^\W_]|[.-])", re.IGNORECASE),
@@ -26,14 +26,19 @@ _ANOTHER_RUN = re.compile(
     r"(and )?(once )?again|re-?run|repeat(ed)?|(first|second|third|another|next) (run|try)"
     r"|(run|try|trial|round|pass|iteration) #?\d+((/| of )\d+)?"
 )
-_RELEASE = re.compile(r"(?i)\b(?:b|build )(?!1024|2048|4096|8192|16384)(\d{4,5})\b|(?:\bv|^|(?<=[a-z] ))(\d(?:\.\d+)+)")
+_VERSION = r"(?:\bv|^|(?<=[a-z] ))(\d(?:\.\d+)+)(?! ?\w)"
+_RELEASE = re.compile(rf"(?i)\b(?:b|build )(?!1024|2048|4096|8192|16384)(\d{{4,5}})\b|{_VERSION}")
 _COMMIT = re.compile(r"\b(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{7,40}\b")
 PARAMETERS = r"(?<![a-z\d.])(?:e|\d+x)?\d+(?:\.\d+)?b(?![a-z\d])"
 _QUANT = r"(?<![a-z\d])(?:[it]?q\d(?:_[a-z\d]{1,3}(?:_(?:x?[sml])\b)?)?|b?fp?(?:16|32)|\w\wfp4)(?![a-z\d])"
 _NUMBER = re.compile(r"(?<![a-z_\d])\d[\d.,x\u00d7]*k?")
 _SUBJECTS = re.compile(
-    r"(?i)(?:model|gpu|cpu|device|card|chip|soc|machine|hardware|platform|system|host|phone|test|task|bench|metric"
-    r"|op|operat(?:or|ion)|shape|case|scenario|workload|phase|stage|size|param|prompt|input|min|max|median|p[59]\d)(?:s|mark|_\w+)?(?!\w)"
+    r"(?i)(model|gpu|cpu|device|card|chip|soc|machine|hardware|platform|system|host|phone|test|task|bench|metric|op"
+    r"|operat(or|ion)|shape|case|scenario|workload|size|param|prompt|input|context|ctx|length|step)(s|mark|_\w+)?\b"
+)
+_THINGS = (
+    r"\b(ryzen|epyc|xeon|core|graviton|snapdragon|adreno|mali|pixel|galaxy|iphone|raspberry|jetson|radeon|gfx)\w*( \w+)?"
+    r"|^i?[cgn]pu$|\w+ prompt|\b(softmax|rope|mul_mat\w*|gem[mv]|\w*norm|encode|total|min|max|median|p[59]\d)\b"
 )
 
 
@@ -88,13 +93,13 @@ def release(label: str) -> tuple[int, ...]:
 
 def turn(label: str) -> tuple[int, ...]:
     """Releases are in the order of their numbers, and off comes before on."""
-    switch = re.search(r"(?i)(?:^| )(?:(off|disabled|0)|on|enabled|1)$", label)
+    switch = re.search(r"(?i)(?:^|[ =])(?:(off|disabled|0)|on|enabled|1)$", label)
     return (0 if switch[1] else 1,) if switch else release(label)
 
 
 def are_builds(labels: Collection[str]) -> bool:
     builds = [release(label) or _COMMIT.findall(label) for label in labels]
-    return all(builds) and len(set(map(str, builds))) > 1
+    return all(builds) and len(set(map(str, builds))) == len(labels)
 
 
 @cache
@@ -114,14 +119,15 @@ def are_models_or_devices(labels: Collection[str]) -> bool:
 
 
 def are_sizes(labels: Collection[str]) -> bool:
-    """They differ only in a number, which is no switch's 0 or 1."""
+    """They differ in a large number, or only in one that is no switch's 0 or 1."""
     numbers = {number for label in labels for number in _NUMBER.findall(label.lower())}
-    return len({_NUMBER.sub("", label.lower()) for label in labels}) == 1 and bool(numbers - {"0", "1"})
+    differ_only_in_it = len({_NUMBER.sub("", label.lower()) for label in labels}) == 1 and numbers - {"0", "1"}
+    return bool(differ_only_in_it or _differ_in(r"(?<![\w#])\d{3,5}\b", labels)) and not are_builds(labels)
 
 
 def are_subjects(name: str, labels: Collection[str]) -> bool:
     """Whether the labels, which stand under the heading `name`, are of different tests, models or devices."""
     family = rf"\b(?:{families_pattern()})(?![.-]?(?:cpp|[bcs][a-z]{{2}}))[-_ ]?[\d.]*"
-    forms = (_QUANT, family, rf"[\w.]+[-_ ]{PARAMETERS}", r"^i?[cgn]pu$")
+    forms = (_QUANT, _THINGS, family, rf"[\w.]+[-_ ]{PARAMETERS}")
     is_said = _SUBJECTS.match(name) or all(map(_SUBJECTS.match, labels))
     return bool(is_said) or are_models_or_devices(labels) or any(_differ_in(form, labels) for form in forms)
