@@ -156,7 +156,7 @@ class Scanner:
 
 
 def _without_remarks(rows: list[Row], found: Found) -> list[Row]:
-    """Beside tables or a tool's output, a list's line is a remark, unless it is one run of a test, or two of another."""
+    """Beside tables or a tool's output, a list's line is a remark, unless it has one run, or another test."""
     phases = {row.kind or row.test for row in rows if row.format != "list"}
     remarks = set()
     for line, own in grouped((row for row in rows if phases and row.format == "list"), lambda row: row.line).items():

@@ -49,6 +49,12 @@ DOUBLED = {
     "the newer release first": table("version | tg128", "b9350 | 20.00", "b9100 | 10.00"),
     "on before off": table("repack | tg128", "ON | 20.00", "OFF | 10.00"),
     "a header of two lines": table(" | tg128 | ", "model | PR | master", "heron 9B | 20.00 | 10.00"),
+    "a heading over two columns": table("B |   tg t/s  ", "  | PR   | old ", "1 | 20.0 | 10.0"),
+    "one file under two names": "".join(
+        table("model | size | test | t/s", f"heron {name} | 4.1 GiB | tg8 | {rate}.00")
+        for name, rate in (("9B", 10), ("?B", 20))
+    ),
+    "a side in a long sentence": "With this PR (and `cache: false`):\ntg8: 20.0 t/s\n\nand again, I get this:\ntg8: 10.0 t/s\n",
     "counts along the top": table("depth | 4096", "--- | ---", "master | 10.0 t/s", "PR | 20.0 t/s"),
     "a quant that ends like a unit": table("type | main (t/s) | PR (t/s)", "IQ3_S | 10.00 | 20.00"),
     "a phase in a run's name": table("kernel | pp512", "plain | 10.00", "fused decode | 20.00"),

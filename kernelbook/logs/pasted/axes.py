@@ -8,7 +8,7 @@ from kernelbook.errors import InputError
 from kernelbook.logs.pasted import words
 from kernelbook.logs.pasted.words import PLAINLY, polarity
 from kernelbook.logs.rows import UNNAMED, Row, amend, grouped, labels_along, names_in, one_of_each
-from kernelbook.logs.setting_names import KNOWN
+from kernelbook.logs.setting_names import KNOWN, SETTINGS
 from kernelbook.text import quoted
 
 _OF_RUNS = ("build", "variant", "version", "branch", "release", "side")  # headings that say so themselves
@@ -68,11 +68,11 @@ def vote(first: Sequence[Row], second: Sequence[Row], only_gains: bool = False) 
     return sum(filter(None, votes)) if 2 * votes.count(None) < len(votes) else None
 
 
-def _is_a_subject(name: str, rows: Sequence[Row], sizes_count: bool = True) -> bool:
+def _is_a_subject(name: str, rows: Sequence[Row]) -> bool:
     labels = list(filter(None, labels_along(name, rows)))
     if len(labels) < 2 or name == "section":
         return words.are_models_or_devices(labels)
-    return words.are_subjects(name, labels) or (sizes_count and name not in _OF_RUNS and words.are_sizes(labels))
+    return words.are_subjects(name, labels) or (name not in _OF_RUNS and words.are_sizes(labels))
 
 
 def _sign(name: str, runs: list[list[Row]], others: set[str]) -> Sign | None:
@@ -86,9 +86,11 @@ def _sign(name: str, runs: list[list[Row]], others: set[str]) -> Sign | None:
         return Sign.SPEEDUPS
     if contrast == PLAINLY and any(polarity(label) and label.count(" ") < 4 for label in labels):
         return Sign.ONE_SIDE
-    # An axis that goes with a subject is that subject. But two whole runs may differ in a setting, such as threads.
-    is_whole = name in ("build", "table")
-    subjects = [other for other in others if _is_a_subject(other, rows, sizes_count=not (is_whole and other in KNOWN))]
+    # An axis that goes with a subject is that subject. But whole runs may differ in a setting, or in one file's name.
+    if name in ("build", "table"):
+        is_one_file = rows[0].details and len(labels_along("size", rows)) == 1
+        others = others - (SETTINGS.keys() - {"gpu_info", "cpu_info", None if is_one_file else "model"})
+    subjects = [other for other in others if _is_a_subject(other, rows)]
     if decides(lambda row: (measured(row), *map(row.along, subjects)), name, rows):
         return None
     if name in _OF_RUNS or words.are_builds(labels) or name == "place":

@@ -39,6 +39,8 @@ def heading_in(line: str, stands_alone: bool) -> Heading | None:
         return Heading(checkout[1])
     if (folder := _BUILD_FOLDER.match(line)) and polarity(text := re.sub("[-_]", " ", folder[1])):
         return Heading(text)
+    if line.endswith(":") and len(line) < 200 and abs(polarity(line[:-1])) == PLAINLY and "  " not in line:
+        return Heading(_TAG.sub("", line).strip("*_:#- "))
     short = len(line) < 200 and _DRESSED_WORDS.fullmatch(_TAG.sub("", line))
     if not short or (is_a_programs(line) and not short["colon"]):
         return None

@@ -28,6 +28,12 @@ def _is_title(cells: list[str]) -> bool:
     return 0 < len(cells[0]) < 80 and not (any(cells[1:]) or values.named_test(cells[0]) or is_numeric(cells[0]))
 
 
+def _spans(above: str, line: str) -> list[str]:
+    """Where the line above has wider cells, the one over each cell of this line."""
+    cells = [*above.split("|"), ""]
+    return [cells[above.count("|", 0, pipe.end() + 1)].strip() for pipe in re.finditer(r"\|(?=.*\|)", line)]
+
+
 class Tables:
     """A header holds until the next one, whatever lies between its lines. Each line comes with its end."""
 
@@ -36,6 +42,7 @@ class Tables:
         self.header: list[list[str]] = []
         self.body: list[Line] = []
         self.separator, self.is_closed = "|", False  # whether its lines end in the separator
+        self.header_line, self.header_number = "", -1
         self.is_unbroken = False  # no other line has come since the header
 
     def _cells(self, line: str) -> list[str]:
@@ -100,7 +107,10 @@ class Tables:
                 cells.insert(0, "")
             is_likely = begins_with_a_pipe or (len(cells) == len(below) and _has_figures(below))
             if len(cells) > 1 and (is_ruled or (is_likely and not _has_figures(cells) and not is_a_programs(line))):
-                self.header, self.separator, self.is_unbroken = [cells], separator, True
+                spans = _spans(self.header_line, line) if self.header_number == self.found.line - 1 else []
+                self.header = [spans, cells] if len(spans) == len(cells) else [cells]
+                self.header_line, self.header_number = line, self.found.line
+                self.separator, self.is_unbroken = separator, True
                 self.is_closed = separator == "|" and line.rstrip().endswith("|")
                 self.found.table += 1
                 return True

@@ -33,18 +33,19 @@ _FORMS = {
 }
 UNIT = rf"(?i:{'|'.join(_FORMS)})(?![^\W_]|[/'])"
 _UNIT = re.compile(rf"(?<![^\W_]|[/'.-])(?!(?<=\d )(?:[mu]?s|sec\w*)\b(?!$)){UNIT}")  # in "30 s of audio", it is a size
+_BETTER = r"(?:values? )?(?:is|are) better"
 _WORDS = {
-    r"times?|latency|duration|elapsed|ttft|tpot|cycles|↓|t_(?:pp|tg)|(?:lower|less|smaller) (?:values? )?(?:is|are) better": TIME,
-    r"speed|throughput|(?<!acceptance )rate|bandwidth|(?:higher|more|larger) (?:values? )?(?:is|are) better": RATE,
+    rf"times?|latency|duration|elapsed|ttft|tpot|cycles|↓|t_(?:pp|tg)|(?:lower|less|smaller) {_BETTER}": TIME,
+    rf"speed|throughput|(?<!acceptance )rate|bandwidth|(?:higher|more|larger) {_BETTER}": RATE,
 }
 _WORD = re.compile(rf"(?i)(?<![^\W_]|-)(?:{'|'.join(_WORDS)})(?![^\W_]|-)")
 _NO_SPEED = re.compile(
-    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer|nmse|(prompt|eval|total|input|output|generated) (tokens|count))\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)"
+    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer|nmse)\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)|(prompt|eval) (tokens|count)"
     r"|^(\w+ )?(v?ram|mem(ory)?|rss|bpw|power|energy|temp\w*|util\w*|accept\w*|loss|error|[vs]gprs?)(?![\w-])"
 )
 _TEST = re.compile(rf"(?i)(?<![^\W_]|[/-])(?:(?={values.TEST_START}){values.TEST}|{values.PHASE})(?![^\W_]|-)")
 _IN_PASSING = re.compile(rf"(?<![\w.])[\d.,]+ ?{UNIT}|(?<!in )(?<![(\[])\bus\b")
-_CAPTION = re.compile(rf"(?im)\b(?:in|are|all|units?:) ({UNIT})|(\w+ (?:values? )?(?:is|are) better)")
+_CAPTION = re.compile(rf"(?im)\b(?:in|are|all|units?:) ({UNIT})|(\w+ {_BETTER})")
 _CALL = re.compile(rf"\b({values.OP})\(([^()]*=[^()]*)\)")
 
 

@@ -37,7 +37,7 @@ _SUBJECTS = re.compile(
     r"|operat(or|ion)|shape|case|scenario|workload|size|param|prompt|input|context|ctx|length|step)(s|mark|_\w+)?\b"
 )
 _THINGS = (
-    r"\b(ryzen|epyc|xeon|core|graviton|snapdragon|adreno|mali|pixel|galaxy|iphone|raspberry|jetson|radeon|gfx)\w*( \w+)?"
+    r"\b(ryzen|epyc|xeon|core|graviton|snapdragon|adreno|mali|pixel|galaxy|raspberry|jetson|radeon|gfx)\w*( \w+)?"
     r"|^i?[cgn]pu$|\w+ prompt|\b(softmax|rope|mul_mat\w*|gem[mv]|\w*norm|encode|total|min|max|median|p[59]\d)\b"
 )
 
