@@ -130,9 +130,7 @@ def _one_sided(pairs: list[Pair]) -> list[str]:
     notes = {}
     for one in distinct.values():
         old, new = one.before[0].settings, one.after[0].settings
-        for name in sorted(
-            (old.keys() ^ new.keys()) - _DESCRIPTIVE - {one.before[0].axis, one.after[0].axis, *DEFAULTS}
-        ):
+        for name in sorted((old.keys() ^ new.keys()) - {*_DESCRIPTIVE, *DEFAULTS, one.row.axis}):
             if old.get(name, new.get(name)) != HIDDEN_AT.get(name):
                 shown = f"{old.get(name, 'not shown')} before, {new.get(name, 'not shown')} after"
                 notes[name] = f"The runs differ in {name}: {shown}."
@@ -181,9 +179,8 @@ def _pooled_despite_disagreement(pairs: list[Pair]) -> list[str]:
 def _join_defaults(pairs: list[Pair]) -> list[Pair]:
     """Today's default pairs with an older build's flash attention, or else with that build's own default."""
     alone = [one for one in pairs if "flash_attn" in one.settings and not one.is_whole]
-    old = {
-        (one.test, bool(one.before), *one.settings.values()): one for one in alone if one.row.predates_auto_flash_attn
-    }
+    older = [one for one in alone if one.row.predates_auto_flash_attn]
+    old = {(one.test, bool(one.before), *one.settings.values()): one for one in older}
     for one in [one for one in alone if one.settings["flash_attn"] in (None, AUTO)]:
         keys = [(one.test, not one.before, *(one.settings | {"flash_attn": value}).values()) for value in (1, 0)]
         if partner := next((old.pop(key) for key in keys if key in old), None):

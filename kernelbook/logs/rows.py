@@ -19,6 +19,7 @@ _Item = TypeVar("_Item")
 
 BENCH_FORMATS = ("json", "csv", "sql", "table", "list")  # llama-bench's, the most exact first
 DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}  # of a row that lacks one
+TIMES = ("us", "time")  # the units of which less is better
 _BY_UNIT = {"tokens_per_s": "t/s", "us_per_run": "us", "gb_per_s": "GB/s"}
 
 _BUILD_NUMBER = re.compile(r"\((\d{4,9})\)|\bb(\d{4,5})\b|^(\d{4,5})$")  # a shallow clone counts only its few commits
@@ -140,7 +141,7 @@ class Row:
 
     @property
     def is_a_time(self) -> bool:
-        return self.unit in ("us", "time")
+        return self.unit in TIMES
 
     @property
     def level(self) -> str:
@@ -176,10 +177,7 @@ class Row:
             fields.update(tokens_per_s=self.tokens_per_s, repetitions=self.repetitions, samples=self.samples)
         else:
             fields.update(us_per_run=self.us_per_run, gb_per_s=self.gb_per_s)
-        fields.update(
-            value=self.value, unit=self.unit, side=self.side, title=self.title, build=self.build, line=self.line
-        )
-        return fields
+        return fields | {name: getattr(self, name) for name in ("value", "unit", "side", "title", "build", "line")}
 
 
 def names_in(rows: Iterable[Row], field: str = "settings") -> list[str]:

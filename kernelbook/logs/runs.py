@@ -24,7 +24,7 @@ def whole(log: Log, default: str, by: str | None) -> Side:
     for labels in (builds, sides if any(map(polarity, sides)) else []):
         if len(labels) > 1:
             raise InputError(f"{log.name} holds more than one run ({quoted(labels)}): compare it alone")
-    rows = [replace(row, axis=by) for row in log] if by or len(sides) > 1 else log
+    rows = [replace(row, axis=by) for row in log] if by != "side" and (by or len(sides) > 1) else log
     return Side(log[0].build or (sides[0] if len(sides) == 1 else default), rows)
 
 
@@ -45,9 +45,8 @@ def _by_the_rule(log: Log) -> dict[str, list[Row]]:
 def _in_order(first: Side, second: Side) -> tuple[Side, Side]:
     """The first is the baseline, unless words, the printed ratios or their turns say otherwise."""
     shared = set(first.label.split()) & set(second.label.split())  # as in "PR (before)" and "PR (after)"
-    old, new = (
-        polarity(" ".join(word for word in side.label.split() if word not in shared)) for side in (first, second)
-    )
+    own_words = ([word for word in side.label.split() if word not in shared] for side in (first, second))
+    old, new = (polarity(" ".join(words)) for words in own_words)
     new = max(new, 0) if are_builds([first.label]) and not old else new  # master may be later than a build before it
     only_gains = bool(old or new) or first.rows[0].is_a_time
     by_ratios = None if old * new < 0 else axes.vote(first.rows, second.rows, only_gains)

@@ -54,7 +54,7 @@ DOUBLED = {
         table("model | size | test | t/s", f"heron {name} | 4.1 GiB | tg8 | {rate}.00")
         for name, rate in (("9B", 10), ("?B", 20))
     ),
-    "a side in a long sentence": "With this PR (and `cache: false`):\ntg8: 20.0 t/s\n\nand again, I get this:\ntg8: 10.0 t/s\n",
+    "a side in a long sentence": "With this PR (`cache: no`):\ntg8: 20.0 t/s\n\nand otherwise:\ntg8: 10.0 t/s\n",
     "counts along the top": table("depth | 4096", "--- | ---", "master | 10.0 t/s", "PR | 20.0 t/s"),
     "a quant that ends like a unit": table("type | main (t/s) | PR (t/s)", "IQ3_S | 10.00 | 20.00"),
     "a phase in a run's name": table("kernel | pp512", "plain | 10.00", "fused decode | 20.00"),
@@ -155,6 +155,11 @@ def test_headings_with_no_word_for_a_side_stay_titles():
     text = "".join(f"### ROCm {version}\n{table('test | t/s', f'tg8 | {version}0')}" for version in (6.4, 7.1))
     assert [row.title for row in kb.read(text)] == ["ROCm 6.4", "ROCm 7.1"]
     assert (speedups(text), speedups(text, text)) == (pytest.approx([7.1 / 6.4]), [1, 1])
+
+
+@pytest.mark.parametrize("by", ["side", "title", "build", "table", "test"])
+def test_two_logs_take_any_axis(by):
+    assert speedups("master:\ntg8: 10.0 t/s\n", "PR:\ntg8: 20.0 t/s\n", by=by) == [2]
 
 
 def test_the_order_of_two_logs_is_shown_by_their_labels():

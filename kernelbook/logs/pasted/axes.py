@@ -12,6 +12,7 @@ from kernelbook.logs.setting_names import KNOWN, SETTINGS
 from kernelbook.text import quoted
 
 _OF_RUNS = ("build", "variant", "version", "branch", "release", "side")  # headings that say so themselves
+_OPTIONS = SETTINGS.keys() - {"model", "gpu_info", "cpu_info"}
 
 # Why an axis may hold the runs, the surest last. A switch is one of llama.cpp's settings, and a hint a word like with.
 Sign = IntEnum("Sign", "SWITCH LEFT HINT BUILDS ONE_SIDE SPEEDUPS BOTH_SIDES")
@@ -89,13 +90,15 @@ def _sign(name: str, runs: list[list[Row]], others: set[str]) -> Sign | None:
     # An axis that goes with a subject is that subject. But whole runs may differ in a setting, or in one file's name.
     if name in ("build", "table"):
         is_one_file = rows[0].details and len(labels_along("size", rows)) == 1
-        others = others - (SETTINGS.keys() - {"gpu_info", "cpu_info", None if is_one_file else "model"})
+        others = others - (_OPTIONS | {"model"} if is_one_file else _OPTIONS)
     subjects = [other for other in others if _is_a_subject(other, rows)]
     if decides(lambda row: (measured(row), *map(row.along, subjects)), name, rows):
         return None
     if name in _OF_RUNS or words.are_builds(labels) or name == "place":
         return None if name == "place" and rows[0].test == UNNAMED else Sign.BUILDS
-    return Sign.HINT if contrast == 2 else Sign.SWITCH if name in KNOWN else Sign.LEFT if all(labels) else None
+    if contrast == 2:
+        return Sign.HINT
+    return Sign.SWITCH if name in KNOWN else Sign.LEFT if all(labels) else None
 
 
 def runs_along(name: str, rows: Sequence[Row]) -> list[list[Row]]:
@@ -107,8 +110,7 @@ def runs_along(name: str, rows: Sequence[Row]) -> list[list[Row]]:
 def candidates(rows: Sequence[Row]) -> list[Axis]:
     """The surest first. An axis lies within the tables that have the same labels along it, or across the others."""
     names, tables = varying(rows), grouped(rows, lambda row: (row.table, row.format)).values()
-    within: list[Axis] = []
-    across: list[Axis] = []
+    within, across = list[Axis](), list[Axis]()
     for name in names:
         scopes: dict[frozenset[str], list[Row]] = {}
         for table in tables:
@@ -121,9 +123,8 @@ def candidates(rows: Sequence[Row]) -> list[Axis]:
 
 
 def _cross(first: str, second: str, rows: Sequence[Row]) -> bool:
-    return not (
-        decides(lambda row: row.along(first), second, rows) or decides(lambda row: row.along(second), first, rows)
-    )
+    both = {(row.along(first), row.along(second)) for row in rows}
+    return len(both) > max(len(labels_along(name, rows)) for name in (first, second))
 
 
 def axis_of_each(rows: Sequence[Row]) -> dict[int, Axis]:

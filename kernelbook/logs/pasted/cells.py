@@ -36,12 +36,7 @@ def split(line: str, separator: str) -> list[str]:
     return cells if undressed(line) is line else list(map(undressed, cells))
 
 
-def _decimals(cell: str) -> list[int]:
-    return [len(digits) for digits in re.findall(r"\d++(?:[.,](\d*+))?", cell)]
-
-
 def seems_cut(cell: str, whole: str) -> bool:
     """Whether it ends in a number with fewer decimals than a whole cell like it has."""
-    return cell[-1:] in "0123456789.," and any(
-        own < other for own, other in zip(_decimals(cell), _decimals(whole), strict=False)
-    )
+    decimals = zip(*(re.findall(r"\d++(?:[.,](\d*+))?", text) for text in (cell, whole)), strict=False)
+    return cell[-1:] in "0123456789.," and any(len(own) < len(other) for own, other in decimals)

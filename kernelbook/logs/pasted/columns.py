@@ -19,9 +19,7 @@ _BRANCH = re.compile(rf"{UNIT} \w+[-/_](?!up$)\S+")  # as compare-llama-bench.py
 _SPREAD = re.compile(r"(?i)\b(std|st\.? ?dev|stddev|sd|stderr|deviation)\b|\u03c3|^(±|\+/-)")
 _EXTREME = re.compile(r"(?i)\b(min|max|median|best|worst)\b")
 _REMARK = re.compile(r"(?i)#|id|notes?|comments?|remarks?|status|verdict|winner")
-_COUNT = re.compile(
-    r"(?i)\b([bdkmnt]|size|len|length|tokens|count|ctx|context|batch|threads|slots|cores|layers|n_\w+)\b"
-)
+_COUNT = re.compile(r"(?i)\b([bdkmnt]|size|len|length|tokens|count|ctx|context|batch|threads|slots|cores|layers)\b|^n_")
 _WHOLE = re.compile(r"\d{1,3}(,\d{3})+|\d+(\.0)?")
 _JUST_A_RATIO = re.compile(rf"\W*{RATIO.pattern}( ?(faster|slower))?\W*")
 _UNHEADED = {
@@ -50,10 +48,6 @@ def name_of(heading: str, cell: str, place: int) -> str:
     return setting_name(heading) or next(guesses, f"row {place + 1}")
 
 
-def _has_unit(heading: str, cells: Sequence[str]) -> bool:
-    return bool(meaning(heading).unit or any(map(unit_in, cells)))
-
-
 def _role(heading: str, cells: Sequence[str], is_first: bool) -> Role:
     said, name = meaning(heading), setting_name(heading)
     filled = [cell for cell in cells if cell and not FAILED.fullmatch(cell)]
@@ -77,7 +71,7 @@ def _role(heading: str, cells: Sequence[str], is_first: bool) -> Role:
         return Role.FIGURES
     if is_first or not figures or name in ("size", "params", "version") or heading == "ts":
         return Role.LABELS
-    return Role.FIGURES if _has_unit("", figures) else Role.NUMBERS
+    return Role.FIGURES if any(map(unit_in, figures)) else Role.NUMBERS
 
 
 def by_role(headings: Sequence[str], columns: Sequence[Sequence[str]]) -> dict[Role, list[int]]:
@@ -87,7 +81,7 @@ def by_role(headings: Sequence[str], columns: Sequence[Sequence[str]]) -> dict[R
         places[_role(heading, columns[at], at == 0)].append(at)
     sure, unsure = places[Role.FIGURES], places[Role.NUMBERS]
     whole = [at for at in unsure if all(map(str.isdecimal, columns[at]))]
-    if any(_has_unit(headings[at], columns[at]) for at in sure):
+    if any(meaning(headings[at]).unit or unit_in(columns[at][0]) for at in sure):
         labels = [] if len(sure) == 1 and words.polarity(headings[sure[0]]) else unsure
     else:
         labels = whole if len(sure) + len(unsure) - len(whole) > 1 else []

@@ -113,7 +113,7 @@ class Grid:
         """None if its labels say that it is no speed."""
         has_tests = self.tests_in_lines >= self.tests_on_top
         in_the_line, about = _read({name: cells[at] for at, name in self.names.items()}, has_tests)
-        said = merged([in_the_line if has_tests or in_the_line.is_stated else units.SILENT, column.said, self.corner])
+        said = merged([in_the_line if has_tests or in_the_line.is_stated else Meaning(), column.said, self.corner])
         is_of_no_speed = said.is_no_speed or (self.above.is_no_speed and not (said.test or self.beside.unit))
         if (is_of_no_speed and not said.unit) or (in_the_line.is_no_speed and self.tests_in_lines):
             return None

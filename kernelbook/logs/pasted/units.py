@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kernelbook.logs import values
-from kernelbook.logs.rows import Call, Row, Test
+from kernelbook.logs.rows import TIMES, Call, Row, Test
 
 
 class Unit(NamedTuple):
@@ -21,7 +21,7 @@ _TIMES = [
     "(?-i:ns)",
     "(?-i:[uµμ]s)|usec|microseconds",
     "(?-i:ms)|msec|milliseconds",
-    "(?<!\\d_)(?<!k_)(?-i:s)|secs?|seconds",
+    r"(?<![\dk]_)(?-i:s)|secs?|seconds",
 ]
 _FORMS = {
     rf"t/s|tk/s|tok(?:en)?s?{_PER}s(?:ec|econd)?|tps|(?-i:TS)": TOKENS,
@@ -40,7 +40,7 @@ _WORDS = {
 }
 _WORD = re.compile(rf"(?i)(?<![^\W_]|-)(?:{'|'.join(_WORDS)})(?![^\W_]|-)")
 _NO_SPEED = re.compile(
-    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer|nmse)\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)|(prompt|eval) (tokens|count)"
+    r"(?i)\b(ppl|perplexity|kld?|accuracy|quality|wer)\b|(?<![\d ]) ?\b[kmg]i?b\b(?!/)|(prompt|eval) (tokens|count)"
     r"|^(\w+ )?(v?ram|mem(ory)?|rss|bpw|power|energy|temp\w*|util\w*|accept\w*|loss|error|[vs]gprs?)(?![\w-])"
 )
 _TEST = re.compile(rf"(?i)(?<![^\W_]|[/-])(?:(?={values.TEST_START}){values.TEST}|{values.PHASE})(?![^\W_]|-)")
@@ -50,18 +50,15 @@ _CALL = re.compile(rf"\b({values.OP})\(([^()]*=[^()]*)\)")
 
 
 class Meaning(NamedTuple):
-    test: Test | Call | None
-    unit: Unit | None  # RATE or TIME, if only a word tells
-    is_no_speed: bool
+    test: Test | Call | None = None
+    unit: Unit | None = None  # RATE or TIME, if only a word tells
+    is_no_speed: bool = False
     rest: str = ""  # the label without its test and its unit
 
     @property
     def is_stated(self) -> bool:
         """Whether it has a unit, and more than a word such as latency."""
         return self.unit not in (None, RATE, TIME)
-
-
-SILENT = Meaning(None, None, False)
 
 
 def unit_named(text: str) -> Unit | None:
@@ -101,9 +98,7 @@ def merged(meanings: Sequence[Meaning]) -> Meaning:
     """The first decides, but pp512 says more than prefill, and ms more than latency."""
     tests = sorted((one.test for one in meanings if one.test), key=lambda test: test in (values.PREFILL, values.DECODE))
     units = [one.unit for one in meanings if one.unit]
-    alike = (
-        one for one in units if one not in (RATE, TIME) and (one.name == "us") == (units[0].name in ("us", "time"))
-    )
+    alike = (one for one in units if one not in (RATE, TIME) and (one.name in TIMES) == (units[0].name in TIMES))
     return Meaning(next(iter(tests), None), next(chain(alike, units), None), any(one.is_no_speed for one in meanings))
 
 
@@ -117,7 +112,7 @@ def above(text: str) -> Meaning:
 def by_default(row: Row, hint: Unit | None, captions: set[Unit]) -> Unit | None:
     """A phase's name means tokens per second, unless a heading or a caption speaks of times."""
     if row.kind:
-        return None if {"us", "time"} & {unit.name for unit in (hint or TOKENS, *captions)} else TOKENS
+        return None if any(unit.name in TIMES for unit in (hint or TOKENS, *captions)) else TOKENS
     return hint or (min(captions) if len(captions) == 1 else None)
 
 

@@ -1,4 +1,4 @@
-"""What a label's words may say: a side, a build, or a subject such as a model, which no change is a change of."""
+"""What a label's words may say: a side, a build, or a subject such as a model."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from itertools import chain
 from kernelbook import files
 from kernelbook.logs.cards import card_in
 
-PLAINLY, IN_EVERYDAY_WORDS, BY_A_WITH = 3, 2, 1
+PLAINLY, _IN_EVERYDAY_WORDS, BY_A_WITH = 3, 2, 1
 _MOST_FACTORED = 32  # labels
 
 _THE_CHANGE = r"(?:(?:this|the|my) )?(?:pr|patch)|(?:this|the|my) (?:changes?|branch|commit|fix)"
@@ -18,7 +18,7 @@ _OLD = rf"(?:without|w/o|before|not?|pre)[ -](?:{_NEW}|it)|(?:{_THE_BASELINE})(?
 _EVERYDAY = r"(?P<old>base|old|orig(?:inal)?|stock|previous|pre|was|(?:up|down) from)|new|post|branch|mine|ours|fixed"
 _SIDE_WORDS = {
     PLAINLY: re.compile(rf"(?<![^\W_]|[.-])(?:(?P<old>{_OLD})|{_NEW})(?![^\W_]|-|\.\w)", re.IGNORECASE),
-    IN_EVERYDAY_WORDS: re.compile(rf"(?<![^\W_]|[.-])(?:{_EVERYDAY})(?![^\W_]|[.-])", re.IGNORECASE),
+    _IN_EVERYDAY_WORDS: re.compile(rf"(?<![^\W_]|[.-])(?:{_EVERYDAY})(?![^\W_]|[.-])", re.IGNORECASE),
     BY_A_WITH: re.compile(r"(?<![\w.-])(?:(?P<old>without|w/o)|with)\b", re.IGNORECASE),
 }
 _BOTH_SIDES = re.compile(r"(?i)\b(vs|versus)\b|\w ?(/| and | & ) ?(after|before|pr)\b|\w and (master|this|the pr)\b")
@@ -43,21 +43,15 @@ _THINGS = (
 
 
 @lru_cache(maxsize=1024)
-def side_word(label: str) -> tuple[int, str]:
-    """Its polarity, and the word that gives it. The first decides, as in "this PR, rebased on master"."""
-    for strength, form in () if _BOTH_SIDES.search(label) else _SIDE_WORDS.items():
-        if not (word := form.search(label)):
-            continue
-        # In a sentence, "the main points" and "a new way" name no side, unless they end it.
-        stands_out = len(label.split()) <= 3 or word.end() == len(label) or label.lower().startswith("with")
-        if stands_out or (strength == PLAINLY and word[0].lower() != "main"):
-            return -strength if word["old"] else strength, word[0]
-    return 0, ""
-
-
 def polarity(label: str) -> int:
     """Negative for the old side, positive for the new, and 0 for neither. Its size says how it was told."""
-    return side_word(label)[0]
+    for strength, form in () if _BOTH_SIDES.search(label) else _SIDE_WORDS.items():
+        if word := form.search(label):  # the first decides, as in "this PR, rebased on master"
+            # In a sentence, "the main points" and "a new way" name no side, unless they end it.
+            stands_out = len(label.split()) <= 3 or word.end() == len(label) or label.lower().startswith("with")
+            if stands_out or (strength == PLAINLY and word[0].lower() != "main"):
+                return -strength if word["old"] else strength
+    return 0
 
 
 def says_another_run(label: str) -> bool:
