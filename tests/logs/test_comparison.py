@@ -296,6 +296,12 @@ def test_a_logs_text_stays_text():
     assert picture.png().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("name", ["et-soc-1", "hexagon", "gfx1151-ops", "gfx1151-model"])
+def test_the_prose_of_a_sample_gives_no_row_and_no_warning(name):
+    assert {row.format for row in kb.read(sample(f"{name}.md"))} == {"table"}
+    assert kb.read(sample(f"{name}.md")).notes == []
+
+
 def test_the_published_samples_are_the_published_measurements():
     for name in ("et-soc-1", "hexagon"):
         assert {row.tokens_per_s for row in kb.read(sample(f"{name}.md"))} <= set(measurements(name)["tokens_per_s"])

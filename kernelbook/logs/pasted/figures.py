@@ -14,6 +14,7 @@ RATIO = re.compile(r"([-+\u2212\u2013]?) ?(\d{1,9}(?:[.,](\d{1,9}))?) ?(%|[xX\u0
 MEASURED = rf"[~≈]?({NUMBER})(?: ?({UNIT}))?(?: *\(?{PLUS_MINUS} *({NUMBER})(%?)\)?)?(?: *({UNIT}))?"
 _REMARK = rf"\([^()]{{0,40}}\)|:\w+:|[^\w\s.,%]|_|(?<![\d.,]){RATIO.pattern}"
 _FIGURE = re.compile(rf"[^\x00-\u22ff]{{0,2}}[ _]?{MEASURED}(?:,? *(?:{_REMARK})){{0,4}}")
+_WITH_A_UNIT = re.compile(rf"[^a-z(]*?\d ?(?=[^\W\d])({UNIT})")
 _GAIN = re.compile(r"(?i)speed.?up|gain|improve|uplift|faster|boost")
 _LOSS = re.compile(r"(?i)slow|regress|overhead|drop|loss|reduc")
 
@@ -28,8 +29,7 @@ def is_numeric(cell: str) -> bool:
 
 
 def unit_in(cell: str) -> Unit | None:
-    found = re.match(rf"[^a-z(]*?\d ?({UNIT})", cell)
-    return found and unit_named(found[1])
+    return (found := _WITH_A_UNIT.match(cell)) and unit_named(found[1])
 
 
 def row_of(text: str, mark: str | None) -> Row:

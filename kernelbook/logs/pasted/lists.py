@@ -43,6 +43,7 @@ def _from_a_list(text: str, above: list[str]) -> tuple[list[str], list[str]] | N
         or max(len(label.split()) for label in [lead, *between]) > _MOST_WORDS
     ):
         return None
+    is_labelled = lead or len(cells) > 1 or ARROW.search(cells[0]) or len(between[0].split()) < 4
     if not lead and (polarity(between[-1]) or not any(between[1:-1])):
         lead, between[0] = between[0], ""
     words = between[1:] if between[-1] and not between[0] else between[:-1]
@@ -54,7 +55,7 @@ def _from_a_list(text: str, above: list[str]) -> tuple[list[str], list[str]] | N
     is_named = any(meaning(label).test or meaning(label).unit or polarity(label) for label in [lead, *header])
     is_meant = is_named and (len(cells) > 1 or re.search(r"[:=]\s*[\d.,]+$", text))  # "Prefill of Llama 3.2" is not
     is_measured = re.search(rf"\d ?{UNIT}", text) or values.looks_measured(text)
-    return (["", *header], [lead, *cells]) if is_meant or is_measured else None
+    return (["", *header], [lead, *cells]) if is_meant or (is_measured and (is_named or is_labelled)) else None
 
 
 def _from_a_table(text: str) -> tuple[list[str], list[str]] | None:

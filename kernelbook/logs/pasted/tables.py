@@ -20,7 +20,7 @@ _SUM = re.compile(r"(?i)(totals?|sum|average|(geo(metric)? ?)?mean):?")
 
 
 def _has_figures(cells: list[str]) -> bool:
-    return any(map(is_numeric, cells[1:]))
+    return any(map(is_numeric, reversed(cells[1:])))
 
 
 def _is_title(cells: list[str]) -> bool:

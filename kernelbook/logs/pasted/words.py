@@ -54,6 +54,7 @@ def polarity(label: str) -> int:
     return 0
 
 
+@lru_cache(maxsize=1024)
 def says_another_run(label: str) -> bool:
     """Such as "Run 2", which shows that the same thing was measured again."""
     return bool(_ANOTHER_RUN.fullmatch(label.strip("#*:.-= ").lower()))
