@@ -135,6 +135,7 @@ def test_tables_of_one_log_may_each_have_their_own_layout_and_words():
         (table("test | t/s", "pp64 | 10.00", "pp512 | 20.00"), "holds one run", {"by": "test"}),
         ("Time per token on my box:\n" + table(" | old | new", "decode | 20.0 | 10.0"), "--unit", {"unit": "ms"}),
         (f"Kernels were timed in us, and below are llama-bench's results.\n{UNITLESS}", "--unit", {"unit": "t/s"}),
+        (table("variant | t/s a | t/s b", "NEON | 10.0 | 20.0", "SVE | 15.0 | "), "two axes", {"by": "column 1"}),
         (table("test | master | v1 | PR", "tg8 | 10.00 | 15.00 | 20.00"), "3 runs", {"sides": ["master", "PR"]}),
         (table("op | before | after | change", "fft | 10.0 | 20.0 | +100%"), "--unit", {"unit": "GB/s"}),
         (table(" | old | new", "decode | 20.0 | 10.0") + "\nLower is better.\n", "--unit", {"unit": "ms"}),

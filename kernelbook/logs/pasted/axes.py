@@ -11,7 +11,7 @@ from kernelbook.logs.rows import UNNAMED, Row, amend, grouped, labels_along, nam
 from kernelbook.logs.setting_names import KNOWN, SETTINGS
 from kernelbook.text import quoted
 
-_OF_RUNS = ("build", "variant", "version", "branch", "release", "side")  # headings that say so themselves
+_OF_RUNS = ("build", "version", "branch", "release", "side")  # headings that say so themselves
 _OPTIONS = SETTINGS.keys() - {"model", "gpu_info", "cpu_info"}
 
 # Why an axis may hold the runs, the surest last. A switch is one of llama.cpp's settings, and a hint a word like with.

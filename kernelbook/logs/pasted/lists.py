@@ -43,7 +43,7 @@ def _from_a_list(text: str, above: list[str]) -> tuple[list[str], list[str]] | N
         or max(len(label.split()) for label in [lead, *between]) > _MOST_WORDS
     ):
         return None
-    is_labelled = lead or len(cells) > 1 or ARROW.search(cells[0]) or len(between[0].split()) < 4
+    is_labelled = lead or len(cells) > 1 or ARROW.search(cells[0]) or not (between[0] and between[-1])
     if not lead and (polarity(between[-1]) or not any(between[1:-1])):
         lead, between[0] = between[0], ""
     words = between[1:] if between[-1] and not between[0] else between[:-1]
