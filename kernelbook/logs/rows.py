@@ -20,7 +20,6 @@ _Item = TypeVar("_Item")
 BENCH_FORMATS = ("json", "csv", "sql", "table", "list")  # llama-bench's, the most exact first
 DEFAULTS: Settings = {"n_ubatch": 512, "n_batch": 2048, "type_k": "f16", "type_v": "f16"}  # of a row that lacks one
 TIMES = ("us", "time")  # the units of which less is better
-_BY_UNIT = {"tokens_per_s": "t/s", "us_per_run": "us", "gb_per_s": "GB/s"}
 
 _BUILD_NUMBER = re.compile(r"\((\d{4,9})\)|\bb(\d{4,5})\b|^(\d{4,5})$")  # a shallow clone counts only its few commits
 # A heading that is only a release, or has it in brackets. "b2048" is a batch size.
@@ -106,11 +105,13 @@ class Row:
     printed: Sequence[Printed] = ()
     rounding: float = 0  # the share by which a table's figure may be off, for its few digits
 
+    tokens_per_s = property(lambda row: row.value if row.unit == "t/s" else None)
+    us_per_run = property(lambda row: row.value if row.unit == "us" else None)
+    gb_per_s = property(lambda row: row.value if row.unit == "GB/s" else None)
+
     def __getattr__(self, name: str) -> Any:
         if name in Test._fields or name in Call._fields:
             return getattr(self.test, name, None)
-        if name in _BY_UNIT:
-            return self.value if self.unit == _BY_UNIT[name] else None
         raise AttributeError(name)
 
     def attribute(self, name: str) -> Any:
