@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,12 @@ def pytest_collection_modifyitems(config, items):
         return [*LONGEST_GROUPS, group].index(group), group, not item.get_closest_marker("slow")
 
     items.sort(key=turn)
+
+
+def pytest_collection_finish():
+    """With its usual thresholds, the collector of cycles takes up to a fifth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(200_000, 20, 20)
 
 
 @pytest.fixture(scope="session")
