@@ -49,9 +49,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """With its usual thresholds, the collector of cycles takes up to a fifth of the tests' time."""
-    gc.freeze()
-    gc.set_threshold(200_000, 20, 20)
+    """With its usual threshold, the collector of cycles takes up to a fifth of the tests' time."""
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")
