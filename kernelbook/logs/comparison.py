@@ -206,6 +206,9 @@ def _printed_speedup(pair: Pair, ratio: float) -> float | None:
 
 def _speedups(logs: list[Log], old: Side, new: Side, repetitions: int, noise: float | None, join: bool) -> Comparison:
     pairs, remarks = pairing.pair(old, new, join)
+    # A lone figure of no known test, in a unit that no pair has, is no missing test. It may be a card's bandwidth.
+    units = {pair.row.unit for pair in pairs if pair.is_whole or str(pair.test)}
+    pairs = kept = [pair for pair in pairs if pair.row.unit in units or not units]
     unpaired = [_lone(pair) for pair in pairs if not pair.is_whole]
     if not (pairs := [pair for pair in pairs if pair.is_whole]):
         each = (some([row["test"] for row in unpaired if row["side"] == side][:3]) for side in ("before", "after"))
@@ -226,7 +229,7 @@ def _speedups(logs: list[Log], old: Side, new: Side, repetitions: int, noise: fl
             change.repetitions_needed = None
         changes.append(change)
     caveats = _odd_samples(changes)
-    if left_out := sum(map(len, logs)) - len(old.rows) - len(new.rows):
+    if left_out := sum(map(len, logs)) - sum(len(pair.before + pair.after) for pair in kept):
         remarks.append(Note(f"{left_out:,} row(s) belong to neither run, and are left out.", Kind.REMARK))
     if rounded := sum(map(bool, printed)):
         caveats.append(f"{rounded:,} speedup(s) are the table's own, since its figures have too few digits.")

@@ -64,7 +64,7 @@ def read(log: source.Source | Log, *, unit: str | None = None) -> Log:
 
 
 class Scanner:
-    """The tools' own formats have the first claim on a line, then tables, then labels."""
+    """An open table has the first claim on a line, then the tools' own formats, a new table, a list and a heading."""
 
     def __init__(self, found: Found) -> None:
         self.found = found

@@ -136,6 +136,7 @@ def test_tables_of_one_log_may_each_have_their_own_layout_and_words():
         ("Time per token on my box:\n" + table(" | old | new", "decode | 20.0 | 10.0"), "--unit", {"unit": "ms"}),
         (f"Kernels were timed in us, and below are llama-bench's results.\n{UNITLESS}", "--unit", {"unit": "t/s"}),
         (table("variant | t/s a | t/s b", "NEON | 10.0 | 20.0", "SVE | 15.0 | "), "two axes", {"by": "column 1"}),
+        (table("phase | scalar | neon | speedup", "prefill | 20.0 | 10.0 | 2.0x"), "--unit", {"unit": "ms"}),
         (table("test | master | v1 | PR", "tg8 | 10.00 | 15.00 | 20.00"), "3 runs", {"sides": ["master", "PR"]}),
         (table("op | before | after | change", "fft | 10.0 | 20.0 | +100%"), "--unit", {"unit": "GB/s"}),
         (table(" | old | new", "decode | 20.0 | 10.0") + "\nLower is better.\n", "--unit", {"unit": "ms"}),
@@ -145,6 +146,23 @@ def test_what_is_not_guessed_is_settled_by_the_flag_that_is_named(text, flag, op
     with pytest.raises(kb.InputError, match=flag):
         kb.compare(text)
     assert speedups(text, **options) == [2]
+
+
+def test_a_cards_bandwidth_in_one_log_is_no_missing_test():
+    before, after = (table("test | t/s", f"tg8 | {rate}.00") for rate in (10, 20))
+    result = kb.compare(table("item | value", "bus | 1008 GB/s") + f"\n{before}", after)
+    assert (result.regressions, result.notes) == ([], ["1 row(s) belong to neither run, and are left out."])
+    assert "task=code is missing" in kb.compare(table("task | t/s", "code | 5.0") + f"\n{before}", after).regressions[0]
+
+
+def test_speedups_give_the_direction_in_the_order_of_the_releases():
+    result = kb.compare(table("step | b9350 | b9100 | speedup", "fft | 20.0 | 10.0 | 2.0x"))
+    assert (result.labels, result[0].unit, result[0].speedup) == (("b9100", "b9350"), "rate", 2)
+
+
+def test_a_time_in_a_sentence_is_named():
+    log = kb.read(f"{UNITLESS}\nThe first token took 30 ms on my laptop, which is about what it took last week.\n")
+    assert "line 4: no row" in log.notes[0]
 
 
 def test_a_line_of_unknown_figures_is_named():

@@ -94,11 +94,15 @@ def _sign(name: str, runs: list[list[Row]], others: set[str]) -> Sign | None:
     subjects = [other for other in others if _is_a_subject(other, rows)]
     if decides(lambda row: (measured(row), *map(row.along, subjects)), name, rows):
         return None
-    if name in _OF_RUNS or words.are_builds(labels) or name == "place":
-        return None if name == "place" and rows[0].test == UNNAMED else Sign.BUILDS
-    if contrast == 2:
+    if name == "place":  # with no test named, two columns of one heading may as well be two tests
+        return None if rows[0].test == UNNAMED else Sign.BUILDS
+    if name in _OF_RUNS or words.are_builds(labels):
+        return Sign.BUILDS
+    if contrast == PLAINLY - 1:  # with beside without, or one everyday word
         return Sign.HINT
-    return Sign.SWITCH if name in KNOWN else Sign.LEFT if all(labels) else None
+    if name in KNOWN:
+        return Sign.SWITCH
+    return Sign.LEFT if all(labels) else None
 
 
 def runs_along(name: str, rows: Sequence[Row]) -> list[list[Row]]:

@@ -45,15 +45,18 @@ def _counted(test: Test | Call | None, labels: dict[str, str]) -> Test | Call:
     return test or UNNAMED
 
 
-def _unit_by_speedups(rows: Sequence[Row]) -> units.Unit | None:
-    """Beside a phase's name, speedups that run backwards may just show the order of the runs."""
+def _unit_by_speedups(rows: Sequence[Row]) -> tuple[units.Unit | None, bool]:
+    """And whether it is sure. Beside a phase's name, speedups that run backwards may just show the runs' order."""
     axes.factor(rows)
     for axis in axes.candidates(rows)[:1] if any(row.printed for row in rows) else ():
-        old, new = sorted(axis.runs[:2], key=lambda run: words.polarity(run[0].along(axis.name)))
-        is_in_order = not rows[0].kind or any(words.polarity(run[0].along(axis.name)) for run in (old, new))
-        if is_in_order and (votes := axes.vote(old, new, only_gains=True)):
-            return units.RATE if votes > 0 else units.TIME
-    return None
+        old, new = axis.runs[:2]
+        first, second = old[0].along(axis.name), new[0].along(axis.name)
+        has_sides = words.polarity(first) != words.polarity(second)
+        if words.polarity(first) > words.polarity(second) or words.turn(first) > words.turn(second) > ():
+            old, new = new, old
+        if votes := axes.vote(old, new, only_gains=True):
+            return units.RATE if votes > 0 else units.TIME, votes > 0 or has_sides or not rows[0].kind
+    return None, False
 
 
 class _Column(NamedTuple):
@@ -153,10 +156,11 @@ class Grid:
                         rows.setdefault((row.line, row.op or column[:2], row.unit, *row.labels.values()), row)
             if not (self.columns or self.places[Role.NOTHING]) and re.search(r"\d[.,]\d", "|".join(line.cells)):
                 self.found.note("no row, since none of its cells is understood as a figure", line.number)
-        by_speedups = _unit_by_speedups([row for row in rows.values() if not row.unit])
+        by_speedups, is_sure = _unit_by_speedups([row for row in rows.values() if not row.unit])
         for row in rows.values():
             if not row.unit:
-                units.give(row, by_speedups or units.by_default(row, self.above.unit, self.found.captions))
+                hint = by_speedups or self.above.unit
+                units.give(row, hint if is_sure else units.by_default(row, hint, self.found.captions))
             if row.unit:
                 self.found.add(format, row, row.line)
             else:

@@ -21,6 +21,7 @@ _ITEM = re.compile(
 )
 _FILLERS = re.compile(r"(?i)[,;:|=/()]|\.$|\b(vs\.?|versus|and|is|faster|slower)(?!\w)")
 _MOST_WORDS = 7  # of a label. More make a sentence
+_TIME = re.compile(r"\d ?[uµμm]s\b")
 _RATE = re.compile(r"(?i)\d ?(t/s|tok(en)?s?/s|tokens? per sec|tps\b|[kMGT]FLOPS|us/run)|\busec \d")
 
 
@@ -80,8 +81,9 @@ def read_line(line: str, found: Found) -> bool:
     elif is_of_a_table and not is_a_programs(text) and (re.search(r"\d[.,]\d", text) or not line.endswith("\n")):
         found.note("no row, since it is without its header" if line.endswith("\n") else CUT_OFF)
     else:
-        is_measured = values.looks_measured(text) and not (is_a_programs(text) or meaning(text[:200]).is_no_speed)
-        if is_measured or _RATE.search(text):
+        is_measured = values.looks_measured(text) or _TIME.search(text)
+        is_no_result = is_a_programs(text) or meaning(text[:200]).is_no_speed
+        if (is_measured and not is_no_result) or _RATE.search(text):
             found.note("no row, since no table or list has this rate or time. Write it like 'tg128: 41.2 -> 43.5 t/s'")
         return False
     return True
