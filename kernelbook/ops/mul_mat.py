@@ -54,7 +54,7 @@ def _broadcast(w: tuple[int, ...], x: tuple[int, ...]) -> tuple[list[int], list[
 
 def _product(w: Weight, x: jax.Array, implementation: str) -> jax.Array:
     is_empty = not (w.stored.size and x.size)
-    if implementation == "gpu":  # `auto` never takes these: they have not been measured to win on any GPU
+    if implementation == "gpu":  # `auto` never takes these: they were tuned on one card, and lose there on some shapes
         if refusal := gpu.refusal(w, x):
             raise InputError(f'implementation="gpu" cannot take this product: {refusal}')
         if not is_empty:

@@ -1,6 +1,7 @@
 """The products in Mosaic GPU. A block is one warpgroup, whose threads keep their own sums along k and meet once.
 
 Mosaic has no masked loads. So a last tile overlaps its neighbour, and a ragged k is padded, which copies the weight.
+The tiles are the fastest that were measured on an H100.
 """
 
 from collections.abc import Callable
@@ -11,70 +12,89 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.lax import axis_index, broadcast_in_dim
 
-from kernelbook.ops.interleaving import GROUP, SPAN
+from kernelbook.ops.gpu import threads
+from kernelbook.ops.gpu.threads import VECTOR, sum_of_steps
+from kernelbook.ops.interleaving import GROUP
 from kernelbook.ops.weights import Weight
 from kernelbook.shapes import ceil_div
 
 mosaic_gpu: Any = import_module("jax.experimental.pallas.mosaic_gpu")  # as JAX 0.12 has it, and not the pinned one
 
-_TOKENS, _ROWS = 4, 4  # of a block, with f32 weights
-_STEP = 512  # values of k: four for each thread
-_SPANS = 64  # in a step of Q4_0: the height of Mosaic's two-dimensional layout
+_THREADS, _WARPS = 128, 4  # of a block
+_TOKENS, _ROWS, _ROWS_OF_ONE_TOKEN = 4, 8, 4  # of a block, with f32 weights
+_ROW_LANES = 2  # a warp's threads split its rows too, which shortens the sums across them
+_DEPTH = _THREADS // _ROW_LANES  # vectors of k in a step
+_FLOAT_LOADS, _CODE_LOADS = 8, 16  # the most steps whose loads are under way together
 
 
-def _first(axis: str, size: int, total: int) -> jax.Array:
-    return jnp.minimum(jax.lax.axis_index(axis) * size, total - size)
+def _load(ref: Any, layout: Any) -> jax.Array:
+    return mosaic_gpu.load(ref, layout=layout, optimized=False)
+
+
+def _tile(axis: str, size: int, total: int) -> Any:
+    return pl.ds(jnp.minimum(axis_index(axis) * size, total - size), size)
 
 
 def _floats(w: Any, x: Any, y: Any, *, tokens: int, rows: int) -> None:
-    batch = jax.lax.axis_index("batch")
-    first_token, first_row = _first("tokens", tokens, x.shape[1]), _first("rows", rows, w.shape[1])
-    pairs = [(token, row) for token in range(tokens) for row in range(rows)]
+    """The operands have k in vectors."""
+    batch, shape = axis_index("batch"), (tokens, rows, _DEPTH, VECTOR)
+    own_tokens, own_rows = _tile("tokens", tokens, x.shape[1]), _tile("rows", rows, w.shape[1])
+    tiling = mosaic_gpu.Tiling((shape, (_ROW_LANES, _DEPTH // _WARPS, VECTOR)))
+    layout = mosaic_gpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
-    def add(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        depth = pl.ds(step * _STEP, _STEP)
-        weights = [w[batch, first_row + row, depth] for row in range(rows)]
-        inputs = [x[batch, first_token + token, depth] for token in range(tokens)]
-        return [own + inputs[token] * weights[row] for own, (token, row) in zip(sums, pairs, strict=True)]
+    def load(first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        part = pl.ds(first, _DEPTH)
+        inputs = _load(x.at[batch, own_tokens, part], layout.reduce(1))
+        return inputs, _load(w.at[batch, own_rows, part], layout.reduce(0))
 
-    sums = jax.lax.fori_loop(0, w.shape[2] // _STEP, add, [jnp.zeros(_STEP, jnp.float32) for _ in pairs])
-    for own, (token, row) in zip(sums, pairs, strict=True):
-        y[batch, first_token + token, first_row + row] = own.sum()
+    def product(first: jax.Array, inputs: jax.Array, weights: jax.Array) -> jax.Array:
+        inputs = mosaic_gpu.layout_cast(broadcast_in_dim(inputs, shape, [0, 2, 3]), layout)
+        weights = mosaic_gpu.layout_cast(broadcast_in_dim(weights, shape, [1, 2, 3]), layout)
+        return (inputs * weights).sum(axis=3)
+
+    start = mosaic_gpu.layout_cast(jnp.zeros(shape[:3], jnp.float32), layout.reduce(3))
+    sums = sum_of_steps(w.shape[2] // _DEPTH, _FLOAT_LOADS, _DEPTH, load, product, start)
+    mosaic_gpu.store(y.at[batch, own_tokens, own_rows], sums.sum(axis=2), optimized=False)
 
 
-def _q4_0(codes: Any, scales: Any, x: Any, y: Any) -> None:
-    """One token times a group of rows. Codes are (span, word, row), scales (span, row), and x (value, span)."""
-    batch, token, group = (jax.lax.axis_index(axis) for axis in ("batch", "tokens", "rows"))
-    layout, shape = mosaic_gpu.Layout.WGMMA, (_SPANS, GROUP)
-    load = partial(mosaic_gpu.load, optimized=False)
+def _q4_0(codes: Any, scales: Any, x: Any, ones: Any, y: Any, *, rows: int) -> None:
+    """One token times a group of rows, or half of one."""
+    batch, token, row = axis_index("batch"), axis_index("tokens"), axis_index("rows") * rows
+    group, own = jax.lax.div(row, GROUP), pl.ds(jax.lax.rem(row, GROUP), rows)
+    shape = _THREADS // rows, threads.WORDS, rows
+    tiling = mosaic_gpu.Tiling((shape, (shape[0] // _WARPS, *shape[1:]), (VECTOR,)))
+    layout = mosaic_gpu.Layout.TILED(tiling, warp_dims=(-7,), lane_dims=(-4, -3, -2), vector_dim=-1)
+    high_bits = ones[0]
 
-    def add(step: jax.Array, sums: jax.Array) -> jax.Array:
-        spans = pl.ds(step * _SPANS, _SPANS)
-        dots = jnp.zeros_like(sums)
-        for word in range(4):
-            packed = load(codes.at[batch, group, spans, word], layout=layout)
-            for nibble in range(8):
-                value = nibble % 2 * SPAN // 2 + 4 * word + nibble // 2
-                column = load(x.at[batch, token, value, spans], layout=layout.reduce(1))
-                levels = (jax.lax.shift_right_logical(packed, 4 * nibble) & 15) - 8
-                dots += levels.astype(jnp.float32) * jax.lax.broadcast_in_dim(column, shape, [0])
-        return sums + dots * load(scales.at[batch, group, spans], layout=layout).astype(jnp.float32)
+    def load(first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        spans = pl.ds(first, shape[0])
+        words = _load(codes.at[batch, group, spans, :, own], layout)
+        return words, _load(scales.at[batch, group, spans, own], layout.reduce(1))
+
+    def product(first: jax.Array, words: jax.Array, scale: jax.Array) -> jax.Array:
+        spans = pl.ds(first, shape[0])
+
+        def x_at(half: int, byte: int) -> jax.Array:
+            return broadcast_in_dim(_load(x.at[batch, token, spans, half, :, byte], layout.reduce(2)), shape, [0, 1])
+
+        return threads.q4_0_dots(words, high_bits, x_at) * broadcast_in_dim(scale.astype(jnp.float32), shape, [0, 2])
 
     start = mosaic_gpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
-    sums = jax.lax.fori_loop(0, codes.shape[2] // _SPANS, add, start)
-    mosaic_gpu.store(y.at[batch, token, group], sums.sum(axis=0), optimized=False)
+    sums = sum_of_steps(codes.shape[2] // shape[0], _CODE_LOADS, shape[0], load, product, start)
+    mosaic_gpu.store(y.at[batch, token, pl.ds(row, rows)], sums.sum(axis=1).sum(axis=0), optimized=False)
 
 
 def _padded(array: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(array, [(0, -size % multiple * (number == axis)) for number, size in enumerate(array.shape)])
 
 
-def _call(body: Callable[..., None], shape: tuple[int, ...], grid: tuple[int, ...], interpret: bool) -> Any:
+def _call(body: Callable[..., None], shape: tuple[int, ...], tile: tuple[int, int], interpret: bool) -> Any:
     return mosaic_gpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
-        grid=grid,
+        grid=(shape[0], *map(ceil_div, shape[1:], tile)),
         grid_names=("batch", "tokens", "rows"),
         interpret=mosaic_gpu.InterpretGPUParams() if interpret else None,
     )
@@ -82,16 +102,15 @@ def _call(body: Callable[..., None], shape: tuple[int, ...], grid: tuple[int, ..
 
 def mul_mat(w: Weight, x: jax.Array, interpret: bool = False) -> jax.Array:
     """(batch, rows, k), (batch, tokens, k) -> (batch, tokens, rows). No axis is empty."""
-    (batch, rows, k), tokens = w.shape, x.shape[1]
+    (batch, rows, _), tokens = w.shape, x.shape[1]
     if w.type == "f32":
-        tile = {"tokens": min(tokens, _TOKENS), "rows": min(rows, _ROWS)}
-        grid = batch, ceil_div(tokens, tile["tokens"]), ceil_div(rows, tile["rows"])
-        kernel = _call(partial(_floats, **tile), (batch, tokens, rows), grid, interpret)
-        return kernel(_padded(w.stored, 2, _STEP), _padded(x, 2, _STEP))
-    outer = batch, ceil_div(rows, GROUP), k // SPAN
-    codes = _padded(w.stored.view(jnp.int32).reshape(*outer, 4, GROUP), 2, _SPANS)
-    scales = _padded(w.scales.view(jnp.float16).reshape(*outer, GROUP), 2, _SPANS)
-    columns = _padded(x.reshape(batch, tokens, k // SPAN, SPAN).swapaxes(2, 3), 3, _SPANS)
-    grid = batch, tokens, outer[1]
-    y = _call(_q4_0, (*grid, GROUP), grid, interpret)(codes, scales, columns)
-    return y.reshape(batch, tokens, -1)[..., :rows]
+        tile = min(tokens, _TOKENS), _ROWS if tokens > 1 else _ROWS_OF_ONE_TOKEN
+        values = _padded(w.stored, 1, tile[1]) if rows < tile[1] else w.stored
+        vectors = [_padded(one, 2, _DEPTH * VECTOR).reshape(*one.shape[:2], -1, VECTOR) for one in (values, x)]
+        body = partial(_floats, tokens=tile[0], rows=tile[1])
+        return _call(body, (batch, tokens, values.shape[1]), tile, interpret)(*vectors)[..., :rows]
+    *by_span, ones = threads.q4_0_operands(w, x)
+    groups = ceil_div(rows, GROUP)
+    height = GROUP if batch * tokens * groups >= threads.MANY_GROUPS else GROUP // 2
+    kernel = _call(partial(_q4_0, rows=height), (batch, tokens, groups * GROUP), (1, height), interpret)
+    return kernel(*(_padded(one, 2, _THREADS // height) for one in by_span), ones)[..., :rows]
