@@ -25,6 +25,7 @@ GPU_TARGETS = {"gpu-tall-skinny": 2.0, "gpu-decode": 1.0}
 _QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4")
 _K_AND_I = ("q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl")
 _LLAMA = ((512, 2048), (2048, 2048), (8192, 2048), (2048, 8192))  # Llama-3.2-1B's matrices
+_LLAMA_HEAD = 128256, 2048  # so large that a launch is a small part of its time
 _HEADS = ((32, 8, 64), (32, 8, 128), (8, 2, 256))  # those of Llama-3.2-1B, Llama-3.1-8B and Qwen3.5-2B
 _EXPERTS = (
     MulMatId(2880, 2880, 1, 32, 4, True, "mxfp4"),  # GPT-OSS-20B's
@@ -92,7 +93,7 @@ CASES = [
 ]
 GPU_CASES = [
     *_products("gpu-tall-skinny", ("f32",), ((32, 2048),), 64, 128, 256, 512),
-    *_products("gpu-decode", ("f32", "q4_0"), _LLAMA[1:], 1),
+    *_products("gpu-decode", ("f32", "q4_0"), (*_LLAMA[1:], _LLAMA_HEAD), 1),
 ]
 
 

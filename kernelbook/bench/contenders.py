@@ -22,10 +22,13 @@ from kernelbook.bench.ggml_builds import Build, Graph, NoRepacking
 from kernelbook.ops import reference
 from kernelbook.ops.cpu import bridge, peaks
 from kernelbook.ops.weights import Weight, from_bytes, stored_rows
-from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, ceil_div, round_up
+from kernelbook.shapes import F32, FlashAttn, MulMat, MulMatId, ceil_div
 
 OURS = "kernelbook"
 _CHAIN_S, _LONGEST_CHAIN = 2e-3, 32
+_LEAST_DRAM, _MOST_DRAM = 384 << 20, 2 << 30
+_GPU_TURNS = 16  # of a chain, since a launch from the host takes as long as twenty small kernels
+_READ_WIDTH = 1024  # floats that a plain read reduces to one, on a GPU
 _POOL = 509  # distinct rows in a weight: quantising them all would take most of the run
 
 
@@ -47,12 +50,12 @@ class _Weights(NamedTuple):
     picks: np.ndarray  # which of those each row is
 
 
-def dram_bytes() -> int:
+def dram_bytes(on_gpu: bool) -> int:
     """A size that no cache holds much of."""
     sizes = [
         int(path.read_text().strip(" K\n")) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
     ]
-    return min(max([384 << 20, *(8 * size for size in sizes)]), 2 << 30)
+    return _LEAST_DRAM if on_gpu else min(max([_LEAST_DRAM, *(8 * size for size in sizes)]), _MOST_DRAM)
 
 
 def _chained(op: Callable[..., jax.Array], x: np.ndarray, others: Sequence[Any], calls: int) -> Contender:
@@ -75,6 +78,25 @@ def _chained(op: Callable[..., jax.Array], x: np.ndarray, others: Sequence[Any],
         return y.block_until_ready()
 
     return Contender(call, calls)
+
+
+def _chained_on_gpu(op: Callable[..., jax.Array], x: np.ndarray, others: Sequence[Any], calls: int) -> Contender:
+    """As `_chained`. Writing to x would launch a kernel as long as the op's, so a barrier keeps the order."""
+
+    def turn(others: Sequence[Any], _: int, state: Any) -> Any:
+        x, results = state[0], []
+        for number in range(calls):
+            x, y = jax.lax.optimization_barrier((x, op(x, others[number % len(others)])))
+            results.append(y)  # or XLA would drop the call
+        return x, results
+
+    @jax.jit
+    def chain(x: jax.Array, others: Sequence[Any]) -> list[jax.Array]:
+        start = x, [jnp.zeros_like(jax.eval_shape(op, x, others[0]))] * calls
+        return jax.lax.fori_loop(0, _GPU_TURNS, partial(turn, others), start)[1]
+
+    operands = jax.device_put((x, others))
+    return Contender(lambda: chain(*operands)[-1].block_until_ready(), _GPU_TURNS * calls)
 
 
 def _looped(op: Callable[[Any], Any], others: Sequence[Any], calls: int) -> Contender:
@@ -103,14 +125,15 @@ def _calls(op: MulMat | MulMatId | FlashAttn) -> int:
 
 
 @lru_cache(1)
-def _weights(type: str, shape: tuple[int, ...], streamed: bool) -> _Weights:
+def _weights(type: str, shape: tuple[int, ...], least_bytes: int = 1) -> _Weights:
+    """The copies in each type take at least so many bytes."""
     random = np.random.default_rng(0)
     pool = kb.quantize(random.standard_normal((_POOL, shape[-1]), np.float32), type)
     values, picks = np.asarray(kb.dequantize(pool)), random.integers(0, _POOL, shape[:-1])
 
     def copies(rows: np.ndarray, type: str) -> list[Weight]:
         raw = rows[picks]
-        return [from_bytes(raw, type, shape) for _ in range(ceil_div(dram_bytes(), raw.nbytes) if streamed else 1)]
+        return [from_bytes(raw, type, shape) for _ in range(ceil_div(least_bytes, raw.nbytes))]
 
     own = copies(stored_rows(pool), type)
     wide = own if type == "f32" else copies(values.view(np.uint8), "f32")
@@ -118,7 +141,8 @@ def _weights(type: str, shape: tuple[int, ...], streamed: bool) -> _Weights:
 
 
 def _product(case: Case, op: MulMat, builds: Sequence[Build]) -> Race:
-    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), case.is_streamed)
+    least_bytes = dram_bytes(case.on_gpu) if case.is_streamed else 1
+    own, wide, values, picks = _weights(op.weight_type, (op.rows, op.k), least_bytes)
     x = np.random.default_rng(1).standard_normal((op.tokens, op.k), np.float32)
     expected = reference.mul_mat(values, x)[:, picks]
     if case.is_streamed:
@@ -130,10 +154,11 @@ def _product(case: Case, op: MulMat, builds: Sequence[Build]) -> Race:
         wide_calls = calls if op.weight_type == "f32" else ceil_div(calls, 8)
 
     def chained(implementation: str, weights: list[Weight], calls: int) -> Contender:
-        return _chained(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, calls)
+        chain = _chained_on_gpu if case.on_gpu else _chained
+        return chain(lambda x, w: kb.mul_mat(w, x, implementation=implementation), x, weights, calls)
 
     if case.on_gpu:  # XLA is held to full f32 precision, as the kernels are. It calls cuBLAS on the weight as f32
-        xla = _fastest(chained("xla", wide, wide_calls), chained("xla", own, calls))
+        xla = _fastest(chained("xla", wide, wide_calls), chained("xla", own, wide_calls))
         return Race({OURS: chained("gpu", own, calls), "XLA": xla}, expected, len(own))
 
     def fill(graph: Graph) -> None:
@@ -155,7 +180,7 @@ def _product(case: Case, op: MulMat, builds: Sequence[Build]) -> Race:
 
 def _experts(op: MulMatId, builds: Sequence[Build]) -> Race:
     """With one token, each call of the chain takes other experts, as each step of decode does."""
-    (w,), (wide,), values, picks = _weights(op.weight_type, (op.experts, op.rows, op.k), False)
+    (w,), (wide,), values, picks = _weights(op.weight_type, (op.experts, op.rows, op.k))
     random, calls = np.random.default_rng(1), op.experts // op.touched
     x = random.standard_normal((op.tokens, op.inputs // op.tokens, op.k), np.float32)
     orders = random.random((op.tokens, op.experts)).argsort().astype(np.int32)
@@ -208,10 +233,9 @@ def _attention(op: FlashAttn, builds: Sequence[Build]) -> Race:
     def chained(implementation: str) -> Contender:
         return _chained(lambda q, o: kb.flash_attn_ext(q, *o, implementation=implementation), q, [(k, v, mask)], calls)
 
-    able = [build for build in builds if not build.is_ik or op.key_type in ("f16", "q8_0")]  # it may abort on others
     contenders = {
         OURS: chained("auto"),
-        **_in_ggml(able, fill, calls, repacks=False),
+        **_in_ggml(builds, fill, calls, repacks=False),
         "BLAS": _looped(partial(unfused, np, q), [[np.asarray(operand) for operand in wide]], 1),
         "XLA": _fastest(chained("xla"), _chained(partial(unfused, jnp), q, [wide], calls)),
     }
@@ -227,14 +251,17 @@ def race_for(case: Case, builds: Sequence[Build]) -> Race:
 
 def reader(size: int, copies: int, calls: int, on_gpu: bool = False) -> Contender:
     """It only reads as many bytes as a case does, from as large a set, and so from the same level of memory."""
-    ones = np.ones((1, round_up(size // F32, 64)), np.float32)
+    ones = np.ones((ceil_div(size, F32 * _READ_WIDTH), _READ_WIDTH), np.float32)
     buffers = [kb.quantize(ones, "f32").stored for _ in range(copies)]
+    if on_gpu:
+        return _chained_on_gpu(
+            lambda x, data: jnp.maximum(data, x).min(axis=1), np.zeros(1), buffers, calls // _GPU_TURNS
+        )
 
     def chain(buffers: list[jax.Array]) -> jax.Array:
         sums = jnp.zeros(1)
         for number in range(calls):
-            data = buffers[number % copies][0]
-            sums = jnp.maximum(data, sums[0]).min(keepdims=True) if on_gpu else peaks.read(data, sums)
+            sums = peaks.read(buffers[number % copies].ravel(), sums)
         return sums
 
     compiled = jax.jit(chain)

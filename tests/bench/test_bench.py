@@ -141,7 +141,7 @@ def test_a_missing_peer_is_said_to_be_missing(command, monkeypatch):
     ],
 )
 def test_every_contender_computes_the_same_op(case, monkeypatch):
-    monkeypatch.setattr(contenders, "dram_bytes", lambda: 1 << 15)
+    monkeypatch.setattr(contenders, "dram_bytes", lambda _: 1 << 15)
     monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
     errors = run.measure(case, 1, RATES, ggml_builds.with_the_users(()))["nmse"]
     assert {"kernelbook", "BLAS", "XLA"} <= set(errors)

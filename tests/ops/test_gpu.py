@@ -30,6 +30,14 @@ def test_decode(pallas, type, rows, blocks, tokens):
     )
 
 
+@pytest.mark.parametrize(("type", "rows", "k", "tokens"), [("f32", 250, 2100, 70), ("q4_0", 8200, 4128, 2)])
+@pytest.mark.skipif(bool(gpu.platform_refusal()), reason="the interpreter would take minutes")
+def test_the_tiles_of_large_products(type, rows, k, tokens):
+    w, x = kb.quantize(normal(rows, k), type), normal(tokens, k)
+    result = kb.mul_mat(w, x, implementation="gpu")
+    assert reference.relative_error(result, reference.mul_mat(kb.dequantize(w), x)) < 1e-5
+
+
 @pytest.mark.parametrize(("type", "rows", "tokens"), [("f32", 32, 129), ("f32", 8191, 1), ("q4_0", 2050, 1)])
 def test_they_lower_for_cuda(type, rows, tokens):
     w, x = kb.quantize(np.ones((1, rows, 2048)), type), np.ones((1, tokens, 2048), np.float32)
@@ -52,7 +60,8 @@ def test_auto_never_takes_them_and_naming_them_says_why_not():
     "case", [Case("gpu-tall-skinny", MulMat(32, 256, 9)), Case("gpu-decode", MulMat(16, 64, 1, "q4_0"))]
 )
 def test_the_benchmark_times_them_beside_xla(pallas, case, monkeypatch):
-    monkeypatch.setattr(contenders, "dram_bytes", lambda: 1000)
+    monkeypatch.setattr(contenders, "dram_bytes", lambda _: 1000)
+    monkeypatch.setattr(contenders, "_GPU_TURNS", 2)
     monkeypatch.setattr(contenders, "_LONGEST_CHAIN", 2)
     result = run.measure(case, 1, {"f32": 1e12}, [])
     assert (list(result["peers"]), result["missing"]) == (["XLA"], [])
