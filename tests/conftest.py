@@ -158,9 +158,10 @@ def write_gguf(tmp_path):
 def as_int8():
     """Activations as the tuned kernels for block formats round them: int8, with a scale for each block of 32."""
 
-    def rounded(x):
+    def rounded(x, in_pairs=False):
         blocks = np.asarray(x, np.float32).reshape(-1, 32)
-        top = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-30))
+        sizes = np.hstack([blocks, blocks[:, ::2] + blocks[:, 1::2]]) if in_pairs else blocks
+        top = np.maximum(np.abs(sizes).max(axis=1, keepdims=True), np.float32(1e-30))
         return (np.rint(blocks * (np.float32(127) / top)).astype(np.float64) * top / 127).reshape(np.shape(x))
 
     return rounded

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kernelbook.ops import gpu
+from kernelbook.ops.cpu.vector import INSTRUCTION_SET
 
 
 @pytest.fixture
@@ -22,8 +23,9 @@ def pallas(monkeypatch, request):
 def assert_rounded_right(as_int8):
     """Each token has exactly the product of its int8 values, or else one that a second round has made far better."""
 
-    def check(result, product, x):
-        rounded, exact = product(as_int8(x)), product(x)
+    def check(result, product, x, type):
+        in_pairs = INSTRUCTION_SET in ("AVX2", "AVX-512") and type.startswith(("q8", "iq4"))
+        rounded, exact = product(as_int8(x, in_pairs)), product(x)
         once, twice = (np.abs(result - one).max(axis=-1) / (np.abs(one).max() or 1) for one in (rounded, exact))
         assert (result.shape, result.dtype) == (exact.shape, np.float32)
         assert ((once < 1e-5) | (twice < 1e-4)).all()

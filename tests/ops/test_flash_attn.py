@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kernelbook as kb
 from kernelbook.ops import reference
+from kernelbook.ops.weights import from_bytes, stored_rows
 
 
 @pytest.fixture(params=["xla", "cpu"], scope="module")
@@ -114,6 +115,22 @@ def test_a_quantised_cache(attend, tokens):
     mask[:, :21], mask[:, 203:260] = -np.inf, -np.inf  # so that runs of keys start within a group
     assert_right(attend, uniform(4, tokens, 64), k, v)
     assert_right(attend, uniform(4, tokens, 64), k, v, mask)
+
+
+def test_hidden_keys_of_a_quantised_cache_may_hold_anything(attend):
+    """They share their groups with keys that are seen."""
+    q, k, v, mask = uniform(4, 3, 64), uniform(2, 601, 64), uniform(2, 601, 32), np.zeros((3, 601), np.float32)
+    k, v = kb.quantize(k, "q8_0"), kb.quantize(v, "q4_0")
+    hidden = [0, 5, 100, 399, *range(590, 601)]
+    mask[:, hidden] = -np.inf
+    expected = reference.flash_attn_ext(q, kb.dequantize(k), kb.dequantize(v), mask)
+
+    def spoilt(cache):
+        rows = stored_rows(cache).copy()
+        rows[:, hidden] = 0xFF
+        return from_bytes(rows, cache.type, cache.shape)
+
+    assert reference.relative_error(attend(q, spoilt(k), spoilt(v), mask), expected) < 1e-5
 
 
 @pytest.mark.parametrize("heads", [2, 14])

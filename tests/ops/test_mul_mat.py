@@ -93,7 +93,7 @@ def assert_right_in_blocks(mul_mat, assert_rounded_right):
         if mul_mat.keywords["implementation"] == "xla":
             assert_right(result, w, x)
         else:
-            assert_rounded_right(result, partial(reference.mul_mat, kb.dequantize(w)), x)
+            assert_rounded_right(result, partial(reference.mul_mat, kb.dequantize(w)), x, w.type)
         assert reference.nmse(result, reference.mul_mat(kb.dequantize(w), x)) < 5e-4
 
     return check
@@ -138,6 +138,16 @@ def test_any_bytes_are_a_weight(mul_mat, assert_right_in_blocks, type):
     w = from_bytes(blocks, type, (20, format.values))
     x = np.sign(normal(3, format.values)) * [[1], [0], [0]] + [[0], [1], [-1]]
     assert_right_in_blocks(mul_mat(w, x), w, x)
+
+
+@pytest.mark.parametrize("type", ["q8_0", "iq4_nl"])
+def test_the_largest_codes_saturate_no_sum(mul_mat, assert_right_in_blocks, type):
+    """Each token's neighbours share a sign, and a half rounds up in both. The last token takes a second round."""
+    w = kb.quantize(np.repeat([[1.0], [-1.0]], 64, axis=1) * (np.arange(64) % 32 > 1), type)
+    x = np.tile([[63.5, 63.5], [-63.5, -63.5], [125.5, 1.5], [127, 127], [0.5, 0.5]], 32)
+    x[-1, ::32], x[-1, 1::32] = 127, 0
+    for result, token in zip(mul_mat(w, x), x, strict=True):
+        assert_right_in_blocks(result[None], w, token[None])
 
 
 @block_formats

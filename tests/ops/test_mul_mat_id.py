@@ -37,16 +37,17 @@ def test_any_routing(assert_rounded_right, implementation, type, sizes):
     product = partial(reference.mul_mat_id, kb.dequantize(w), ids=ids)
     assert result.shape == (*ids.shape, 19)
     if implementation == "cpu" and type != "f16":
-        assert_rounded_right(result, product, x)
+        assert_rounded_right(result, product, x, type)
     else:
         assert reference.relative_error(result, product(x)) < 1e-5
 
 
 @pytest.mark.parametrize(("implementation", "type"), [("xla", "f32"), ("cpu", "f32"), ("cpu", "q8_0")])
 @pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1, 2**32 + 1])
-def test_an_id_out_of_range_raises_or_gives_nan(as_int8, bad, implementation, type):
+def test_an_id_out_of_range_raises_or_gives_nan(bad, implementation, type):
     w, x, ids = operands()
-    w, x = kb.quantize(w, type), as_int8(x)
+    w, x = kb.quantize(w, type), np.rint(16 * x).clip(-63, 63) / 32
+    x[..., ::32], x[..., 1::32] = 127 / 32, 0  # so that int8 holds it exactly
     expected = reference.mul_mat_id(kb.dequantize(w), x, ids)
     ids[1, 0], expected[1, 0] = bad, np.nan
     with pytest.raises(kb.InputError, match=rf"ids\[1, 0\] is {bad}, but there are 4 experts"):

@@ -163,7 +163,7 @@ def _kernel(key_type: str, value_type: str, mask_type: str) -> bridge.Kernel:
                     widen_values(job, kv_head(s, unit), s.kv, start, keys, s.dv, values_f32, v_stride)
                     widened = True
                 if state == MIXED:
-                    load_biases(job, mask, own, count, keys, by_row, seen)
+                    load_biases(job, mask, own, count, keys, by_row, KEYS, seen)
                     for lane in range(0, count, LANES):
                         transpose_in(at(by_key, lane), at(by_row, lane * KEYS), steps(LANES, KEYS), KEYS)
                 begin, end = next_run(state, seen, 0, keys)

@@ -83,16 +83,6 @@ def peek(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def forget_loads(typing: Any) -> Any:
-    """LLVM then loads a value again, where it would have kept it in a register and spilt another. It costs nothing."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.fence("seq_cst", "singlethread")
-
-    return types.void(), build
-
-
-@intrinsic
 def call(typing: Any, function: Any, a: Any, b: Any, c: Any) -> Any:
     """Call the C function at an address. One that takes fewer than three words ignores the rest."""
 

@@ -7,12 +7,14 @@ from numba import types
 from kernelbook.ops.cpu import bridge
 from kernelbook.ops.cpu.bridge import argument, parameters, result
 from kernelbook.ops.cpu.native import inlined
+from kernelbook.ops.cpu.routing import task_bytes
 from kernelbook.ops.cpu.vector import (
     LANES,
     REGISTERS,
+    Packing,
     at,
     bits,
-    byte_dots,
+    dotter,
     floats,
     fma,
     load,
@@ -23,43 +25,45 @@ from kernelbook.ops.cpu.vector import (
     totals,
     zeros,
 )
+from kernelbook.shapes import F32, ceil_div, round_up
 
-_STREAMS, _LINE, _AHEAD = 4, 16, 512  # the last two in floats
-_PIECE = 4096  # floats of each stream in a task
+_LINE, _AHEAD = 16, 1024  # floats. The streams share the distance of the prefetch
 _CHAINS, _TURNS, _TASKS = 12 if REGISTERS > 16 else 8, 1 << 14, 256
 
 
-def _reader() -> bridge.Kernel:
+def _reader(count: int) -> bridge.Kernel:
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
         length, piece = parameters(job)[0], parameters(job)[1]
-        data, streams, sums = argument(job, 0, types.float32), steps(_STREAMS, length), zeros(_STREAMS, _LINE)
+        data, streams, sums = argument(job, 0, types.float32), steps(count, length), zeros(count, _LINE)
         for i in range(task * piece, min((task + 1) * piece, length), _LINE):
-            prefetch(at(data, i + _AHEAD), streams, 2)
+            prefetch(at(data, i + _AHEAD // count), streams, 1)
             sums = sums + load(at(data, i), streams, _LINE)
-        store(result(job), task, total(totals(sums, _STREAMS)))
+        store(result(job), task, total(totals(sums, count)))
         return 0
 
     return kernel
 
 
-def read(data: jax.Array, after: jax.Array) -> jax.Array:
+def read(data: jax.Array, after: jax.Array, streams: int = 4) -> jax.Array:
     """Sums that add up to that of `data`, whose length is a multiple of 64. It waits for `after`."""
-    length, piece = len(data) // _STREAMS, _PIECE
-    tasks = -(-length // piece)
-    return bridge.Launch(_reader, (), [tasks], bridge.cores(), [length, piece])((tasks,), data, after)
+    length, workers = len(data) // streams, bridge.cores()
+    piece = round_up(task_bytes(data.nbytes, workers) // (F32 * streams), _LINE)
+    tasks = ceil_div(length, piece)
+    return bridge.Launch(_reader, (streams,), [tasks], workers, [length, piece])((tasks,), data, after)
 
 
 def _multiplier(integers: bool, lanes: int) -> bridge.Kernel:
+    dots_of = dotter(Packing(8), 15, LANES, range(8))
+
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
         data, words = argument(job, 0, types.float32), argument(job, 0, types.int32)
         sums, factor = load(data, steps(_CHAINS, 1), lanes), load(data, 0, lanes)
         if integers:
-            codes = load(words, steps(8, 1), LANES)
             for turn in range(_TURNS // 8):
                 start = bits(zeros(_CHAINS, 1))
-                sums = sums + floats(byte_dots(start, codes, at(words, turn & 7), 15))
+                sums = sums + floats(dots_of(start, words, 0, at(words, turn & 7)))
         else:
             for _ in range(_TURNS):
                 sums = fma(sums, factor, factor)

@@ -22,7 +22,7 @@ from kernelbook.formats import FORMATS, BlockFormat
 from kernelbook.ops import sketches
 from kernelbook.ops.cpu import bridge, integer_tiles
 from kernelbook.ops.cpu.bridge import address_of_argument, argument, parameters, result
-from kernelbook.ops.cpu.integer_tiles import BASE, quantiser, span_words
+from kernelbook.ops.cpu.integer_tiles import HEIGHT, base_of, quantiser, span_words
 from kernelbook.ops.cpu.native import inlined, pointer, words
 from kernelbook.ops.cpu.routing import (
     MORE,
@@ -39,6 +39,7 @@ from kernelbook.ops.cpu.routing import (
     own_scratch,
     route,
     run_at,
+    task_bytes,
 )
 from kernelbook.ops.cpu.team import ROUND, note
 from kernelbook.ops.cpu.vector import anywhere, at, fma, load, store, total, zeros
@@ -47,8 +48,6 @@ from kernelbook.ops.weights import Weight
 from kernelbook.shapes import F32, ceil_div, round_up
 
 _FEW = 4  # tokens for each matrix
-_HEIGHT = 2 * GROUP  # rows that meet all of a run's tokens before the next do
-_STRIPE_BYTES = 48 << 10  # of weights in a task
 _RUN_BYTES = 320 << 10  # of quantised activations, which stay in L2 while the weights stream past
 _IN_FLOATS = 2  # the last round
 _MEASURE, _MULTIPLY, _JUDGE = range(3)  # a task's duty
@@ -63,12 +62,12 @@ _LIMITS = 1e-4, 1.75e-4
 
 
 @inlined
-def _is_accurate(y: Any, rows: int, record: Any, sketch_rows: int, gain: float, norm: float) -> bool:
+def _is_accurate(y: Any, rows: int, record: Any, sketch_rows: int, gain: float, norm: float, base: int) -> bool:
     """Whether one token's result is accurate enough, by the error that the sketch measured. NaN never is."""
     measured = 0.0
     for row in range(sketch_rows):
         measured += np.float64(record[row]) * record[row]
-    error = (np.sqrt(measured) * gain + np.float64(record[_SLACK]) * norm) / BASE
+    error = (np.sqrt(measured) * gain + np.float64(record[_SLACK]) * norm) / base
     if error == 0:
         return True
     # In units of the least length that the result may have, so that no square leaves f32's range before it matters.
@@ -95,17 +94,17 @@ def _duty_of(p: Any, task: int) -> tuple[int, int, int]:
     return _JUDGE, run, piece
 
 
-def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
-    """Its tiles have `largest` tokens, or `second`, or 2, or 1."""
+def _kernel(type: str) -> bridge.Kernel:
     format: BlockFormat = FORMATS[type]
     quantise, exact = quantiser(format), integer_tiles.exact(format)
-    of_largest, of_second, of_two, of_one = (integer_tiles.tile(format, tokens) for tokens in (largest, second, 2, 1))
-    values, span_bytes = format.values, 4 * span_words(format)
-    block_words, block_scales = code_bytes(format) // 4, scale_bytes(format)
+    largest = integer_tiles.most_tokens(format)
+    of_one, of_two, of_three, of_four, of_largest = (integer_tiles.tile(format, size) for size in (1, 2, 3, 4, largest))
+    values, span_bytes, base = format.values, 4 * span_words(format), base_of(format)
+    block_codes, block_scales = code_bytes(format), scale_bytes(format)
 
     @inlined
     def tile_size(left: int) -> int:
-        return largest if left >= largest else second if left >= second else min(left, 2)
+        return largest if left >= largest else min(left, 4)
 
     @inlined
     def kernel(job: int, task: int, worker: int) -> int:
@@ -125,7 +124,7 @@ def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
             again, numbers = 0, pointer(sketch + p[_SKETCH_BYTES] - 2 * F32, types.float32)
             for token in range(start, stop):
                 record = at(records, token * _RECORD)
-                if _is_accurate(at(y, outputs[token]), p[ROWS], record, p[_SKETCH_ROWS], numbers[0], numbers[1]):
+                if _is_accurate(at(y, outputs[token]), p[ROWS], record, p[_SKETCH_ROWS], numbers[0], numbers[1], base):
                     inputs[token] = SETTLED
                 else:
                     again = 1
@@ -146,39 +145,43 @@ def _kernel(type: str, largest: int, second: int) -> bridge.Kernel:
                 token += size
 
         if duty == _MEASURE:  # the same product as below, of other operands
-            codes = pointer(sketch, types.int32)
-            scales = sketch + -(-p[_SKETCH_ROWS] // GROUP) * blocks * block_words * 4
+            codes = sketch
+            scales = sketch + -(-p[_SKETCH_ROWS] // GROUP) * blocks * block_codes
             digits, y, outputs = leftovers, records, at(words(scratch + p[_RECORD_PLACES]), first)
             top, bottom, adds = 0, p[_SKETCH_ROWS], False
             for token in range(start, stop):
                 outputs[token] = token * _RECORD
         else:
             before = matrix * -(-p[ROWS] // GROUP) * blocks
-            codes = at(argument(job, VALUES, types.int32), before * block_words)
+            codes = address_of_argument(job, VALUES) + before * block_codes
             scales = address_of_argument(job, SCALES) + before * block_scales
             top, bottom, adds = piece * p[_STRIPE_ROWS], min((piece + 1) * p[_STRIPE_ROWS], p[ROWS]), round > 0
 
-        for row in range(top, bottom, _HEIGHT):
-            before, height = row // GROUP * blocks, min(bottom - row, _HEIGHT)
-            weights = at(codes, before * block_words), scales + before * block_scales
-            token, is_done = start, round < _IN_FLOATS
+        whole, left = divmod(stop - start, largest)
+        turns = whole + -(-left // 4)
+        for row in range(top, bottom, HEIGHT):
+            before, height = row // GROUP * blocks, min(bottom - row, HEIGHT)
+            weights = codes + before * block_codes, scales + before * block_scales
+            token, turn, is_done = start, 0, round < _IN_FLOATS
             while token < stop and round < _IN_FLOATS:
                 size, address = tile_size(stop - token), digits + (token - start) * token_bytes
-                operands = *weights, address, blocks, at(y, row), at(outputs, token), height, adds
+                operands = *weights, address, blocks, at(y, row), at(outputs, token), height, adds, turn, turns
                 if size == 1:
                     is_done &= of_one(*operands)
                 elif size == 2:
                     is_done &= of_two(*operands)
-                elif size == second:
-                    is_done &= of_second(*operands)
+                elif size == 3:
+                    is_done &= of_three(*operands)
+                elif size == 4:
+                    is_done &= of_four(*operands)
                 else:
                     is_done &= of_largest(*operands)
-                token += size
+                token, turn = token + size, turn + 1
             if is_done or duty == _MEASURE:
                 continue
             for own in range(row, row + height, GROUP):
                 into, left, before = at(y, own), bottom - own, own // GROUP * blocks
-                weights = at(codes, before * block_words), scales + before * block_scales
+                weights = pointer(codes + before * block_codes, types.int32), scales + before * block_scales
                 for token in range(count):
                     if round == _IN_FLOATS or anywhere(load(into, outputs[token], GROUP, left) * 0 != 0):
                         store(into, outputs[token], exact(*weights, at(x, inputs[token]), blocks), left)
@@ -196,11 +199,13 @@ def multiply(w: Weight, product: Product) -> jax.Array:
     longest = round_up(ceil_div(product.typical, ceil_div(product.typical, most)), tile)
     if product.ids is not None and product.typical > 1:
         longest = round_up(min(3 * longest, most), tile)  # some experts are busier than others
-    workers = bridge.workers_for(product.flops / 3, product.touched * product.rows * row_bytes)
+    weight_bytes = product.touched * product.rows * row_bytes
+    workers = bridge.workers_for(product.flops / 3, weight_bytes)
     is_shared = product.typical > _FEW
     part = tile if is_shared else longest
     runs, parts = product.runs(longest), longest // part
-    stripe_rows = _HEIGHT * max(_STRIPE_BYTES // (_HEIGHT * row_bytes * ceil_div(product.typical, tile)), 1)
+    tile_bytes = HEIGHT * row_bytes * ceil_div(product.typical, tile)  # that the tiles of so many rows read
+    stripe_rows = HEIGHT * max(task_bytes(weight_bytes, workers) // tile_bytes, 1)
     stripes, common = ceil_div(product.rows, stripe_rows), product.integers(longest)
     sketch_rows = sketches.height(product.rows)
     sketch = sketches.packed(w.scales, w.stored, w.sketch) if sketch_rows == product.rows else w.sketch
@@ -210,7 +215,7 @@ def multiply(w: Weight, product: Product) -> jax.Array:
     *places, end = np.cumsum([round_up(area, 64) for area in areas]).tolist()
     launch = bridge.Launch(
         _kernel,
-        (w.type, tile, 3 if tile == _FEW else _FEW),
+        (w.type,),
         stages=[1, runs * parts, runs * stripes, runs * parts] if is_shared else [1, runs * (1 + stripes), runs],
         workers=workers,
         integers=[*common, *sizes, *places],

@@ -18,6 +18,7 @@ X, IDS, VALUES, SCALES, SKETCH = range(5)  # a product's arguments
 # Its parameters. The last few are places in scratch, and the kernel's own parameters follow.
 ROWS, K, _PAIRS, _MATRICES, _ROUTED, _SHARING, LONGEST, RUNS, _ENDS, _INPUTS, _OUTPUTS, _OWN, MORE = range(13)
 SETTLED = -1  # in place of a pair's input, once its result is final
+_LEAST_TASK_BYTES, _TASKS_PER_WORKER = 48 << 10, 24
 
 
 class Product(NamedTuple):
@@ -65,6 +66,11 @@ class Product(NamedTuple):
         runs, routed = self.runs(longest), self.ids is not None
         places = np.cumsum([round_up(8 * n, 64) for n in (3 * runs, self.matrices, self.pairs, self.pairs)]).tolist()
         return [self.rows, self.k, self.pairs, self.matrices, routed, self.pairs // len(self.x), longest, runs, *places]
+
+
+def task_bytes(weight_bytes: int, workers: int) -> int:
+    """Of weights. Each task interrupts the stream from memory, and the last leaves other workers idle."""
+    return max(_LEAST_TASK_BYTES, weight_bytes // (_TASKS_PER_WORKER * workers))
 
 
 @inlined

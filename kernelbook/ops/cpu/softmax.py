@@ -24,12 +24,17 @@ from kernelbook.ops.cpu.vector import (
     where,
     zeros,
 )
+from kernelbook.ops.interleaving import GROUP
 
 # The arguments. NUMBERS holds the scale and the soft cap.
 Q, K, V, MASK, SINKS, SLOPES, NUMBERS, K_SCALES, V_SCALES = range(9)
 HIDDEN, CLEAR, MIXED = range(3)  # what a mask is over a block: all -inf, all zero, or anything else
 KEYS = 96  # in a block: a whole number of every tile that the kernels use
+MOST_KEYS = 4 * KEYS  # in a block of decode over a quantised V, whose sums across lanes they share
+# Of a row of scores in decode. It has room for a scaled copy, and for tiles that run past the ends of both.
+SCORES_STRIDE = 2 * MOST_KEYS + 3 * GROUP
 NOTHING = np.float32(-np.inf)
+_NOTHING_BITS = NOTHING.view(np.int32)
 
 
 class Sizes(NamedTuple):
@@ -82,27 +87,26 @@ def locate(s: Sizes, unit: int, first: int, count: int, places: Any) -> None:
 @inlined
 def mask_state(mask: Any, places: Any, rows: int, keys: int) -> int:
     """Of a block, whose first key `mask` points to."""
-    marked, shown, last = False, False, -1
+    marked, shown, last = bits(zeros(1, LANES)), bits(zeros(1, LANES)), -1
     for row in range(rows):
         if places[row * PLACES + _BIAS] != last:  # most often, a token's heads share their mask
             last = places[row * PLACES + _BIAS]
             for key in range(0, keys, LANES):
-                own = load(mask, last + key, LANES, keys - key)
-                marked |= anywhere(own != 0)
-                shown |= anywhere(own != NOTHING)
+                own = bits(load(mask, last + key, LANES, keys - key))
+                marked, shown = marked | own, shown | own ^ _NOTHING_BITS
     # Lanes past a ragged end read as 0, so such a block is never called hidden, which is safe.
-    return CLEAR if not marked else MIXED if shown else HIDDEN
+    return CLEAR if not anywhere(marked << 1 != 0) else MIXED if anywhere(shown != 0) else HIDDEN
 
 
 @inlined
-def load_biases(job: int, mask: Any, places: Any, rows: int, keys: int, biases: Any, seen: Any) -> None:
-    """(rows, KEYS) of the mask times the slopes. `seen` is 0 for a key that no row sees, which may hold anything."""
+def load_biases(job: int, mask: Any, places: Any, rows: int, keys: int, biases: Any, stride: int, seen: Any) -> None:
+    """Each row's mask, times its slope. `seen` is 0 for a key that no row sees, which may hold anything."""
     for key in range(0, keys, LANES):
         shown = zeros(1, LANES)
         for row in range(rows):
             own = load(mask, places[row * PLACES + _BIAS] + key, LANES, keys - key)
             slope = argument(job, SLOPES, types.float32)[places[row * PLACES + HEAD]]
-            store(biases, row * KEYS + key, where(own == NOTHING, own, own * slope))
+            store(biases, row * stride + key, where(own == NOTHING, own, own * slope))
             shown = where(own == NOTHING, shown, 1)
         store(seen, key, shown)
 

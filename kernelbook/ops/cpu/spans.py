@@ -10,14 +10,13 @@ from kernelbook.ops.cpu.native import inlined, pointer
 from kernelbook.ops.cpu.vector import (
     ELEMENTS,
     SIGNED_OFFSET,
+    Packing,
     at,
     beside,
     floats,
     from_bits,
     load,
-    look_up,
-    steps,
-    unpacked,
+    quads_loader,
 )
 from kernelbook.ops.interleaving import GROUP, shares_factor_bytes
 
@@ -25,7 +24,7 @@ _F16 = ELEMENTS["float16"]
 
 
 class CodeRange(NamedTuple):
-    """Of the codes as `byte_dots` gets them."""
+    """Of the codes as a `dotter` gets them."""
 
     most: int
     offset: int  # what each is above its level
@@ -36,29 +35,27 @@ def code_range(format: BlockFormat) -> CodeRange:
     return CodeRange(high - low, -low) if high - low < 128 else CodeRange(128, SIGNED_OFFSET)
 
 
+def packing_of(format: BlockFormat, offset: int) -> Packing:
+    """Each code becomes a byte of its level plus `offset`."""
+    table = bytes(level + offset & 0xFF for level in format.levels[:16])
+    if format.bits == 4 and format.table:
+        return Packing(4, table)
+    return Packing(format.bits, flip=table[0] if format.bits == 8 else 0)
+
+
+@cache
+def code_reader(format: BlockFormat, lanes: int, offset: int) -> Any:
+    """The eight quads of a span. `codes` points to the first lane's words."""
+    load_quads, span_words = quads_loader(packing_of(format, offset), lanes), format.bits * GROUP
+    return inlined(lambda codes, span: load_quads(at(codes, span * span_words)))
+
+
 @cache
 def _loader(lanes: int) -> Any:
     """More lanes than a group has come from a second group, which lies `apart` elements further on."""
     if lanes <= GROUP:
         return inlined(lambda place, rows, apart: load(place, rows, lanes))
     return inlined(lambda place, rows, apart: beside(load(place, rows, GROUP), load(at(place, apart), rows, GROUP)))
-
-
-@cache
-def code_reader(format: BlockFormat, lanes: int, offset: int) -> Any:
-    """The eight quads of a span, each byte its level plus `offset`. `codes` points to the first lane's words."""
-    fetch, words = _loader(lanes), format.bits
-    is_tabled = words == 4 and bool(format.table)
-    table = bytes(level + offset & 0xFF for level in format.levels[:16])
-    low, high = (int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
-    flip = int.from_bytes(table[:1] * 4, "little", signed=True) if words == 8 else 0
-
-    @inlined
-    def read(codes: Any, span: int, apart: int) -> Any:
-        quads = unpacked(fetch(at(codes, span * words * GROUP), steps(words, GROUP), apart))
-        return look_up(low, high, quads) if is_tabled else quads ^ flip
-
-    return read
 
 
 @cache

@@ -9,19 +9,20 @@ from kernelbook.ops.cpu.vector.arithmetic import bits, floats, fma, from_bits, m
 from kernelbook.ops.cpu.vector.bytes import (
     DOTS_IN_PLACE,
     PAIRS_TOKENS,
+    SATURATES,
     SIGNED_OFFSET,
-    byte_dots,
-    look_up,
+    dotter,
     signed_bytes,
-    unpacked,
+    top_bytes,
 )
+from kernelbook.ops.cpu.vector.codes import Packing, quads_loader
 from kernelbook.ops.cpu.vector.lanes import (
     anywhere,
     beside,
     crossed,
-    halves,
     in_rows,
     largest,
+    neighbours,
     row_of,
     total,
     totals,
@@ -31,9 +32,8 @@ from kernelbook.ops.cpu.vector.memory import ELEMENTS, at, listed, load, prefetc
 from kernelbook.ops.cpu.vector.target import INSTRUCTION_SET, LANES, REGISTERS
 
 __all__ = [
-    "DOTS_IN_PLACE",
-    "ELEMENTS", "INSTRUCTION_SET", "LANES", "PAIRS_TOKENS", "REGISTERS", "SIGNED_OFFSET", "anywhere", "at", "beside",
-    "bits", "byte_dots", "crossed", "floats", "fma", "from_bits", "halves", "in_rows", "largest", "listed", "load",
-    "look_up", "maximum", "prefetch", "row_of", "signed_bytes", "spread", "steps", "store", "total", "totals",
-    "transposed", "unpacked", "where", "zeros",
+    "DOTS_IN_PLACE", "ELEMENTS", "INSTRUCTION_SET", "LANES", "PAIRS_TOKENS", "REGISTERS", "SATURATES", "SIGNED_OFFSET",
+    "Packing", "anywhere", "at", "beside", "bits", "crossed", "dotter", "floats", "fma", "from_bits", "in_rows",
+    "largest", "listed", "load", "maximum", "neighbours", "prefetch", "quads_loader", "row_of", "signed_bytes",
+    "spread", "steps", "store", "top_bytes", "total", "totals", "transposed", "where", "zeros",
 ]  # fmt: skip

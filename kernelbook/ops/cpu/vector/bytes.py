@@ -1,14 +1,15 @@
-"""Integer dots and table look-ups, on vectors whose lanes hold four bytes each."""
+"""Integer dots, on vectors whose lanes hold four bytes each."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from kernelbook.ops.cpu.vector.codes import Packing, load_quad
 from kernelbook.ops.cpu.vector.target import (
-    ARM,
     DOT_PRODUCT,
     I8,
     I8MM,
@@ -16,8 +17,8 @@ from kernelbook.ops.cpu.vector.target import (
     I32,
     LANES,
     VNNI,
+    X86_NAMES,
     Vector,
-    by_register,
     call,
     concatenated,
     constant,
@@ -25,24 +26,21 @@ from kernelbook.ops.cpu.vector.target import (
     pick,
     repeated,
     rows_in,
+    x86,
 )
-from kernelbook.ops.interleaving import QUADS, pieces_of
+from kernelbook.ops.interleaving import GROUP, QUADS
 
-# VNNI multiplies unsigned bytes only, so signed codes must have this added.
-SIGNED_OFFSET = 128 if VNNI else 0
 PAIRS_TOKENS = I8MM
 DOTS_IN_PLACE = VNNI or DOT_PRODUCT  # one instruction adds to a sum, so a sum needs no second register
 
 _BYTES, _HALVES, _WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
+_Sums = list[list[Any]]  # the registers of each token
+_Codes = Callable[[int], list[Any]]  # loads the registers of a quad
 binding.initialize_native_asmparser()
-_NAMES = {
-    16: {"pairs": "avx512.pmaddubs.w.512", "widen": "avx512.pmaddw.d.512", "look up": "avx512.pshuf.b.512"},
-    8: {"pairs": "avx2.pmadd.ub.sw", "widen": "avx2.pmadd.wd", "look up": "avx2.pshuf.b", "sign": "avx2.psign.b"},
-}.get(LANES, {})
-
-
-def _x86(builder: Any, name: str, returns: Any, *args: Any) -> Any:
-    return call(builder, f"llvm.x86.{_NAMES[name]}", returns, *args)
+# x86 multiplies unsigned bytes only, so signed codes must have this added.
+SIGNED_OFFSET = 128 if X86_NAMES else 0
+# Without VNNI, the products of two neighbours are summed in 16 bits, where two whole bytes would saturate.
+SATURATES = bool(X86_NAMES) and not VNNI
 
 
 def _halves(builder: Any, vector: Any) -> list[Any]:
@@ -51,39 +49,28 @@ def _halves(builder: Any, vector: Any) -> list[Any]:
     return [builder.ashr(builder.shl(vector, shift), shift), builder.ashr(vector, shift)]
 
 
-def _pairs(builder: Any, codes: Any, x: Any, signed: bool) -> Any:
+def _pairs(builder: Any, codes: Any, x: Any) -> Any:
     """Bytes times bytes, with neighbours summed in 16 bits."""
-    if not _NAMES:
+    if not X86_NAMES:
         a, b = (_halves(builder, builder.bitcast(v, _HALVES)) for v in (codes, x))
         return builder.add(builder.mul(a[0], b[0]), builder.mul(a[1], b[1]))
-    codes, x = builder.bitcast(codes, _BYTES), builder.bitcast(x, _BYTES)
-    if signed:  # the instruction takes unsigned codes, so their signs move over
-        negative = builder.icmp_signed("<", codes, _BYTES(None))
-        x = _x86(builder, "sign", _BYTES, x, codes) if "sign" in _NAMES else builder.select(negative, builder.neg(x), x)
-        codes = builder.select(negative, builder.neg(codes), codes)
-    return _x86(builder, "pairs", _HALVES, codes, x)
+    return x86(builder, "pairs", _HALVES, builder.bitcast(codes, _BYTES), builder.bitcast(x, _BYTES))
 
 
 def _widened_sum(builder: Any, pairs: Any) -> Any:
-    if not _NAMES:
+    if not X86_NAMES:
         return builder.add(*_halves(builder, builder.bitcast(pairs, _WORDS)))
-    return _x86(builder, "widen", _WORDS, pairs, _HALVES(1))
+    return x86(builder, "widen", _WORDS, pairs, _HALVES(1))
 
 
-def _added(builder: Any, a: Any, b: Any, in_order: bool) -> Any:
+def _added(builder: Any, a: Any, b: Any) -> Any:
     """LLVM would regroup a chain of sums, and spill its terms while they wait. It cannot see through empty assembly.
 
-    If that is `in_order`, no load moves across it either.
+    No ordinary load moves across it either.
     """
-    if not _NAMES:
+    if not X86_NAMES:
         return builder.add(a, b)
-    return builder.asm(ir.FunctionType(a.type, [a.type]), "", "=v,0", [builder.add(a, b)], side_effect=in_order)
-
-
-def _in_order(codes: list[list[Any]]) -> list[int]:
-    """A quad of low nibbles goes beside its quad of high ones, so that their load is soon done with."""
-    half = len(codes) // 2
-    return [quad for low in range(half) for quad in (low, half + low)]
+    return builder.asm(ir.FunctionType(a.type, [a.type]), "", "=v,0", [builder.add(a, b)], side_effect=True)
 
 
 def _quad_of(builder: Any, pointer: Any, token: int, quad: int) -> Any:
@@ -91,36 +78,37 @@ def _quad_of(builder: Any, pointer: Any, token: int, quad: int) -> Any:
     return repeated(builder, builder.load(builder.gep(pointer, [I32(QUADS * token + quad)])), LANES)
 
 
-def _vnni_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+def _vnni_dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: range) -> _Sums:
     """Each instruction waits for the last that added to its sum, so a few sums are each split in two."""
     is_split = len(sums) * len(sums[0]) <= 2
     chains = [sums, [[_WORDS(None)] * len(own) for own in sums]] if is_split else [sums]
-    for step, quad in enumerate(_in_order(codes)):
-        for token, own in enumerate(chains[step % len(chains)]):
+    for quad in quads:
+        registers = codes(quad)
+        for token, own in enumerate(chains[quad % len(chains)]):
             x = _quad_of(builder, pointer, token, quad)
             name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-            own[:] = [call(builder, name, _WORDS, total, w, x) for total, w in zip(own, codes[quad], strict=True)]
+            own[:] = [call(builder, name, _WORDS, total, w, x) for total, w in zip(own, registers, strict=True)]
     if not is_split:
         return sums
     return [[builder.add(a, b) for a, b in zip(*pair, strict=True)] for pair in zip(*chains, strict=True)]
 
 
-def _dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any, most: int) -> list[list[Any]]:
-    """`codes` has the registers of each quad, and `sums` those of each token. Tokens share each step."""
-    signed, in_order = most > 127, len(sums) > 1  # one token is better off loading its codes as it needs them
+def _dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: range, most: int) -> _Sums:
+    """Tokens share each step, whose codes are loaded only then."""
     at_once = (2**15 - 1) // (2 * 127 * most)  # steps whose sum cannot overflow 16 bits
     pending: dict[tuple[int, int], Any] = {}
-    for step, quad in enumerate(_in_order(codes), 1):
+    for step, quad in enumerate(quads, 1):
+        registers = codes(quad)
         for token, own in enumerate(sums):
             x = _quad_of(builder, pointer, token, quad)
-            for number, w in enumerate(codes[quad]):
-                products = _pairs(builder, w, x, signed)
+            for number, w in enumerate(registers):
+                products = _pairs(builder, w, x)
                 if (token, number) in pending:
-                    products = _added(builder, pending.pop((token, number)), products, in_order)
-                if step % at_once and step < len(codes):
+                    products = _added(builder, pending.pop((token, number)), products)
+                if step % at_once and step < len(quads):
                     pending[token, number] = products
                 else:
-                    own[number] = _added(builder, own[number], _widened_sum(builder, products), in_order)
+                    own[number] = _added(builder, own[number], _widened_sum(builder, products))
     return sums
 
 
@@ -135,25 +123,26 @@ def _neon(builder: Any, instruction: str, sums: Any, a: Any, b: Any) -> Any:
     return call(builder, name, _WORDS, sums, builder.bitcast(a, _BYTES), builder.bitcast(b, _BYTES))
 
 
-def _sdot_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+def _sdot_dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: range) -> _Sums:
     """`sdot` takes a token's quad from any lane of a register, so one load serves four of them."""
+    unpacked = [codes(quad) for quad in quads]
     for token, own in enumerate(sums):
-        loaded = _arm_registers(builder, pointer, 8 * token, len(codes) // 4)
-        for quad, registers in enumerate(codes):
-            x = pick(builder, loaded[quad // 4], loaded[quad // 4], [quad % 4] * 4)
+        loaded = _arm_registers(builder, pointer, QUADS * token + quads[0], len(quads) // 4)
+        for step, registers in enumerate(unpacked):
+            x = pick(builder, loaded[step // 4], loaded[step // 4], [step % 4] * 4)
             own[:] = [_neon(builder, "sdot", total, w, x) for total, w in zip(own, registers, strict=True)]
     return sums
 
 
-def _smmla_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], pointer: Any) -> list[list[Any]]:
+def _smmla_dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: range) -> _Sums:
     """`smmla` multiplies eight bytes of each of two tokens by eight of each of two rows: twice the work of `sdot`."""
-    halves = [0, 1, 4, 5], [2, 3, 6, 7]
+    halves, unpacked = ([0, 1, 4, 5], [2, 3, 6, 7]), [codes(quad) for quad in quads]
     for token in range(0, len(sums), 2):
-        loaded = _arm_registers(builder, pointer, 8 * token, len(codes) // 2)
+        loaded = _arm_registers(builder, pointer, QUADS * token + 2 * quads[0], len(quads) // 2)
         for register, (first, second) in enumerate(zip(sums[token], sums[token + 1], strict=True)):
             squares = [pick(builder, first, second, half) for half in halves]
             for step, x in enumerate(loaded):
-                low, high = codes[2 * step][register], codes[2 * step + 1][register]
+                low, high = unpacked[2 * step][register], unpacked[2 * step + 1][register]
                 rows = [pick(builder, low, high, lanes) for lanes in ([0, 4, 1, 5], [2, 6, 3, 7])]
                 squares = [_neon(builder, "smmla", total, x, w) for total, w in zip(squares, rows, strict=True)]
             for own, half in zip(sums[token : token + 2], halves, strict=True):
@@ -161,49 +150,55 @@ def _smmla_dots(builder: Any, sums: list[list[Any]], codes: list[list[Any]], poi
     return sums
 
 
-@intrinsic(prefer_literal=True)
-def byte_dots(typing: Any, start: Any, codes: Any, pointer: Any, most: Any) -> Any:
-    """For each token and lane: `start`, plus the dot of the lane's bytes in all rows of `codes` with the token's.
+@cache
+def dotter(packing: Packing, most: int, lanes: int, quads: range) -> Any:
+    """For each token and lane: `start`, plus the dot of these quads of the lane's span with the token's.
 
-    `pointer` points to int32: eight for each token in turn, whose bytes are signed and above -128. With `PAIRS_TOKENS`,
+    More lanes than a group has come from a second group, whose `words` lie `apart`.
+    `x` points to int32: eight for each token in turn, whose bytes are signed and above -128. With `PAIRS_TOKENS`,
     an even number of tokens lie in pairs, which take turns at every two words.
-    The codes run from 0 to `most`. If that is 128, they are signed bytes plus `SIGNED_OFFSET`.
+    The codes run from 0 to `most`. If that is 128, they are signed bytes plus `SIGNED_OFFSET`, and
+    where that `SATURATES`, no pair of a token's bytes may add up to more than 128 in size.
     """
-    result, limit = Vector(types.int32, start.rows, codes.lanes), constant(most)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        spans = [range(first, first + LANES) for first in range(0, codes.lanes, LANES)]
-        quads = [[pick(builder, row, row, span) for span in spans] for row in rows_in(builder, args[1])]
-        sums = [[pick(builder, row, row, [0] * LANES) for _ in spans] for row in rows_in(builder, args[0])]
-        if PAIRS_TOKENS and start.rows % 2 == 0:
-            sums = _smmla_dots(builder, sums, quads, args[2])
+        start, words, apart, x = args
+        groups = words, builder.gep(words, [apart])
+        places = [builder.gep(groups[first // GROUP], [I32(first % GROUP)]) for first in range(0, lanes, LANES)]
+        sums = [[pick(builder, row, row, [0] * LANES) for _ in places] for row in rows_in(builder, start)]
+
+        def codes(quad: int) -> list[Any]:
+            return [load_quad(builder, packing, place, quad, LANES) for place in places]
+
+        if PAIRS_TOKENS and len(sums) % 2 == 0:
+            sums = _smmla_dots(builder, sums, codes, x, quads)
         elif DOT_PRODUCT:
-            sums = _sdot_dots(builder, sums, quads, args[2])
+            sums = _sdot_dots(builder, sums, codes, x, quads)
         elif VNNI:
-            sums = _vnni_dots(builder, sums, quads, args[2])
+            sums = _vnni_dots(builder, sums, codes, x, quads)
         else:
-            sums = _dots(builder, sums, quads, args[2], limit)
+            sums = _dots(builder, sums, codes, x, quads, most)
         return from_rows(builder, [concatenated(builder, own) for own in sums])
 
-    return result(start, codes, pointer, most), build
+    @intrinsic
+    def dots(typing: Any, start: Any, words: Any, apart: Any, x: Any) -> Any:
+        return Vector(types.int32, start.rows, lanes)(start, words, types.int64, x), build
+
+    return dots
 
 
 @intrinsic(prefer_literal=True)
-def unpacked(typing: Any, words: Any) -> Any:
-    """The eight quads of a span, from a row for each bit of its codes. `interleaving` has the order."""
-    kind = words.row_type
+def top_bytes(typing: Any, words: Any, count: Any) -> Any:
+    """A row for each of the first bytes of every lane, which is then the lane's top byte, over zeros."""
+    size = 4 * words.lanes
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = rows_in(builder, args[0])
-        quads = [kind(None)] * QUADS
-        for piece in pieces_of(words.rows):
-            move = piece.shift - piece.first_bit
-            moved = (builder.lshr if move > 0 else builder.shl)(rows[piece.word], kind(abs(move)))
-            mask = int.from_bytes(bytes([piece.mask << piece.first_bit] * 4), "little", signed=True)
-            quads[piece.quad] = builder.or_(quads[piece.quad], builder.and_(moved, kind(mask)))
-        return from_rows(builder, quads)
+        row = builder.bitcast(rows_in(builder, args[0])[0], ir.VectorType(I8, size))
+        orders = [[i - 3 + byte if i % 4 == 3 else size for i in range(size)] for byte in range(constant(count))]
+        moved = [pick(builder, row, row.type(None), order) for order in orders]
+        return from_rows(builder, [builder.bitcast(one, words.row_type) for one in moved])
 
-    return Vector(types.int32, QUADS, words.lanes)(words), build
+    return Vector(types.int32, constant(count), words.lanes)(words, count), build
 
 
 @intrinsic
@@ -216,28 +211,3 @@ def signed_bytes(typing: Any, words: Any) -> Any:
         return from_rows(builder, [builder.sext(row, result.row_type) for row in narrow])
 
     return result(words), build
-
-
-def _looked_up(builder: Any, table: list[int], words: Any) -> Any:
-    indices = builder.bitcast(words, _BYTES)
-    if ARM:
-        return builder.bitcast(call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, _BYTES(table), indices), _WORDS)
-    if _NAMES:
-        return builder.bitcast(_x86(builder, "look up", _BYTES, _BYTES(table * (LANES // 4)), indices), _WORDS)
-    choices = [_BYTES(value) for value in table]
-    for bit in (1, 2, 4, 8):
-        odd = builder.icmp_signed("!=", builder.and_(indices, _BYTES(bit)), _BYTES(None))
-        choices = [builder.select(odd, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
-    return builder.bitcast(choices[0], _WORDS)
-
-
-@intrinsic(prefer_literal=True)
-def look_up(typing: Any, low: Any, high: Any, indices: Any) -> Any:
-    """Each byte, which is under 16, becomes that byte of a table. `low` and `high` are its halves, as int64."""
-    table = [byte for half in (low, high) for byte in constant(half).to_bytes(8, "little", signed=True)]
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rule = partial(_looked_up, builder, table)
-        return from_rows(builder, [by_register(builder, rule, row) for row in rows_in(builder, args[2])])
-
-    return indices(low, high, indices), build

@@ -33,15 +33,10 @@ def beside(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def halves(typing: Any, vector: Any) -> Any:
-    """Its first rows, and its last."""
-    half = vector.rows // 2
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = rows_in(builder, args[0])
-        return from_rows(builder, [from_rows(builder, rows[:half]), from_rows(builder, rows[half:])])
-
-    return types.UniTuple(Vector(vector.element, half, vector.lanes), 2)(vector), build
+def neighbours(typing: Any, vector: Any) -> Any:
+    """Each even lane changes places with the next."""
+    order = [lane ^ 1 for lane in range(vector.lanes)]
+    return _rearranging(vector, lambda builder, rows: [pick(builder, row, row, order) for row in rows], vector)
 
 
 @intrinsic(prefer_literal=True)

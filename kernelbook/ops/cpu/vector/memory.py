@@ -62,11 +62,20 @@ def _widened(builder: Any, raw: Any, element: Any) -> Any:
     return builder.bitcast(builder.or_(value, sign), floats)
 
 
-def _first(builder: Any, count: Any, lanes: int) -> Any:
-    """A mask of the first `count` lanes, where `count` may be beyond either end."""
-    count = builder.select(builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes))
-    limit = repeated(builder, builder.trunc(count, I32), lanes)
-    return builder.icmp_signed("<", ir.VectorType(I32, lanes)(list(range(lanes))), limit)
+def _up_to(builder: Any, count: Any, lanes: int, whole: Any, first: Any) -> list[Any]:
+    """The values of `whole()`, or of `first(mask)` if `count` is under `lanes`. Without AVX-512, masks are slow."""
+    ways = []
+    with builder.if_else(builder.icmp_signed("<", count, count.type(lanes)), likely=False) as (ragged, full):
+        with ragged:
+            limit = repeated(builder, builder.trunc(count, I32), lanes)
+            ways.append((first(builder.icmp_signed("<", limit.type(list(range(lanes))), limit)), builder.block))
+        with full:
+            ways.append((whole(), builder.block))
+    merged = [builder.phi(value.type) for value in ways[0][0]]
+    for values, block in ways:
+        for phi, value in zip(merged, values, strict=True):
+            phi.add_incoming(value, block)
+    return merged
 
 
 def _masked(verb: str, raw: Any) -> str:
@@ -109,14 +118,16 @@ def load(typing: Any, pointer: Any, rows: Any, lanes: Any, count: Any = None) ->
     result = _loaded(pointer, rows, constant(lanes))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        raw, loaded = ir.VectorType(context.get_value_type(pointer.dtype), result.lanes), []
-        for address in addresses(builder, *args[:2]):
-            address = builder.bitcast(address, raw.as_pointer())
-            if isinstance(count, types.Integer):
-                mask = _first(builder, args[3], result.lanes)
-                loaded.append(call(builder, _masked("load", raw), raw, address, I32(1), mask, raw(None)))
-            else:
-                loaded.append(builder.load(address, align=1, typ=raw))
+        raw = ir.VectorType(context.get_value_type(pointer.dtype), result.lanes)
+        places = [builder.bitcast(address, raw.as_pointer()) for address in addresses(builder, *args[:2])]
+
+        def whole() -> list[Any]:
+            return [builder.load(place, align=1, typ=raw) for place in places]
+
+        def first(mask: Any) -> list[Any]:
+            return [call(builder, _masked("load", raw), raw, place, I32(1), mask, raw(None)) for place in places]
+
+        loaded = _up_to(builder, args[3], result.lanes, whole, first) if isinstance(count, types.Integer) else whole()
         return from_rows(builder, [_widened(builder, row, pointer.dtype) for row in loaded])
 
     return result(pointer, rows, lanes, count or types.Omitted(None)), build
@@ -141,14 +152,21 @@ def store(typing: Any, pointer: Any, rows: Any, vector: Any, count: Any = None) 
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         raw = ir.VectorType(context.get_value_type(pointer.dtype), vector.lanes)
-        for address, row in reversed([*zip(addresses(builder, *args[:2]), rows_in(builder, args[2]), strict=True)]):
-            address = builder.bitcast(address, raw.as_pointer())
-            row = row if row.type == raw else builder.trunc(row, raw)
-            if isinstance(count, types.Integer):
-                mask = _first(builder, args[3], vector.lanes)
-                call(builder, _masked("store", raw), ir.VoidType(), row, address, I32(1), mask)
-            else:
-                builder.store(row, address, align=1)
+        places = [builder.bitcast(address, raw.as_pointer()) for address in addresses(builder, *args[:2])]
+        values = [row if row.type == raw else builder.trunc(row, raw) for row in rows_in(builder, args[2])]
+        pairs = [*zip(values, places, strict=True)][::-1]
+
+        def whole() -> list[Any]:
+            for row, place in pairs:
+                builder.store(row, place, align=1)
+            return []
+
+        def first(mask: Any) -> list[Any]:
+            for row, place in pairs:
+                call(builder, _masked("store", raw), ir.VoidType(), row, place, I32(1), mask)
+            return []
+
+        _up_to(builder, args[3], vector.lanes, whole, first) if isinstance(count, types.Integer) else whole()
 
     return types.void(pointer, rows, vector, count or types.Omitted(None)), build
 

@@ -54,6 +54,11 @@ if DOT_PRODUCT:
 if I8MM:
     INSTRUCTION_SET += " and i8mm"
 
+X86_NAMES = {
+    16: {"pairs": "avx512.pmaddubs.w.512", "widen": "avx512.pmaddw.d.512", "look up": "avx512.pshuf.b.512"},
+    8: {"pairs": "avx2.pmadd.ub.sw", "widen": "avx2.pmadd.wd", "look up": "avx2.pshuf.b"},
+}.get(LANES, {})
+
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _SCALARS = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
 
@@ -113,3 +118,7 @@ def by_register(builder: Any, function: Callable[..., Any], *rows: Any) -> Any:
 def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
     signature = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def x86(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    return call(builder, f"llvm.x86.{X86_NAMES[name]}", returns, *args)
