@@ -53,8 +53,9 @@ def test_other_instruction_sets_pass_the_same_suite(name):
         "generic": "4",
         "haswell": "8",
     }.get(cpu, "16")
-    suites = [str(HERE / f"test_{op}.py") for op in ("mul_mat", "mul_mat_id", "flash_attn")]
-    chosen = "cpu and (block_formats or any_bytes)" if name == "AVX-512" else "cpu"
+    suites = [str(HERE / f"test_{op}.py") for op in ("mul_mat", "mul_mat_id", "flash_attn", "accuracy")]
+    chosen = "cpu and (block_formats or any_bytes or saturate)" if name == "AVX-512" else "cpu"
+    chosen = f"({chosen} or hostile and q8_0)"  # without VNNI, it rounds in its own way
     chosen += " and not (q5_ or q2_k or q3_k or iq4_)"  # their instructions are those of the other types
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *suites, **settings)
     if name != "AVX-512" and os.name == "posix":
@@ -76,7 +77,7 @@ def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
     """`test_kernel_cache.py` has the other faults, on a kernel that is quicker to compile."""
     program = (
         "import kernelbook as kb; from kernelbook.ops.cpu import bridge;"
-        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots striped float32 1'].cache_hits,"
+        "print(kb.mul_mat([[2.0]], [[3.0]]).item(), bridge._compiled['dots striped float32 1 4'].cache_hits,"
         "bridge._compiled['kernelbook'][0].cache_hits)"
     )
     python("-c", program)
@@ -89,7 +90,7 @@ def test_a_second_process_loads_the_cache_and_heals_a_zeroed_block(tmp_path):
 
 def test_the_ceilings_do_all_the_work_that_they_are_credited_with():
     data = np.arange(64 * 1001, dtype=np.float32) % 7
-    assert peaks.read(data, data).sum() == data.sum()
+    assert peaks.read(data, data).sum() == peaks.read(data, data, streams=1).sum() == data.sum()
     assert np.unique(peaks.multiply(False)).tolist() == [target.LANES]  # x / 2 + 1 / 2 tends to 1 in every lane
 
 
