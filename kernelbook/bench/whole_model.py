@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
+import jax
 import numpy as np
 
 import kernelbook as kb
@@ -73,16 +74,20 @@ def _loaded() -> _Loaded:
 
 
 def _ours(tokens: int) -> float:
-    """As llama-bench times it: after a warm-up, and with the logits of each pass in hand."""
+    """As llama-bench times it: after a warm-up, and one pass after another. Decode also picks its tokens."""
     model = _loaded().model
     ids = np.random.default_rng(0).integers(0, model.head.shape[0], tokens, np.int32)
     passes = GENERATED if tokens == 1 else 1
-    _, caches = llama.forward(model, llama.empty_caches(model, max(tokens, 256)), ids, 0)
-    caches[-1].keys.block_until_ready()
+
+    def run() -> jax.Array:
+        caches = llama.empty_caches(model, max(tokens, 256))
+        if tokens == 1:
+            return llama.generate(model, caches, np.zeros(model.head.shape[0], np.float32), 0, passes)[1]
+        return llama.forward(model, caches, ids, 0)[0]
+
+    run().block_until_ready()
     start = time.perf_counter()
-    for first in range(passes):
-        logits, caches = llama.forward(model, caches, ids, first)
-        logits.block_until_ready()
+    logits = run().block_until_ready()
     seconds = (time.perf_counter() - start) / passes
     if not np.isfinite(logits).all():
         raise ArithmeticError("the example's logits are not finite")

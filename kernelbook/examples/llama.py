@@ -116,15 +116,27 @@ def forward(model: Llama, caches: list[Cache], tokens: jax.Array, first: Any) ->
     return kb.mul_mat(model.head, _normed(x, model.norm, model.epsilon))[0], filled
 
 
+@partial(jax.jit, static_argnames="count")
+def generate(
+    model: Llama, caches: list[Cache], logits: jax.Array, first: Any, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """`count` tokens from the position `first` on, and the logits after them.
+
+    The loop is inside `jit`, since handing it the model's arrays takes a twentieth as long as a token does.
+    """
+
+    def step(state: Any, position: jax.Array) -> Any:
+        logits, caches = state
+        token = jnp.where(logits == logits.max(), jnp.arange(len(logits)), 0).max()  # XLA's argmax is not vectorised
+        return forward(model, caches, token[None], position), token
+
+    (logits, _), tokens = jax.lax.scan(step, (logits, caches), first + jnp.arange(count))
+    return tokens, logits
+
+
 def continued(model: Llama, prompt: list[int], count: int) -> list[int]:
-    tokens = list(prompt)
-    caches = empty_caches(model, len(prompt) + count)
-    cached = 0
-    for _ in range(count):
-        logits, caches = forward(model, caches, np.array(tokens[cached:]), cached)
-        cached = len(tokens)
-        tokens.append(int(np.argmax(logits)))
-    return tokens[len(prompt) :]
+    logits, caches = forward(model, empty_caches(model, len(prompt) + count), np.array(prompt), 0)
+    return generate(model, caches, logits, len(prompt), count)[0].tolist()
 
 
 if __name__ == "__main__":
