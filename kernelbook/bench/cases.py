@@ -22,6 +22,8 @@ TARGETS = {
     "model-prefill": 2.0,
 }
 GPU_TARGETS = {"gpu-tall-skinny": 2.0, "gpu-decode": 1.0}
+OVERALL, OVERALL_TARGET = "not from DRAM", 1.5  # the last line of a summary
+_LARGE_CACHE = 32 << 20
 _QUANTISED = ("q4_0", "q4_1", "q8_0", "mxfp4")
 _K_AND_I = ("q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl")
 _LLAMA = ((512, 2048), (2048, 2048), (8192, 2048), (2048, 8192))  # Llama-3.2-1B's matrices
@@ -46,6 +48,12 @@ class Case(NamedTuple):
     def is_streamed(self) -> bool:
         """Whether each call reads another copy of the weight."""
         return self.row.endswith(("dram", "gpu-decode"))
+
+    @property
+    def is_from_dram(self) -> bool:
+        """Whether memory bounds every contender: it reads more than a cache holds, and for few tokens."""
+        is_large = self.is_model or isinstance(self.op, MulMatId) or self.op.bytes > _LARGE_CACHE
+        return self.is_streamed or (is_large and self.op.tokens == 1)
 
     @property
     def is_model(self) -> bool:

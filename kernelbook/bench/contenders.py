@@ -68,7 +68,8 @@ def _chained(op: Callable[..., jax.Array], x: np.ndarray, others: Sequence[Any],
     def chain(x: jax.Array, others: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
         for number in range(calls):
             y = op(x, others[number % len(others)])
-            x = x.at[corner].set(value + 0 * y[(0,) * y.ndim])
+            again = jnp.full((1,) * x.ndim, value + 0 * y[(0,) * y.ndim])
+            x = jax.lax.dynamic_update_slice(x, again, corner)  # `x.at` may copy all of x
         return x, y
 
     compiled, held, others = jax.jit(chain, donate_argnums=0), [jnp.array(x)], jax.device_put(others)
@@ -162,7 +163,7 @@ def _product(case: Case, op: MulMat, builds: Sequence[Build]) -> Race:
         return Race({OURS: chained("gpu", own, calls), "XLA": xla}, expected, len(own))
 
     def fill(graph: Graph) -> None:
-        weights = [graph.tensor(w, weight=True) for w in own]
+        weights = [graph.tensor(own[0], weight=True) for _ in own]
         for number in range(calls):  # each has its own activation, which ik_llama.cpp would otherwise quantise once
             graph.add("mul_mat", weights[number % len(own)], graph.tensor(x))
 
@@ -258,11 +259,14 @@ def reader(size: int, copies: int, calls: int, on_gpu: bool = False) -> Contende
             lambda x, data: jnp.maximum(data, x).min(axis=1), np.zeros(1), buffers, calls // _GPU_TURNS
         )
 
-    def chain(buffers: list[jax.Array]) -> jax.Array:
-        sums = jnp.zeros(1)
-        for number in range(calls):
-            sums = peaks.read(buffers[number % copies].ravel(), sums)
-        return sums
+    def in_streams(streams: int) -> Contender:
+        @jax.jit
+        def chain(buffers: list[jax.Array]) -> jax.Array:
+            sums = jnp.zeros(1)
+            for number in range(calls):
+                sums = peaks.read(buffers[number % copies].ravel(), sums, streams)
+            return sums
 
-    compiled = jax.jit(chain)
-    return Contender(lambda: compiled(buffers).block_until_ready(), calls)
+        return Contender(lambda: chain(buffers).block_until_ready(), calls)
+
+    return _fastest(in_streams(1), in_streams(4))  # processors differ in which they read faster

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -23,6 +23,7 @@ from kernelbook.shapes import TYPE_NAMES
 _FEATURES = "avx2 avx_vnni avx512 avx512_vnni amx_int8 neon dotprod matmul_int8 sve llamafile"
 _MOST_TENSORS = 2048
 _TYPE_NUMBERS = {name: number for number, name in TYPE_NAMES.items()}
+_stored_rows = lru_cache(1)(stored_rows)  # one weight goes into many tensors
 _quiet = CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
@@ -214,7 +215,7 @@ class Graph:
 
     def tensor(self, value: Any, weight: bool = False) -> int:
         """A copy of a `Weight`, or of an array of f32, f16 or int32."""
-        data = np.ascontiguousarray(stored_rows(value) if isinstance(value, Weight) else value)
+        data = np.ascontiguousarray(_stored_rows(value) if isinstance(value, Weight) else value)
         type = value.type if isinstance(value, Weight) else f"{data.dtype.kind}{8 * data.itemsize}"
         repacks = weight and self.repack
         if repacks and not self.build.is_ik:

@@ -10,7 +10,7 @@ import pandas as pd
 from jax.extend.backend import clear_backends
 
 from kernelbook.bench import whole_model
-from kernelbook.bench.cases import GPU_TARGETS, TARGETS, Case
+from kernelbook.bench.cases import GPU_TARGETS, OVERALL, OVERALL_TARGET, TARGETS, Case
 from kernelbook.bench.contenders import OURS, race_for, reader
 from kernelbook.bench.ggml_builds import Build
 from kernelbook.bench.timing import alternate, blas, judged
@@ -88,6 +88,7 @@ def _result(case: Case, times: pd.DataFrame, size: float, compute_seconds: float
     return {
         "case": case.name,
         "row": case.row,
+        "from_dram": case.is_from_dram,
         "op": str(case.op),
         **ours.to_dict(),
         "peers": times["seconds"][peers].to_dict(),
@@ -161,35 +162,47 @@ def run(
     return results
 
 
+def _by_row(results: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """And then `OVERALL`, if it has any."""
+    rows: dict[str, list[dict[str, Any]]] = {}
+    for result in results:
+        rows.setdefault(result["row"], []).append(result)
+    overall = [result for result in results if not result["from_dram"]]
+    return rows | {OVERALL: overall} if overall else rows
+
+
 def against(results: Sequence[dict[str, Any]], peers: Collection[str]) -> pd.Series:
-    """By row, and for "all": the geometric mean against the fastest of these peers, repacked or not.
+    """By row: the geometric mean against the fastest of these peers, repacked or not.
 
     It leaves out the cases that they did not run, and is NaN if any case was disturbed.
     """
-    rows, logs = [], []
-    for result in results:
+
+    def ratio(result: dict[str, Any]) -> float:
         own = [seconds for name, seconds in result["peers"].items() if name.split()[0] in peers]
-        rows.append(result["row"])
-        logs.append(np.log(min(own, default=np.nan) / result["seconds"]))
-    series = pd.Series(logs, rows)
-    means = pd.concat([series.groupby(level=0).mean(), pd.Series({"all": series.mean()})]).map(np.exp)
-    disturbed = [row for result in results if result.get("disturbance") for row in (result["row"], "all")]
-    return means.mask(means.index.isin(disturbed))
+        return min(own, default=np.nan) / result["seconds"]
+
+    def mean(own: list[dict[str, Any]]) -> float:
+        is_disturbed = any(result["disturbance"] for result in own)
+        return np.nan if is_disturbed else np.exp(np.log(pd.Series(map(ratio, own))).mean())
+
+    return pd.Series({row: mean(own) for row, own in _by_row(results).items()})
 
 
 def summary(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
-    """By row, and for "all": cases, geometric means of ratio and roofline share, least ratio, and target.
+    """By row: cases, geometric means of ratio and roofline share, least ratio, cases behind, and target.
 
-    A row with a disturbed case has NaN, since the mean of its other cases would be that of another row.
+    A case is behind if its `ratio_high` is under 1. A row with a disturbed case has NaN, since the mean of its other
+    cases would be that of another row.
     """
-    table = pd.DataFrame(results).astype({"ratio": float, "roofline_share": float})
-    rows = {
-        row: (
-            len(own),
-            *np.exp(np.log(own[["ratio", "roofline_share"]]).mean(skipna=False)),
-            own["ratio"].min(skipna=False),
-            (TARGETS | GPU_TARGETS).get(str(row), 1.25),
-        )
-        for row, own in [*table.groupby("row", sort=False), ("all", table)]
-    }
-    return pd.DataFrame.from_dict(rows, "index", columns=["cases", "ratio", "roofline_share", "least", "target"])
+
+    def line(row: str, own: list[dict[str, Any]]) -> dict[str, float]:
+        table = pd.DataFrame(own)[["ratio", "ratio_high", "roofline_share"]].astype(float)
+        return {
+            "cases": len(own),
+            **np.exp(np.log(table[["ratio", "roofline_share"]]).mean(skipna=False)),
+            "least": table["ratio"].min(skipna=False),
+            "behind": (table["ratio_high"] < 1).sum(),
+            "target": (TARGETS | GPU_TARGETS).get(row, OVERALL_TARGET),
+        }
+
+    return pd.DataFrame.from_dict({row: line(row, own) for row, own in _by_row(results).items()}, "index")

@@ -71,13 +71,14 @@ def _print_tables(results: list[dict[str, Any]], machine: dict[str, Any], rounds
         "ratio": "{:.2f}x",
         "target": "{:g}x",
         "least": "{:.2f}x",
+        "behind": "{:.0f}",
         "roofline_share": "{:.0%}",
     }
     rows = []
     for row, own in run.summary(results).iterrows():
         cells = [_shown(own[column], template) for column, template in templates.items()]
         rows.append([str(row), *cells, *(_shown(one[row], "{:.2f}x") for one in apart.values())])
-    print(Table(["row", "cases", "geometric mean", "target", "least", "roofline", *apart], rows).text())
+    print(Table(["row", "cases", "geometric mean", "target", "least", "behind", "roofline", *apart], rows).text())
 
 
 def _with_a_peer(cases: list[Case], has_llama_bench: bool) -> list[Case]:

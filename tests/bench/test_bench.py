@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +85,7 @@ def test_a_disturbed_case_leaves_only_its_own_row_without_a_mean(capsys):
     machine = {"threads": 1, "builds": {"mine": "any"}, "peaks": RATES, "disturbance": None}
     benchmark._print_tables(results, machine, 1)
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    assert [rows[row].count("7.00x") for row in ("prefill", "experts", "all")] == [0, 3, 0]
+    assert [rows[row].count("7.00x") for row in ("prefill", "experts", "not")] == [0, 3, 0]
     labels = bar_charts.benchmark(results, run.summary(results)).figure.axes[0].get_yticklabels()
     assert ["7.00x" in label.get_text() for label in labels] == [False, True, False]
     benchmark._print_tables(results[1:2], machine, 1)
@@ -156,11 +157,18 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 def test_rows_are_summed_up_by_geometric_means():
     results = [
-        {"row": row, "ratio": ratio, "roofline_share": 0.5}
-        for row, ratio in [("prefill", 1), ("prefill", 4), ("experts", 2)]
+        {"row": row, "ratio": ratio, "ratio_high": 1.5 * ratio, "roofline_share": 0.5, "from_dram": from_dram}
+        for row, ratio, from_dram in [("prefill", 0.5, False), ("prefill", 8, False), ("experts", 0.8, True)]
     ]
     table = run.summary(results)
-    np.testing.assert_allclose(table[["ratio", "least", "target"]], [[2, 1, 1.2], [2, 2, 1.3], [2, 1, 1.25]])
+    expected = [[2, 0.5, 1, 1.2], [0.8, 0.8, 0, 1.3], [2, 0.5, 1, 1.5]]
+    np.testing.assert_allclose(table[["ratio", "least", "behind", "target"]], expected)
+    assert list(run.summary(results[2:]).index) == ["experts"]
+
+
+def test_dram_bounds_decode_of_what_no_cache_holds():
+    rows = Counter(case.row for case in cases.CASES if case.is_from_dram)
+    assert rows == {"decode-dram": 18, "k-decode-dram": 5, "experts": 3, "attention": 4, "model-decode": 1}
 
 
 def test_a_users_build_is_a_further_peer(command, taken):
@@ -172,6 +180,7 @@ def test_a_users_build_is_a_further_peer(command, taken):
 
 
 def test_ratios_against_some_peers_take_the_fastest_of_those():
-    results = [{"row": "prefill", "seconds": 1, "peers": {"ggml": 8, "ggml repacked": 4, "ik_llama.cpp": 2}}]
+    peers = {"ggml": 8, "ggml repacked": 4, "ik_llama.cpp": 2}
+    results = [{"row": "prefill", "seconds": 1, "peers": peers, "from_dram": False, "disturbance": None}]
     assert run.against(results, ["ggml"]).tolist() == pytest.approx([4, 4])
-    assert run.against(results, ["ik_llama.cpp"])["all"] == pytest.approx(2)
+    assert run.against(results, ["ik_llama.cpp"])[cases.OVERALL] == pytest.approx(2)

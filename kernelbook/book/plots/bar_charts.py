@@ -99,7 +99,7 @@ def benchmark(results: Sequence[Mapping[str, Any]], summary: pd.DataFrame) -> Fi
     axes, table = figure.subplots(), pd.DataFrame(results).astype({"ratio": float})
     least, most = np.nanmin([1, *table["ratio"]]), np.nanmax([1.5, *table["ratio"]])  # a disturbed case has NaN
     axes.barh(summary.index, summary["ratio"] - 1, left=1, color=(GREEN, 0.6), label="geometric mean", **MEASURED)
-    for place, row in enumerate(summary.index[:-1]):
+    for place, row in enumerate(summary.index):
         ratios = table["ratio"][table["row"] == row]
         spread = np.linspace(-0.3, 0.3, len(ratios) + 2)[1:-1]
         axes.plot(ratios, place + spread, ".", color="black", markersize=4, label=None if place else "one case")
