@@ -1,6 +1,6 @@
 """Integer dots, on vectors whose lanes hold four bytes each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -93,12 +93,18 @@ def _vnni_dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: ra
     return [[builder.add(a, b) for a, b in zip(*pair, strict=True)] for pair in zip(*chains, strict=True)]
 
 
+def _in_turn(codes: _Codes, quads: range, in_pairs: bool) -> Iterator[tuple[int, list[Any]]]:
+    """Where there are registers to spare, a quad of low nibbles shares its load with the quad of high ones."""
+    half = len(quads) // 2
+    for together in zip(quads[:half], quads[half:], strict=True) if in_pairs else zip(quads):
+        yield from [(quad, codes(quad)) for quad in together]
+
+
 def _dots(builder: Any, sums: _Sums, codes: _Codes, pointer: Any, quads: range, most: int) -> _Sums:
     """Tokens share each step, whose codes are loaded only then."""
     at_once = (2**15 - 1) // (2 * 127 * most)  # steps whose sum cannot overflow 16 bits
     pending: dict[tuple[int, int], Any] = {}
-    for step, quad in enumerate(quads, 1):
-        registers = codes(quad)
+    for step, (quad, registers) in enumerate(_in_turn(codes, quads, in_pairs=len(sums) <= 2), 1):
         for token, own in enumerate(sums):
             x = _quad_of(builder, pointer, token, quad)
             for number, w in enumerate(registers):
