@@ -26,7 +26,7 @@ print(INSTRUCTION_SET)
 for type in types:
     w = kb.quantize(random.standard_normal((53, 512)), type)
     spoilt = kb.quantize(random.standard_normal((53, 512)) * (np.arange(512) % 32 > 0), type)
-    for tokens in (7, 11, 20):  # between them, every size of tile
+    for tokens in (9, 11, 20):  # between them, every size of tile
         x = random.standard_normal((tokens, 512), np.float32)
         assert reference.nmse(kb.mul_mat(w, x, implementation="cpu"), reference.mul_mat(kb.dequantize(w), x)) < 1e-4
         x[::2, ::32] *= 1e3  # those tokens need a second round

@@ -110,7 +110,7 @@ def benchmark(results: Sequence[Mapping[str, Any]], summary: pd.DataFrame) -> Fi
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks], minor=False)
     axes.set_xticks([], minor=True)
     peers = ", ".join(dict.fromkeys(name.split()[0] for result in results for name in result["peers"]))
-    axes.set(xlim=least / 1.1, xlabel=f"speed against the fastest of {peers} (measured here)")
+    axes.set(xlim=least / 1.1, xlabel=f"speed against the fastest of {peers}\n(measured here)")
     means = ["no ratio, machine busy" if np.isnan(ratio) else f"{ratio:.2f}x" for ratio in summary["ratio"]]
     axes.set_yticks(range(len(summary)), [f"{row}: {mean}" for row, mean in zip(summary.index, means, strict=True)])
     axes.invert_yaxis()
