@@ -74,7 +74,7 @@ def _loaded() -> _Loaded:
 
 
 def _ours(tokens: int) -> float:
-    """As llama-bench times it: after a warm-up, and one pass after another. Decode also picks its tokens."""
+    """As llama-bench times it: after a warm-up, and one pass after another. Ours also clears its cache."""
     model = _loaded().model
     ids = np.random.default_rng(0).integers(0, model.head.shape[0], tokens, np.int32)
     passes = GENERATED if tokens == 1 else 1

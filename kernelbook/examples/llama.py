@@ -127,7 +127,8 @@ def generate(
 
     def step(state: Any, position: jax.Array) -> Any:
         logits, caches = state
-        token = jnp.where(logits == logits.max(), jnp.arange(len(logits)), 0).max()  # XLA's argmax is not vectorised
+        # XLA's argmax is not vectorised.
+        token = jnp.where(logits == logits.max(), jnp.arange(len(logits)), len(logits) - 1).min()
         return forward(model, caches, token[None], position), token
 
     (logits, _), tokens = jax.lax.scan(step, (logits, caches), first + jnp.arange(count))

@@ -117,7 +117,7 @@ def test_a_quantised_cache(attend, tokens):
     assert_right(attend, uniform(4, tokens, 64), k, v, mask)
 
 
-def test_hidden_keys_of_a_quantised_cache_may_hold_anything(attend):
+def test_hidden_keys_of_a_quantised_cache_may_hold_anything(attend, usual_compiler):
     """They share their groups with keys that are seen."""
     q, k, v, mask = uniform(4, 3, 64), uniform(2, 601, 64), uniform(2, 601, 32), np.zeros((3, 601), np.float32)
     k, v = kb.quantize(k, "q8_0"), kb.quantize(v, "q4_0")
@@ -131,6 +131,8 @@ def test_hidden_keys_of_a_quantised_cache_may_hold_anything(attend):
         return from_bytes(rows, cache.type, cache.shape)
 
     assert reference.relative_error(attend(q, spoilt(k), spoilt(v), mask), expected) < 1e-5
+    mask[:, 5] = -200  # it is seen, though its weight underflows
+    assert np.isnan(attend(q, k, spoilt(v), mask)).all()
 
 
 @pytest.mark.parametrize("heads", [2, 14])

@@ -34,6 +34,7 @@ from kernelbook.ops.cpu.vector import (
 from kernelbook.ops.interleaving import GROUP, QUADS, SPAN, scale_bytes
 
 _AHEAD = 1024  # words of keys that the prefetch runs before the loads
+_OUTSIDE = -1  # in place of the weight of a key that was not asked for, which may hold anything
 _HIGH_NIBBLES, _SIGNS = -0x0F0F0F10, -0x7F7F7F80  # 0xF0 and 0x80 in each byte
 
 
@@ -101,15 +102,14 @@ def adder(type: str, height: int, dv: int) -> Any:
         before, groups = (head * -(-kv // GROUP) + first // GROUP) * spans, -(-(skipped + keys) // GROUP)
         codes, scaled = at(argument(job, V, types.int32), before * span_words), at(weights, MOST_KEYS + GROUP)
         ahead = at(codes, groups * spans * span_words)
-        store(at(weights, -GROUP), each, zeros(height, GROUP))
-        store(at(weights, keys), each, zeros(height, GROUP))
+        store(at(weights, -GROUP), each, zeros(height, GROUP) + _OUTSIDE)
+        store(at(weights, keys), each, zeros(height, GROUP) + _OUTSIDE)
         for span in range(spans):
             for group in range(groups):
                 scales = address_of_argument(job, V_SCALES) + (before + group * spans + span) * span_scales
                 prefetch(pointer(scales, types.uint8), groups * spans * span_scales, 1)
                 own = load(at(weights, group * GROUP - skipped), each, GROUP)
-                # A key with no weight may hold anything.
-                store(at(scaled, group * GROUP), each, where(own == 0, own, own * read_scales(scales, 0, 0)[0]))
+                store(at(scaled, group * GROUP), each, where(own == _OUTSIDE, 0, own * read_scales(scales, 0, 0)[0]))
             for i in range(0, SPAN, count):
                 sums = zeros(chains, LANES)
                 for group in range(groups):
