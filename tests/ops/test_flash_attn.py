@@ -117,6 +117,11 @@ def test_a_quantised_cache(attend, tokens):
     assert_right(attend, uniform(4, tokens, 64), k, v, mask)
 
 
+def test_huge_queries_over_a_quantised_cache(attend, usual_compiler):
+    k, v = kb.quantize(uniform(2, 601, 64), "q8_0"), kb.quantize(uniform(2, 601, 32), "q4_0")
+    assert_right(attend, uniform(4, 3, 64) * np.float32(1e32), k, v, scale=1e-32)
+
+
 def test_hidden_keys_of_a_quantised_cache_may_hold_anything(attend, usual_compiler):
     """They share their groups with keys that are seen."""
     q, k, v, mask = uniform(4, 3, 64), uniform(2, 601, 64), uniform(2, 601, 32), np.zeros((3, 601), np.float32)

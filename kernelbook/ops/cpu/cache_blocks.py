@@ -16,6 +16,7 @@ from kernelbook.ops.cpu.spans import scale_reader
 from kernelbook.ops.cpu.vector import (
     LANES,
     REGISTERS,
+    anywhere,
     at,
     crossed,
     floats,
@@ -66,21 +67,31 @@ def scorer(type: str, height: int, dk: int) -> Any:
     quad_words, is_split = span_words // QUADS, REGISTERS * LANES >= 16 * GROUP  # two chains hide each other's latency
 
     @inlined
+    def of_group(job: int, group: int, q: Any, rows: Any, factor: float) -> Any:
+        """The levels are multiplied by `factor`, and their dots by the rest of the unit."""
+        sums = zeros(height, GROUP)
+        for span in range(spans):
+            before = group * spans + span
+            codes = at(argument(job, K, types.int32), before * span_words)
+            dots, others = zeros(height, GROUP), zeros(height, GROUP)
+            for quad in range(QUADS):
+                prefetch(codes, _AHEAD + quad * quad_words, 1)
+                levels, own = read_levels(codes, 4 * quad) * factor, at(q, span * SPAN + 4 * quad)
+                for i in range(4):
+                    dots = fma(spread(at(own, i), rows), row_of(levels, i), dots)
+                    if is_split:
+                        dots, others = others, dots
+            scale, _ = read_scales(address_of_argument(job, K_SCALES) + before * span_scales, 0, 0)
+            sums = fma(dots + others if is_split else dots, scale * (unit / factor), sums)
+        return sums
+
+    @inlined
     def score(job: int, head: int, kv: int, first: int, keys: int, q: Any, rows: Any, scores: Any) -> None:
         for key in range(first - first % GROUP, first + keys, GROUP):
-            before, sums = (head * -(-kv // GROUP) + key // GROUP) * spans, zeros(height, GROUP)
-            for span in range(spans):
-                codes = at(argument(job, K, types.int32), (before + span) * span_words)
-                dots, others = zeros(height, GROUP), zeros(height, GROUP)
-                for quad in range(QUADS):
-                    prefetch(codes, _AHEAD + quad * quad_words, 1)
-                    levels, own = read_levels(codes, 4 * quad), at(q, span * SPAN + 4 * quad)
-                    for i in range(4):
-                        dots = fma(spread(at(own, i), rows), row_of(levels, i), dots)
-                        if is_split:
-                            dots, others = others, dots
-                scales = address_of_argument(job, K_SCALES) + (before + span) * span_scales
-                sums = fma(dots + others if is_split else dots, read_scales(scales, 0, 0)[0] * unit, sums)
+            group = head * -(-kv // GROUP) + key // GROUP
+            sums = of_group(job, group, q, rows, 1.0)
+            if anywhere(sums * 0 != 0):  # a huge query overflows, unless the levels shrink first
+                sums = of_group(job, group, q, rows, unit)
             store(at(scores, key - first), steps(height, SCORES_STRIDE), sums)
 
     return score
